@@ -1,0 +1,43 @@
+"""Atomic writes and content hashes."""
+
+import hashlib
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from precision_tuner.errors import InputError
+
+
+def require_writable(path: Path) -> None:
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Give -o a file name.")
+    if not path.parent.is_dir():
+        raise InputError(f"The folder {path.parent} does not exist. Create it, or choose another place with -o.")
+    if not os.access(path.parent, os.W_OK):
+        raise InputError(f"The folder {path.parent} is not writable. Choose another place with -o.")
+
+
+@contextmanager
+def staged(path: Path) -> Iterator[Path]:
+    """Yield a stand-in for `path`. On success it, and any file written beside it, is renamed into place."""
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".precision-tuner-") as folder:
+        stand_in = Path(folder, path.name)
+        yield stand_in
+        companions_first = sorted(Path(folder).iterdir(), key=lambda file: file == stand_in)
+        for file in companions_first:
+            with file.open("rb+") as stream:
+                os.fsync(stream.fileno())
+        for file in companions_first:
+            file.replace(path.with_name(file.name))
+
+
+def sha256(*paths: Path) -> str:
+    """The hash of the files' contents, in order."""
+    digest = hashlib.sha256()
+    for path in paths:
+        with path.open("rb") as stream:
+            while block := stream.read(1 << 20):
+                digest.update(block)
+    return digest.hexdigest()

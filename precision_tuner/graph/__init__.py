@@ -1,0 +1,1 @@
+"""Load, name, find regions in, rewrite and retype ONNX graphs."""

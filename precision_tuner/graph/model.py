@@ -1,0 +1,178 @@
+"""A read-only view of an ONNX graph whose large weights stay on disk."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+from uuid import uuid4
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, ValueInfoProto
+
+Array = NDArray[Any]
+Tensors = dict[str, Array]
+ONNX_DOMAINS = ("", "ai.onnx")
+
+# Operators that only move or select values, and so round nothing.
+RESHAPING_OPS = frozenset({"Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"})
+MOVEMENT_OPS = RESHAPING_OPS | {
+    "Concat", "Expand", "Gather", "GatherElements", "GatherND", "Slice", "Split", "Tile", "Transpose", "Trilu", "Where",
+}  # fmt: skip
+PRODUCT_OPS = frozenset({"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"})
+COMPARISON_OPS = frozenset({"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
+SHAPE_OPS = frozenset({"Shape", "Size"})
+
+
+@dataclass(frozen=True)
+class InputSpec:
+    name: str
+    dtype: np.dtype[Any]
+    dims: tuple[int | str, ...]  # a dynamic dimension is its symbol, or "?" without one
+
+    def accepts(self, shape: tuple[int, ...]) -> bool:
+        return len(shape) == len(self.dims) and all(
+            isinstance(dim, str) or dim == size for dim, size in zip(self.dims, shape, strict=True)
+        )
+
+
+class Model:
+    """Nodes have unique names and stand in topological order. `folder` holds the weights."""
+
+    def __init__(self, proto: ModelProto, folder: Path) -> None:
+        self.proto = proto
+        self.folder = folder
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Model, (self.proto, self.folder)
+
+    @cached_property
+    def path(self) -> Path:
+        """The model as a file, for libraries that read one."""
+        path = self.folder / f"{uuid4().hex}.onnx"
+        path.write_bytes(self.proto.SerializeToString())
+        return path
+
+    @cached_property
+    def opset(self) -> int:
+        return max((entry.version for entry in self.proto.opset_import if entry.domain in ONNX_DOMAINS), default=1)
+
+    @cached_property
+    def nodes(self) -> dict[str, NodeProto]:
+        return {node.name: node for node in self.proto.graph.node}
+
+    @cached_property
+    def constants(self) -> dict[str, TensorProto]:
+        return {tensor.name: tensor for tensor in self.proto.graph.initializer}
+
+    @cached_property
+    def inputs(self) -> dict[str, InputSpec]:
+        return {value.name: _input_spec(value) for value in self.proto.graph.input}
+
+    @cached_property
+    def outputs(self) -> list[str]:
+        return [value.name for value in self.proto.graph.output]
+
+    @cached_property
+    def producers(self) -> dict[str, NodeProto]:
+        return {tensor: node for node in self.nodes.values() for tensor in node.output if tensor}
+
+    @cached_property
+    def _consumers(self) -> dict[str, list[NodeProto]]:
+        consumers = defaultdict(list)
+        for node in self.nodes.values():
+            if node.op_type not in SHAPE_OPS:
+                for tensor in dict.fromkeys(tensors_read(node)):
+                    consumers[tensor].append(node)
+        return dict(consumers)
+
+    def consumers(self, tensor: str) -> list[NodeProto]:
+        """The nodes that read a tensor's values, not just its shape."""
+        return self._consumers.get(tensor, [])
+
+    def downstream(self, tensors: Iterable[str], through: Collection[str] | None = None) -> set[str]:
+        """`tensors` and all that is computed from their values, by any operator or only by those in `through`."""
+        found = set(tensors)
+        pending = list(found)
+        while pending:
+            for node in self.consumers(pending.pop()):
+                if through is None or node.op_type in through:
+                    pending += [name for name in node.output if name and name not in found]
+                    found.update(filter(None, node.output))
+        return found
+
+    @cached_property
+    def types(self) -> dict[str, int]:
+        """The element type of each tensor. Sequences, and results that inference cannot reach, are absent."""
+        graph = onnx.shape_inference.infer_shapes(self.proto).graph
+        values = [*graph.value_info, *graph.input, *graph.output]
+        types = {value.name: value.type.tensor_type.elem_type for value in values}
+        types |= {name: tensor.data_type for name, tensor in self.constants.items()}
+        return {name: element for name, element in types.items() if element}
+
+    def is_float(self, tensor: str) -> bool:
+        return self.types.get(tensor) == TensorProto.FLOAT
+
+    @cached_property
+    def float_nodes(self) -> dict[str, NodeProto]:
+        """The nodes for which precision means something."""
+        return {
+            name: node
+            for name, node in self.nodes.items()
+            if node.op_type not in SHAPE_OPS and any(map(self.is_float, [*node.input, *node.output]))
+        }
+
+    def values(self, constant: str) -> Array:
+        tensor = TensorProto()
+        tensor.CopyFrom(self.constants[constant])  # reading loads the bytes into the message
+        return onnx.numpy_helper.to_array(tensor, str(self.folder))
+
+    @cached_property
+    def weight_bytes(self) -> int:
+        return sum(
+            int(np.prod(tensor.dims)) * onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+            for tensor in self.constants.values()
+        )
+
+
+def _input_spec(value: ValueInfoProto) -> InputSpec:
+    tensor: TypeProto.Tensor = value.type.tensor_type
+    dims = tuple(
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or "?"
+        for dim in tensor.shape.dim
+    )
+    return InputSpec(value.name, onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type), dims)
+
+
+def attribute(node: NodeProto, name: str, default: Any = None) -> Any:
+    return next((onnx.helper.get_attribute_value(entry) for entry in node.attribute if entry.name == name), default)
+
+
+def subgraphs(node: NodeProto) -> list[GraphProto]:
+    return [entry.g for entry in node.attribute if entry.HasField("g")]
+
+
+def nested_graphs(graph: GraphProto) -> Iterator[GraphProto]:
+    """A graph and the bodies of all its If, Loop and Scan nodes."""
+    yield graph
+    for node in graph.node:
+        for body in subgraphs(node):
+            yield from nested_graphs(body)
+
+
+def inner_nodes(node: NodeProto) -> Iterator[NodeProto]:
+    for body in subgraphs(node):
+        for graph in nested_graphs(body):
+            yield from graph.node
+
+
+def tensors_read(node: NodeProto) -> list[str]:
+    """A node's inputs, and every name that its bodies mention, which covers what they capture."""
+    names = list(node.input)
+    for body in subgraphs(node):
+        names += [value.name for value in body.output]
+        names += [name for inner in body.node for name in tensors_read(inner)]
+    return [name for name in names if name]

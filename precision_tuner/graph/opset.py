@@ -1,0 +1,40 @@
+"""Raise a model's opset to one whose operators accept bf16."""
+
+from dataclasses import replace
+
+import onnx
+
+from precision_tuner.errors import InputError, summary
+from precision_tuner.graph.editor import name_nodes
+from precision_tuner.graph.model import Model
+from precision_tuner.plan import Plan
+
+_BF16_OPSET = 17  # all of a transformer's operators
+_BF16_CONV_OPSET = 22
+
+
+def raise_for_bf16(model: Model, plan: Plan) -> tuple[Model, Plan]:
+    """The converter may add nodes around an old one. Those beside a pinned node are pinned too."""
+    has_conv = any(node.op_type == "Conv" for node in model.nodes.values())
+    opset = _BF16_CONV_OPSET if has_conv else _BF16_OPSET
+    if plan.default != "bf16" or model.opset >= opset:
+        return model, plan
+    try:
+        proto = onnx.version_converter.convert_version(model.proto, opset)
+    except (RuntimeError, onnx.version_converter.ConvertError) as error:
+        raise InputError(
+            f"bf16 needs opset {opset}, and the model cannot be converted: {summary(error)}. Export it with that opset."
+        ) from error
+    proto.ir_version = max(proto.ir_version, onnx.helper.find_min_ir_version_for(proto.opset_import, True))
+    name_nodes(proto)
+    raised = Model(proto, model.folder)
+    helpers = {
+        neighbour.name
+        for name in plan.pinned & raised.nodes.keys()
+        for neighbour in [
+            *(raised.producers[tensor] for tensor in raised.nodes[name].input if tensor in raised.producers),
+            *(consumer for tensor in raised.nodes[name].output for consumer in raised.consumers(tensor)),
+        ]
+        if neighbour.name not in model.nodes
+    }
+    return raised, replace(plan, pinned=plan.pinned | helpers)
