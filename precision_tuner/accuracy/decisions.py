@@ -1,0 +1,99 @@
+"""Integer and boolean outputs: equal, except where the scores behind them nearly tie."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from onnx import NodeProto
+
+from precision_tuner.accuracy.checks import Check
+from precision_tuner.accuracy.floats import mask_fills
+from precision_tuner.graph.model import COMPARISON_OPS, RESHAPING_OPS, Array, Model, Tensors, attribute
+
+_ORDER_KEEPING = RESHAPING_OPS | {"Cast"}
+_THRESHOLDS = COMPARISON_OPS - {"Equal"}
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """The indices that an ArgMax, ArgMin or TopK picks."""
+
+    scores: str
+    axis: int
+    descending: bool
+    in_order: bool
+
+    @classmethod
+    def of(cls, node: NodeProto) -> "Ranking":
+        axis = attribute(node, "axis", -1 if node.op_type == "TopK" else 0)
+        descending = node.op_type != "ArgMin" and bool(attribute(node, "largest", 1))
+        return cls(node.input[0], axis, descending, bool(attribute(node, "sorted", 1)))
+
+    @property
+    def tensors(self) -> tuple[str, ...]:
+        return (self.scores,)
+
+    def excused(self, reference: Tensors, expected: Array, actual: Array, tolerance: float) -> Array:
+        """Where the index picked instead has nearly the score of the right one."""
+        scores = reference[self.scores]
+        shape = list(scores.shape)
+        shape[self.axis] = -1
+        expected, picked = (np.moveaxis(indices.reshape(shape), self.axis, -1) for indices in (expected, actual))
+        scores = np.moveaxis(scores, self.axis, -1).astype(np.float64) * (1 if self.descending else -1)
+        in_range = ((picked >= 0) & (picked < scores.shape[-1])).all(-1, keepdims=True)
+        distinct = (np.diff(np.sort(picked), axis=-1) != 0).all(-1, keepdims=True)
+        right, got = (np.take_along_axis(scores, np.where(in_range, indices, 0), -1) for indices in (expected, picked))
+        if not self.in_order:
+            right, got = np.sort(right), np.sort(got)
+        with np.errstate(invalid="ignore"):
+            close = (right == got) | (np.abs(right - got) <= tolerance * _spread(scores))
+        return np.moveaxis(close & in_range & distinct, -1, self.axis).reshape(actual.shape)
+
+
+def _spread(scores: Array) -> Array:
+    """For each row, how far its best score, or any typical score, lies from the middle of the row."""
+    real = np.ma.masked_array(scores, mask_fills(scores) | ~np.isfinite(scores))
+    centred = real - np.ma.median(real, axis=-1, keepdims=True)
+    return np.ma.filled(np.ma.maximum(centred.max(axis=-1, keepdims=True), np.ma.median(np.ma.abs(centred))), 0)
+
+
+@dataclass(frozen=True)
+class Threshold:
+    tensors: tuple[str, ...]
+
+    def excused(self, reference: Tensors, expected: Array, actual: Array, tolerance: float) -> Array:
+        """Where the compared values are much closer than they typically are."""
+        left, right = np.broadcast_arrays(*(reference[name].astype(np.float64) for name in self.tensors))
+        margins = np.abs(left - right).reshape(actual.shape)
+        real = margins[np.isfinite(margins) & ~(mask_fills(left) | mask_fills(right)).reshape(actual.shape)]
+        # A typical margin far above the threshold itself says nothing about the values near it.
+        own_size = np.maximum(np.abs(left), np.abs(right)).reshape(actual.shape)
+        against_zero = ((left == 0) | (right == 0)).reshape(actual.shape)
+        typical = np.median(real) if real.size else 0
+        scale = np.where(against_zero, typical, np.minimum(typical, own_size))
+        return (margins <= tolerance * scale) & ((actual == 0) | (actual == 1))
+
+
+Decision = Ranking | Threshold
+
+
+def decision_behind(model: Model, output: str) -> Decision | None:
+    tensor = output
+    while (node := model.producers.get(tensor)) is not None and node.op_type in _ORDER_KEEPING:
+        tensor = node.input[0]
+    if node is None or not node.input or not model.is_float(node.input[0]) or model.is_float(output):
+        return None
+    if node.op_type in ("ArgMax", "ArgMin") or (node.op_type == "TopK" and tensor == node.output[1]):
+        return Ranking.of(node)
+    return Threshold(tuple(node.input)) if node.op_type in _THRESHOLDS else None
+
+
+def check_integers(
+    name: str, reference: Tensors, actual: Array, decision: Decision | None, tolerance: float, used: Array | None
+) -> list[Check]:
+    expected, actual = reference[name].astype(np.int64), actual.astype(np.int64)
+    different = expected != actual
+    if decision is not None and different.any():
+        different &= ~decision.excused(reference, expected, actual, tolerance)
+    wrong = int(np.count_nonzero(different if used is None else different & used))
+    rule = "equal" if decision is None else "equal_but_near_ties"
+    return [Check.absolute(name, rule, wrong, f"{wrong} of {expected.size} values differ")]

@@ -1,0 +1,89 @@
+"""The cases that candidates are scored on: each an input with its fp32 answer."""
+
+import pickle
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+from uuid import uuid4
+
+import numpy as np
+
+from precision_tuner.accuracy.fp32 import Fp32Runner
+from precision_tuner.accuracy.gate import Gate
+from precision_tuner.accuracy.padding import find_padded_axes
+from precision_tuner.errors import InputError, summary
+from precision_tuner.graph.editor import with_outputs
+from precision_tuner.graph.model import Model, Tensors
+from precision_tuner.job import Limits
+from precision_tuner.samples.shapes import Profile, Shapes, format_shape, resized, shapes_of
+
+_HOLD_BACK_EVERY = 4
+Role = Literal["search", "held back", "range end"]
+
+
+@dataclass(frozen=True)
+class Case:
+    """Its tensors wait in a private file, so that they need not all fit in memory or be sent to each worker."""
+
+    name: str
+    role: Role
+    file: Path
+
+    def load(self) -> tuple[Tensors, Tensors]:
+        """The inputs, and the reference's results."""
+        return pickle.loads(self.file.read_bytes())
+
+    @property
+    def inputs(self) -> Tensors:
+        return self.load()[0]
+
+
+@dataclass(frozen=True)
+class Reference:
+    gate: Gate
+    cases: list[Case]
+    timed_case: Case  # at the opt shapes
+    provider: str
+
+
+def make_reference(model: Model, samples: dict[str, Tensors], profile: Profile, limits: Limits) -> Reference:
+    gate = Gate.for_model(model, limits)
+    runner = Fp32Runner(with_outputs(model, gate.inner_tensors))
+
+    def make_case(name: str, role: Role, inputs: Tensors, remedy: str) -> Case:
+        try:
+            results = runner.run(inputs)
+        except Exception as error:
+            shapes = ", ".join(f"{key}:{format_shape(shape)}" for key, shape in shapes_of(inputs).items())
+            raise InputError(f"The model fails in fp32 on {name} ({shapes}): {summary(error)} {remedy}") from error
+        for output in model.outputs:
+            if not limits.expect_nan and results[output].dtype.kind == "f" and np.isnan(results[output]).any():
+                raise InputError(
+                    f"Output {output!r} holds NaN even in fp32 on {name}, so precision is not the cause. {remedy}"
+                    " If NaN is right there, set `accuracy: {expect_nan: true}` in a job file."
+                )
+        case = Case(name, role, model.folder / f"{uuid4().hex}.case")
+        case.file.write_bytes(pickle.dumps((inputs, results)))
+        return case
+
+    cases = []
+    by_shapes: dict[Hashable, Case] = {}
+    for position, (name, inputs) in enumerate(samples.items(), 1):
+        role: Role = "search" if position % _HOLD_BACK_EVERY else "held back"
+        cases.append(make_case(f"sample {name}", role, inputs, "Give --data inputs that are valid for the model."))
+        by_shapes.setdefault(_key(shapes_of(inputs)), cases[-1])
+
+    largest = max(samples.values(), key=lambda sample: sum(array.size for array in sample.values()))
+    for part, shapes in profile.parts().items():
+        if _key(shapes) not in by_shapes:
+            remedy = f"Set --{part}-shapes to shapes that the model takes, or add a sample of these shapes."
+            cases.append(make_case(f"the {part} shapes", "range end", resized(largest, shapes), remedy))
+            by_shapes[_key(shapes)] = cases[-1]
+
+    gate = replace(gate, padded_axes=find_padded_axes(runner.run, samples.values(), model.outputs))
+    return Reference(gate, cases, by_shapes[_key(profile.opt)], runner.provider)
+
+
+def _key(shapes: Shapes) -> Hashable:
+    return frozenset(shapes.items())

@@ -1,0 +1,166 @@
+"""The policy: which nodes run in which precision, and the evidence for it."""
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import yaml
+from pydantic import BeforeValidator, Field
+
+from precision_tuner.documents import AnyCase, Format, Section, read_document
+from precision_tuner.errors import InputError, suggestion
+from precision_tuner.files import staged
+from precision_tuner.graph.masks import mask_sources
+from precision_tuner.graph.model import Model
+from precision_tuner.graph.patterns import escaped, matching, patterns_for
+from precision_tuner.plan import MASK_FILL, PinGroup, Plan, Precision
+
+Status = Literal["verified", "synthetic", "emulated"]
+Patterns = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+_LINE_WIDTH = 120
+
+
+class ModelIdentity(Section):
+    path: str
+    sha256: Annotated[str, AnyCase]
+    weights_sha256: Annotated[str, AnyCase] | None = None
+
+
+class LayerRule(Section):
+    precision: Annotated[Literal["fp32"], AnyCase]
+    nodes: Patterns
+    why: str | None = None
+
+
+class MaskRule(Section):
+    fill: Annotated[float, Field(lt=0)]
+    tensors: Patterns
+    why: str | None = None
+
+
+class PrecisionRules(Section):
+    default: Annotated[Precision, AnyCase]
+    allow_tf32: bool | None = None
+    layers: list[LayerRule] = []  # noqa: RUF012
+    masks: MaskRule | None = None
+
+    @classmethod
+    def describing(cls, plan: Plan, groups: Collection[PinGroup], model: Model) -> "PrecisionRules":
+        layers = [
+            LayerRule(precision="fp32", nodes=patterns_for(group.nodes, model.float_nodes), why=group.why)
+            for group in groups
+        ]
+        why = "mask values too large for half precision; the fp32 outputs are the same with this fill"
+        masks = MaskRule(fill=plan.mask_fill, tensors=patterns_for(plan.masks, mask_sources(model)), why=why)
+        return cls(
+            default=plan.default,
+            allow_tf32=plan.allow_tf32 if plan.is_half else None,
+            layers=layers,
+            masks=masks if plan.masks else None,
+        )
+
+    def resolve(self, model: Model) -> Plan:
+        """The plan that these rules mean for a model."""
+        pinned = _select([pattern for rule in self.layers for pattern in rule.nodes], model.nodes, "node")
+        return Plan(
+            self.default,
+            pinned.intersection(model.float_nodes),
+            bool(self.allow_tf32),
+            _select(self.masks.tensors if self.masks else [], mask_sources(model), "mask tensor"),
+            self.masks.fill if self.masks else MASK_FILL,
+        )
+
+
+def _select(patterns: list[str], names: Collection[str], kind: str) -> frozenset[str]:
+    selected: set[str] = set()
+    for pattern in patterns:
+        if not (found := list(matching(pattern, names))):
+            raise InputError(
+                f"The policy's pattern {pattern!r} matches no {kind} of the model."
+                f"{suggestion(pattern, map(escaped, names))} Correct it, or tune again."
+            )
+        selected.update(found)
+    return frozenset(selected)
+
+
+class DataEvidence(Section):
+    path: str | None = None
+    sha256: str | None = None
+    samples: int
+    held_back: int
+    range_ends: int
+
+
+class LatencyEvidence(Section):
+    median_ms: float
+    p99_ms: float
+    cuda_graph: bool
+    target_ms: float | None = None
+    target_applies_to: str | None = None
+
+
+class Baseline(Section):
+    passes: bool
+    error_to_limit: float | Literal["infinite"]
+    median_ms: float | None = None
+
+
+class EngineEvidence(Section):
+    path: str
+    sha256: str
+
+
+class Evidence(Section):
+    status: Annotated[Status, AnyCase]
+    backend: str | None = None
+    lowering: str | None = None
+    plan: str | None = None  # the fingerprint of what was measured
+    gpu: str | None = None
+    versions: dict[str, str] | None = None
+    reference: str | None = None
+    shapes: dict[str, dict[str, str]] | None = None
+    data: DataEvidence | None = None
+    latency: LatencyEvidence | None = None
+    limits: dict[str, float] | None = None
+    metrics: dict[str, dict[str, float]] | None = None
+    padding_left_out: list[str] | None = None
+    baselines: dict[str, Baseline] | None = None
+    engine: EngineEvidence | None = None
+    notes: list[str] | None = None
+
+
+class Policy(Section):
+    format: Format
+    model: ModelIdentity
+    precision: PrecisionRules
+    evidence: Evidence | None = None
+
+    @property
+    def is_verified(self) -> bool:
+        return self.evidence is not None and self.evidence.status == "verified"
+
+
+def read_policy(path: Path) -> Policy:
+    return read_document(path, Policy)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Short collections of scalars go on one line, and a list is indented under its key."""
+
+    def increase_indent(self, flow: bool = False, indentless: bool = False) -> None:
+        super().increase_indent(flow, False)
+
+    def represent_data(self, data: Any) -> yaml.Node:
+        node = super().represent_data(data)
+        if isinstance(node, yaml.CollectionNode) and len(str(data)) > _LINE_WIDTH - 20:
+            node.flow_style = False
+        elif isinstance(data, str) and not data.isprintable():
+            node.style = '"'  # type: ignore[attr-defined]
+        return node
+
+
+def write_policy(policy: Policy, path: Path, heading: str) -> None:
+    fields = policy.model_dump(exclude_none=True)
+    text = yaml.dump(fields, Dumper=_Dumper, sort_keys=False, default_flow_style=None, width=10**6, allow_unicode=True)
+    with staged(path) as stand_in:
+        stand_in.write_bytes(f"# {heading}\n{text}".encode())

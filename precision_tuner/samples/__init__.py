@@ -1,0 +1,1 @@
+"""Read or make model inputs, and settle their shape range."""

@@ -1,0 +1,120 @@
+"""The range of input shapes that an engine is built for."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import combinations
+
+import numpy as np
+
+from precision_tuner.errors import InputError, suggestion
+from precision_tuner.graph.model import InputSpec, Tensors
+
+Shape = tuple[int, ...]
+Shapes = dict[str, Shape]
+Axis = tuple[str, int]  # an input and one of its dimensions
+
+
+@dataclass(frozen=True)
+class Profile:
+    """As stated by the user, each part may name only some inputs. As settled, each names all."""
+
+    min: Shapes
+    opt: Shapes
+    max: Shapes
+
+    def parts(self) -> dict[str, Shapes]:
+        return {"min": self.min, "opt": self.opt, "max": self.max}
+
+
+def format_shape(shape: tuple[int | str, ...]) -> str:
+    return "x".join(map(str, shape)) or "scalar"
+
+
+def shapes_of(sample: Tensors) -> Shapes:
+    return {name: array.shape for name, array in sample.items()}
+
+
+def resized(sample: Tensors, shapes: Shapes) -> Tensors:
+    """A sample cropped, or repeated along each axis, to other shapes."""
+    result = {}
+    for name, array in sample.items():
+        for axis, size in enumerate(shapes[name]):
+            if array.shape[axis] != size:
+                array = (
+                    array.take(range(size), axis, mode="wrap") if array.size else np.zeros(shapes[name], array.dtype)
+                )
+        result[name] = array
+    return result
+
+
+def stated_sizes(inputs: Mapping[str, InputSpec], shapes: Shapes, part: str) -> dict[Axis, int]:
+    """Check one part of a stated profile. A size given for a named dimension holds for every input that has it."""
+    sizes: dict[Axis, int] = {}
+    by_symbol: dict[int | str, int] = {}
+    for name, shape in shapes.items():
+        if name not in inputs:
+            raise InputError(
+                f"The {part} shapes name {name!r}, but the model's inputs are {', '.join(inputs)}."
+                f"{suggestion(name, inputs)}"
+            )
+        if not inputs[name].accepts(shape):
+            raise InputError(
+                f"The {part} shape of {name!r} is {format_shape(shape)}, but the model takes"
+                f" {format_shape(inputs[name].dims)}. Only its dynamic dimensions can vary."
+            )
+        sizes |= {(name, axis): size for axis, size in enumerate(shape)}
+        by_symbol |= {dim: size for dim, size in zip(inputs[name].dims, shape, strict=True) if dim != "?"}
+    shared = {
+        (name, axis): by_symbol[dim]
+        for name, spec in inputs.items()
+        for axis, dim in enumerate(spec.dims)
+        if dim in by_symbol
+    }
+    return shared | sizes
+
+
+def settle_profile(inputs: Mapping[str, InputSpec], stated: Profile, samples: Mapping[str, Tensors]) -> Profile:
+    """Fill in what is not stated: min and max are the samples' extremes, and opt is their commonest shape."""
+    low, usual, high = (stated_sizes(inputs, shapes, part) for part, shapes in stated.parts().items())
+    axes = [(name, axis) for name, spec in inputs.items() for axis in range(len(spec.dims))]
+    seen = [tuple(sample[name].shape[axis] for name, axis in axes) for sample in samples.values()]
+    columns = dict(zip(axes, zip(*seen, strict=True), strict=True))
+    counts = Counter(seen)
+    commonest = dict(zip(axes, max(counts, key=lambda sizes: (counts[sizes], sum(sizes))), strict=True))
+
+    opt = commonest | usual
+    least = {axis: min(*columns[axis], opt[axis]) for axis in axes} | low
+    most = {axis: max(*columns[axis], opt[axis]) for axis in axes} | high
+    for total, (first, second) in _sums(columns).items():
+        for sizes, given in ((least, low), (most, high)):
+            sizes[total] = given.get(total, sizes[first] + sizes[second])
+
+    def shapes(sizes: dict[Axis, int]) -> Shapes:
+        return {name: tuple(sizes[name, axis] for axis in range(len(spec.dims))) for name, spec in inputs.items()}
+
+    profile = Profile(shapes(least), shapes(opt), shapes(most))
+    for label, sample in samples.items():
+        _require_within(profile, shapes_of(sample), f"sample {label}", "Widen the range, or remove the sample.")
+    _require_within(profile, profile.opt, "the opt shapes", "Keep min <= opt <= max in every dimension.")
+    return profile
+
+
+def _sums(columns: dict[Axis, tuple[int, ...]]) -> dict[Axis, tuple[Axis, Axis]]:
+    """Dimensions that always equal the sum of two others, as a mask's length is past plus new."""
+    varying = {sizes: axis for axis, sizes in columns.items() if len(set(sizes)) > 1}
+    totals = {
+        tuple(map(sum, zip(first, second, strict=True))): (varying[first], varying[second])
+        for first, second in combinations(varying, 2)
+    }
+    return {axis: totals[sizes] for axis, sizes in columns.items() if sizes in totals and sizes in varying}
+
+
+def _require_within(profile: Profile, shapes: Shapes, owner: str, remedy: str) -> None:
+    for name, shape in shapes.items():
+        low, high = profile.min[name], profile.max[name]
+        if not all(least <= size <= most for least, size, most in zip(low, shape, high, strict=True)):
+            raise InputError(
+                f"{name!r} is {format_shape(shape)} in {owner}, outside its range of {format_shape(low)} to"
+                f" {format_shape(high)}. {remedy}"
+            )

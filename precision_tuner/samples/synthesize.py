@@ -1,0 +1,87 @@
+"""Make up inputs that are valid for a model: ids within its tables, masks with real padding."""
+
+import numpy as np
+
+from precision_tuner.graph.model import RESHAPING_OPS, Array, InputSpec, Model, Tensors, attribute
+from precision_tuner.samples.shapes import Axis, Profile, Shape, Shapes, stated_sizes
+
+_SAMPLES = 4
+_SEQUENCE_LENGTH = 64
+_IMAGE_SIDE = 224
+_IMAGE_CHANNELS = 3
+_ID_CARRIERS = RESHAPING_OPS | {"Cast", "Expand", "Slice", "Transpose"}
+
+
+def synthesize(model: Model, stated: Profile) -> dict[str, Tensors]:
+    random = np.random.default_rng(0)
+    shapes = _shapes(model, stated)
+    samples = {}
+    for index in range(_SAMPLES):
+        padded = index > 0
+        samples[f"made-up {index + 1}"] = {
+            name: np.asarray(_values(model, spec, shapes, random, padded), spec.dtype)
+            for name, spec in model.inputs.items()
+        }
+    return samples
+
+
+def _shapes(model: Model, stated: Profile) -> Shapes:
+    """The stated opt, else max, else min; else batch 1 and an ordinary length or image size."""
+    sizes: dict[Axis, int] = {}
+    for part in ("min", "max", "opt"):
+        sizes |= stated_sizes(model.inputs, stated.parts()[part], part)
+    return {
+        name: tuple(sizes.get((name, axis), _usual_size(spec, axis)) for axis in range(len(spec.dims)))
+        for name, spec in model.inputs.items()
+    }
+
+
+def _usual_size(spec: InputSpec, axis: int) -> int:
+    dim = spec.dims[axis]
+    if isinstance(dim, int):
+        return dim
+    if axis == 0:
+        return 1
+    if len(spec.dims) == 4 and not any(word in f"{spec.name} {dim}".lower() for word in ("mask", "past", "seq")):
+        return _IMAGE_CHANNELS if axis == 1 and not isinstance(spec.dims[3], int) else _IMAGE_SIDE
+    return _SEQUENCE_LENGTH
+
+
+def _values(model: Model, spec: InputSpec, shapes: Shapes, random: np.random.Generator, padded: bool) -> Array:
+    name, shape = spec.name.lower(), shapes[spec.name]
+    if "mask" in name and len(shape) >= 2:
+        keep = _padding_mask(shape, random, padded)
+        if spec.dtype.kind == "f" and len(shape) == 4 and "attention" in name:
+            return np.where(keep, 0, np.finfo(spec.dtype).min)
+        return ~keep if "padding" in name else keep
+    if spec.dtype.kind == "f":
+        return random.standard_normal(shape)
+    if spec.dtype == np.uint8:
+        return random.integers(0, 256, shape)
+    if "position" in name and shape:
+        return np.broadcast_to(np.arange(shape[-1]), shape)
+    if "len" in name and len(shape) <= 1:
+        return np.full(shape, max((size for other in shapes.values() for size in other[1:]), default=1))
+    rows = _table_rows(model, spec.name) or 2
+    return random.integers(0, min(rows, 2 if spec.dtype.kind == "b" else np.iinfo(spec.dtype).max), shape)
+
+
+def _padding_mask(shape: Shape, random: np.random.Generator, padded: bool) -> Array:
+    """Each row keeps at least a quarter of its positions, and is padded on the right."""
+    length = shape[-1]
+    shortest = -(-length // 4) if padded else length
+    lengths = random.integers(shortest, max(length, shortest + 1), (shape[0],) + (1,) * (len(shape) - 1))
+    return np.broadcast_to(np.arange(length) < lengths, shape)
+
+
+def _table_rows(model: Model, tensor: str) -> int | None:
+    """The size of the smallest table that an input indexes."""
+    return min(
+        (
+            model.constants[node.input[0]].dims[attribute(node, "axis", 0)]
+            for ids in model.downstream([tensor], through=_ID_CARRIERS)
+            for node in model.consumers(ids)
+            if node.op_type == "Gather" and node.input[0] in model.constants
+        ),
+        default=None,
+    )
