@@ -1,0 +1,3 @@
+from precision_tuner.cli import main
+
+main()

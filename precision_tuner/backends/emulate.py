@@ -1,0 +1,39 @@
+"""Rounding emulation on the CPU. It predicts errors, somewhat optimistically, and knows nothing of speed."""
+
+from pathlib import Path
+from typing import ClassVar
+
+from precision_tuner import runtime
+from precision_tuner.backends.protocol import Environment
+from precision_tuner.graph.model import Model, Tensors
+from precision_tuner.graph.retype import emulated_graph
+from precision_tuner.plan import Plan, Precision
+from precision_tuner.samples.shapes import Profile
+
+
+class EmulatedRunner:
+    def __init__(self, built: Path) -> None:
+        self._session = runtime.open_session(built)
+
+    def run(self, inputs: Tensors) -> Tensors:
+        return runtime.run_session(self._session, inputs)
+
+    def time(self, inputs: Tensors) -> None:
+        return None
+
+
+class EmulateBackend:
+    name: ClassVar[str] = "emulate"
+    uses_gpu: ClassVar[bool] = False
+
+    def start(self) -> Environment:
+        return Environment("emulation", {"onnxruntime": runtime.VERSION})
+
+    def nodes_without_kernel(self, model: Model, precision: Precision) -> frozenset[str]:
+        return frozenset()
+
+    def build(self, model: Model, plan: Plan, profile: Profile) -> Path:
+        return emulated_graph(model, plan).path
+
+    def load(self, built: Path, plan: Plan) -> EmulatedRunner:
+        return EmulatedRunner(built)

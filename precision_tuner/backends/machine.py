@@ -1,0 +1,46 @@
+"""How much room this machine has for builds, and whether its GPU is quiet."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import psutil
+import pynvml
+
+from precision_tuner import cuda
+
+_GIB = 2**30
+_CORES_PER_BUILD = 2
+_BUILD_BYTES = 4 * _GIB  # a builder and its kernels, on the host and on the GPU
+_BUILD_BYTES_PER_WEIGHT_BYTE = 6
+_QUIET_PERCENT = 5
+_PATIENCE_SECONDS = 5
+
+
+def parallel_builds(weight_bytes: int) -> int:
+    """As many as the cores, the free memory and the free GPU memory allow."""
+    need = _BUILD_BYTES + _BUILD_BYTES_PER_WEIGHT_BYTE * weight_bytes
+    process = psutil.Process()
+    cores = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count() or 1
+    gpu_memory = _ask_nvml(pynvml.nvmlDeviceGetMemoryInfo)
+    free = min(psutil.virtual_memory().available, gpu_memory.free if gpu_memory else need)
+    return max(1, min(cores // _CORES_PER_BUILD, free // need))
+
+
+def wait_for_quiet_gpu() -> bool:
+    """False if something else keeps using the GPU. The reading lags by up to a second."""
+    end = time.monotonic() + _PATIENCE_SECONDS
+    while (use := _ask_nvml(pynvml.nvmlDeviceGetUtilizationRates)) and use.gpu > _QUIET_PERCENT:
+        if time.monotonic() > end:
+            return False
+        time.sleep(0.05)
+    return True
+
+
+def _ask_nvml(query: Callable[[Any], Any]) -> Any:
+    """None where NVML cannot tell, as on Jetson and under MIG."""
+    try:
+        pynvml.nvmlInit()
+        return query(pynvml.nvmlDeviceGetHandleByPciBusId(cuda.device().pci_bus_id))
+    except pynvml.NVMLError:
+        return None

@@ -1,0 +1,109 @@
+"""The typed graph on ONNX Runtime's CUDA provider."""
+
+from collections.abc import Hashable
+from pathlib import Path
+from typing import ClassVar
+
+import onnx
+import onnxruntime
+from onnx import NodeProto, TensorProto
+
+from precision_tuner import cuda, runtime
+from precision_tuner.backends import timing
+from precision_tuner.backends.protocol import Environment, Latency
+from precision_tuner.errors import MachineError, summary
+from precision_tuner.graph.model import Model, Tensors
+from precision_tuner.graph.operators import ELEMENT_TYPES
+from precision_tuner.graph.retype import typed_graph
+from precision_tuner.plan import Plan, Precision
+from precision_tuner.samples.shapes import Profile
+
+
+class CudaSessionRunner:
+    def __init__(self, built: Path, plan: Plan) -> None:
+        self._built = built
+        self._options = {"use_tf32": str(int(plan.uses_tf32)), "user_compute_stream": str(cuda.stream())}
+        self._session = runtime.open_session(built, cuda=self._options, fuse=True)
+
+    def run(self, inputs: Tensors) -> Tensors:
+        return runtime.run_session(self._session, inputs)
+
+    def time(self, inputs: Tensors) -> Latency:
+        outputs = self.run(inputs)
+        try:
+            session = runtime.open_session(self._built, cuda=self._options | {"enable_cuda_graph": "1"}, fuse=True)
+            return _time_session(session, inputs, outputs, cuda_graph=True)
+        except Exception:  # control flow, or nodes left on the CPU, prevent capture
+            return _time_session(self._session, inputs, outputs, cuda_graph=False)
+
+
+def _time_session(session: runtime.Session, inputs: Tensors, outputs: Tensors, *, cuda_graph: bool) -> Latency:
+    binding, buffers = session.io_binding(), []
+    for bind, tensors in ((binding.bind_input, inputs), (binding.bind_output, outputs)):
+        for name, array in tensors.items():
+            buffers.append(cuda.Buffer.holding(array))
+            bind(name, "cuda", 0, array.dtype.type, array.shape, buffers[-1].address)
+    options = onnxruntime.RunOptions()
+    options.add_run_config_entry("disable_synchronize_execution_providers", "1")
+    session.run_with_iobinding(binding)  # captures, where capture is on
+    return timing.measure(lambda: session.run_with_iobinding(binding, options), cuda_graph=cuda_graph)
+
+
+class OnnxRuntimeBackend:
+    name: ClassVar[str] = "onnxruntime"
+    uses_gpu: ClassVar[bool] = True
+
+    def start(self) -> Environment:
+        try:
+            if not runtime.has_cuda_provider():
+                raise RuntimeError("this build has no CUDA provider")
+            node = onnx.helper.make_node("Relu", ["x"], ["y"])
+            runtime.open_session(_lone_node(node, dict.fromkeys("xy", TensorProto.FLOAT), opset=17), cuda={})
+        except Exception as error:
+            raise MachineError(
+                f"ONNX Runtime cannot use the GPU: {summary(error)}. Run `pip uninstall onnxruntime onnxruntime-gpu`,"
+                " then `pip install 'onnxruntime-gpu[cuda,cudnn]'`."
+            ) from error
+        device = cuda.device()
+        versions = {"onnxruntime": runtime.VERSION, "cuda_driver": device.cuda_driver}
+        return Environment("typed-graph", versions, device.name, device.lacks)
+
+    def nodes_without_kernel(self, model: Model, precision: Precision) -> frozenset[str]:
+        """Tries each kind of node alone: kernel coverage differs by release, opset and type."""
+        typed = typed_graph(model, Plan(precision))
+        loads: dict[Hashable, bool] = {}
+        missing = set()
+        for name in model.float_nodes.keys() & typed.nodes.keys():
+            node = typed.nodes[name]
+            types = {tensor: typed.types.get(tensor, 0) for tensor in [*node.input, *node.output] if tensor}
+            if ELEMENT_TYPES[precision] in types.values():
+                kind = (node.op_type, *types.values())
+                if kind not in loads:
+                    loads[kind] = _has_kernel(_lone_node(node, types, typed.opset))
+                if not loads[kind]:
+                    missing.add(name)
+        return frozenset(missing)
+
+    def build(self, model: Model, plan: Plan, profile: Profile) -> Path:
+        return typed_graph(model, plan).path
+
+    def load(self, built: Path, plan: Plan) -> CudaSessionRunner:
+        return CudaSessionRunner(built, plan)
+
+
+def _lone_node(node: NodeProto, types: dict[str, int], opset: int) -> bytes:
+    values = {name: onnx.helper.make_tensor_value_info(name, element, None) for name, element in types.items()}
+    inputs = [value for name, value in values.items() if name in node.input]
+    outputs = [value for name, value in values.items() if name in node.output]
+    graph = onnx.helper.make_graph([node], "probe", inputs, outputs)
+    return onnx.helper.make_model_gen_version(
+        graph, opset_imports=[onnx.helper.make_opsetid("", opset)]
+    ).SerializeToString()
+
+
+def _has_kernel(probe: bytes) -> bool:
+    try:
+        runtime.open_session(probe, cuda={})
+    except Exception as error:
+        return "NOT_IMPLEMENTED" not in str(error)
+    return True

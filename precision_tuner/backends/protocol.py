@@ -1,0 +1,51 @@
+"""What the search needs from a back end."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import ClassVar, Literal, Protocol
+
+from precision_tuner.graph.model import Model, Tensors
+from precision_tuner.plan import Plan, Precision
+from precision_tuner.samples.shapes import Profile
+
+Lowering = Literal["typed-graph", "builder-constraints", "emulation"]
+
+
+@dataclass(frozen=True)
+class Environment:
+    lowering: Lowering
+    versions: dict[str, str]
+    gpu: str | None = None
+    lacks: dict[Precision, str] = field(default_factory=dict)  # with the reason for each
+
+
+@dataclass(frozen=True)
+class Latency:
+    median_ms: float
+    p99_ms: float
+    cuda_graph: bool
+
+
+class Runner(Protocol):
+    def run(self, inputs: Tensors) -> Tensors: ...
+
+    def time(self, inputs: Tensors) -> Latency | None:
+        """None from a back end that has no latency to report."""
+
+
+class Backend(Protocol):
+    """An instance is pickled to each worker process, and loads its libraries there."""
+
+    name: ClassVar[str]
+    uses_gpu: ClassVar[bool]
+
+    def start(self) -> Environment:
+        """Load the libraries, or raise MachineError. Called once, before anything else."""
+
+    def nodes_without_kernel(self, model: Model, precision: Precision) -> frozenset[str]:
+        """The nodes that the typed graph would give `precision`, but this back end cannot run in it."""
+
+    def build(self, model: Model, plan: Plan, profile: Profile) -> Path:
+        """Build in the model's folder, and return the file that `load` takes."""
+
+    def load(self, built: Path, plan: Plan) -> Runner: ...

@@ -1,0 +1,31 @@
+"""Choose the back end for a job."""
+
+from precision_tuner import cuda
+from precision_tuner.backends.emulate import EmulateBackend
+from precision_tuner.backends.onnxruntime import OnnxRuntimeBackend
+from precision_tuner.backends.protocol import Backend
+from precision_tuner.backends.tensorrt import TensorRTBackend
+from precision_tuner.errors import InputError, MachineError
+from precision_tuner.job import Job
+
+BACKENDS: dict[str, type[Backend]] = {
+    backend.name: backend for backend in (TensorRTBackend, OnnxRuntimeBackend, EmulateBackend)
+}
+
+
+def select_backend(job: Job) -> Backend:
+    """TensorRT wherever there is a GPU. It is never swapped for another because it is missing or broken."""
+    backend = BACKENDS[job.backend or ("tensorrt" if cuda.has_gpu() else "emulate")]()
+    if backend.uses_gpu and not cuda.has_gpu():
+        raise MachineError(
+            f"The {backend.name} back end needs an NVIDIA GPU, and none is visible. Run it on a GPU machine, or pass"
+            " `--backend emulate` for a draft."
+        )
+    if not backend.uses_gpu and job.target_latency is not None:
+        if cuda.has_gpu():
+            raise InputError("Emulation measures no latency. Drop either the latency target or `--backend emulate`.")
+        raise MachineError(
+            "A latency target needs an NVIDIA GPU, and none is visible. Run it on a GPU machine, or drop the target"
+            " for a draft."
+        )
+    return backend

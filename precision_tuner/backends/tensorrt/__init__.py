@@ -1,0 +1,48 @@
+"""TensorRT 8.6, 10, 11 and RTX."""
+
+from pathlib import Path
+from typing import ClassVar
+from uuid import uuid4
+
+from precision_tuner import cuda
+from precision_tuner.backends.protocol import Environment
+from precision_tuner.backends.tensorrt.builder import Builder
+from precision_tuner.backends.tensorrt.library import Library, import_tensorrt
+from precision_tuner.backends.tensorrt.runner import EngineRunner
+from precision_tuner.errors import MachineError, summary
+from precision_tuner.graph.model import Model
+from precision_tuner.plan import Plan, Precision
+from precision_tuner.samples.shapes import Profile
+
+
+class TensorRTBackend:
+    name: ClassVar[str] = "tensorrt"
+    uses_gpu: ClassVar[bool] = True
+
+    def start(self) -> Environment:
+        self._library = library = Library(import_tensorrt())
+        device = cuda.device()
+        try:
+            cuda.stream()
+            self._builder = Builder(library)
+        except (TypeError, RuntimeError) as error:
+            raise MachineError(
+                f"{library.title} cannot start on {device.name}: {library.problems() or summary(error)}. Install a"
+                " TensorRT that supports this GPU and driver, and check that the GPU has free memory."
+            ) from error
+        lacks = dict(device.lacks)
+        if not library.has_bf16:
+            lacks["bf16"] = f"{library.title} has no bf16"
+        versions = {library.trt.__name__: library.trt.__version__, "cuda_driver": device.cuda_driver}
+        return Environment(library.lowering, versions, device.name, lacks)
+
+    def nodes_without_kernel(self, model: Model, precision: Precision) -> frozenset[str]:
+        return frozenset()  # the typed graph already keeps TensorRT's gaps in fp32
+
+    def build(self, model: Model, plan: Plan, profile: Profile) -> Path:
+        path = model.folder / f"{uuid4().hex}.engine"
+        path.write_bytes(self._builder.build(self._builder.prepare(model, plan, profile)))
+        return path
+
+    def load(self, built: Path, plan: Plan) -> EngineRunner:
+        return EngineRunner(self._library, built)

@@ -1,0 +1,64 @@
+"""Turn a model and a plan into a serialized engine."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from precision_tuner.backends.tensorrt.constraints import constrain
+from precision_tuner.backends.tensorrt.library import Library
+from precision_tuner.graph.masks import soften_masks
+from precision_tuner.graph.model import Model
+from precision_tuner.graph.retype import typed_graph
+from precision_tuner.plan import Plan
+from precision_tuner.samples.shapes import Profile
+
+
+@dataclass(frozen=True)
+class PreparedNetwork:
+    network: Any
+    config: Any
+    parser: Any  # owns the weights until the build ends
+
+
+class Builder:
+    """Kept between builds, since creating TensorRT's builder takes seconds."""
+
+    def __init__(self, library: Library) -> None:
+        self._library = library
+        self._builder = library.trt.Builder(library.logger)
+
+    def prepare(self, model: Model, plan: Plan, profile: Profile) -> PreparedNetwork:
+        library, trt = self._library, self._library.trt
+        library.problems()
+        weakly_typed = library.lowering == "builder-constraints"
+        lowered = soften_masks(model, plan) if weakly_typed else typed_graph(model, plan)
+        network = self._builder.create_network(library.network_flags)
+        parser = trt.OnnxParser(network, library.logger)
+        if not parser.parse_from_file(str(lowered.path)):
+            reasons = [str(parser.get_error(index)) for index in range(parser.num_errors)]
+            raise RuntimeError(f"{library.title} cannot parse the model: {'; '.join(reasons) or library.problems()}")
+
+        config = self._builder.create_builder_config()
+        if not plan.uses_tf32:
+            config.clear_flag(trt.BuilderFlag.TF32)
+        if not any("PLUGIN" in network.get_layer(index).type.name for index in range(network.num_layers)):
+            library.drop_external_tactics(config)
+        if weakly_typed:
+            constrain(trt, network, config, lowered, plan)
+        self._add_profile(network, config, profile)
+        return PreparedNetwork(network, config, parser)
+
+    def _add_profile(self, network: Any, config: Any, profile: Profile) -> None:
+        inputs = list(map(network.get_input, range(network.num_inputs)))
+        if shape_inputs := [tensor.name for tensor in inputs if tensor.is_shape_tensor]:
+            raise RuntimeError(f"input {shape_inputs[0]!r} is a shape tensor. Export the model with it as a constant")
+        if dynamic := [tensor.name for tensor in inputs if -1 in tuple(tensor.shape)]:
+            shapes = self._builder.create_optimization_profile()
+            for name in dynamic:
+                shapes.set_shape(name, profile.min[name], profile.opt[name], profile.max[name])
+            config.add_optimization_profile(shapes)
+
+    def build(self, prepared: PreparedNetwork) -> memoryview:
+        engine = self._builder.build_serialized_network(prepared.network, prepared.config)
+        if engine is None:
+            raise RuntimeError(f"{self._library.title} could not build it: {self._library.problems()}")
+        return memoryview(engine)

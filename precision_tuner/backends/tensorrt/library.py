@@ -1,0 +1,85 @@
+"""The installed TensorRT, and the one place that knows how its versions differ."""
+
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+from precision_tuner.backends.protocol import Lowering
+from precision_tuner.errors import MachineError, summary
+
+_OLDEST = (8, 6)
+_REMEDY = (
+    "Install it with `pip install tensorrt` (or `tensorrt-rtx` for an RTX card), or pass `--backend onnxruntime`"
+    " or `--backend emulate`."
+)
+
+
+def import_tensorrt() -> Any:
+    """TensorRT, or TensorRT-RTX where that is the only one installed."""
+    name = next(filter(_is_installed, ("tensorrt", "tensorrt_rtx")), None)
+    if name is None:
+        raise MachineError(f"This machine has a GPU, but TensorRT is not installed. {_REMEDY}")
+    try:
+        trt = import_module(name)
+    except (ImportError, OSError, RuntimeError) as error:
+        raise MachineError(f"{name} is installed but does not load: {summary(error)}. {_REMEDY}") from error
+    if name == "tensorrt" and tuple(map(int, trt.__version__.split(".")[:2])) < _OLDEST:
+        raise MachineError(f"TensorRT {trt.__version__} is older than 8.6. {_REMEDY}")
+    return trt
+
+
+def _is_installed(name: str) -> bool:
+    spec = find_spec(name)
+    return spec is not None and spec.origin is not None  # a bare folder of that name has no origin
+
+
+class Library:
+    def __init__(self, trt: Any) -> None:
+        self.trt = trt
+        self.is_rtx: bool = trt.__name__ == "tensorrt_rtx"
+        self.title = f"{'TensorRT-RTX' if self.is_rtx else 'TensorRT'} {trt.__version__}"
+        self.has_bf16 = hasattr(trt.DataType, "BF16")
+        self.lowering: Lowering = "builder-constraints" if hasattr(trt.BuilderFlag, "FP16") else "typed-graph"
+        self._errors: list[str] = []
+        self.logger = _collecting_logger(trt, self._errors)
+        trt.init_libnvinfer_plugins(self.logger, "")
+
+    def problems(self) -> str:
+        """The errors logged since the last call."""
+        text = "; ".join(dict.fromkeys(self._errors))
+        self._errors.clear()
+        return text
+
+    @property
+    def network_flags(self) -> int:
+        """Explicit batch, which only 8.6 must ask for. Versions without weak typing are strong unasked."""
+        explicit_batch = getattr(self.trt.NetworkDefinitionCreationFlag, "EXPLICIT_BATCH", None)
+        return 0 if explicit_batch is None else 1 << int(explicit_batch)
+
+    def drop_external_tactics(self, config: Any) -> None:
+        """As is the default from 10.0 on, so that building needs no cuBLAS or cuDNN."""
+        if not self.is_rtx and self.trt.__version__.startswith("8."):
+            sources = self.trt.TacticSource
+            external = sum(1 << int(source) for source in (sources.CUBLAS, sources.CUBLAS_LT, sources.CUDNN))
+            config.set_tactic_sources(config.get_tactic_sources() & ~external)
+
+    def create_context(self, engine: Any) -> Any:
+        if not self.is_rtx:
+            return engine.create_execution_context()
+        config = engine.create_runtime_config()
+        # RTX would otherwise run fallback kernels while it compiles the real ones.
+        config.dynamic_shapes_kernel_specialization_strategy = self.trt.DynamicShapesKernelSpecializationStrategy.EAGER
+        config.cuda_graph_strategy = self.trt.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
+        return engine.create_execution_context(config)
+
+
+def _collecting_logger(trt: Any, errors: list[str]) -> Any:
+    class Logger(trt.ILogger):  # type: ignore[misc]
+        def __init__(self) -> None:
+            trt.ILogger.__init__(self)
+
+        def log(self, severity: Any, message: str) -> None:
+            if severity in (trt.ILogger.Severity.INTERNAL_ERROR, trt.ILogger.Severity.ERROR):
+                errors.append(message)
+
+    return Logger()

@@ -1,0 +1,98 @@
+"""Run and time a serialized engine."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from precision_tuner import cuda
+from precision_tuner.backends import timing
+from precision_tuner.backends.protocol import Latency
+from precision_tuner.backends.tensorrt.library import Library
+from precision_tuner.graph.model import Array, Tensors
+
+# trt.nptype fails on NumPy 2 in older releases.
+_NUMPY_TYPES = {
+    "FLOAT": "float32", "HALF": "float16", "BOOL": "bool",
+    "INT8": "int8", "UINT8": "uint8", "INT32": "int32", "INT64": "int64",
+}  # fmt: skip
+
+
+class EngineRunner:
+    def __init__(self, library: Library, built: Path) -> None:
+        self._library = library
+        self._runtime = library.trt.Runtime(library.logger)
+        self._engine = self._require(self._runtime.deserialize_cuda_engine(built.read_bytes()), "load the engine")
+        self._context = self._require(library.create_context(self._engine), "create an execution context")
+        names = list(map(self._engine.get_tensor_name, range(self._engine.num_io_tensors)))
+        self._dtypes = {name: np.dtype(_NUMPY_TYPES[self._engine.get_tensor_dtype(name).name]) for name in names}
+        self._inputs = [name for name in names if self._engine.get_tensor_mode(name).name == "INPUT"]
+        self._outputs = {name: _output_holder(library.trt) for name in names if name not in self._inputs}
+        self._input_buffers: list[cuda.Buffer] = []
+        self._sized_by_data = False
+
+    def run(self, inputs: Tensors) -> Tensors:
+        self._bind(inputs)
+        self._launch()
+        cuda.synchronize()
+        return {name: held.buffer.read(held.shape, self._dtypes[name]) for name, held in self._outputs.items()}
+
+    def time(self, inputs: Tensors) -> Latency:
+        self._bind(inputs)
+        if self._library.is_rtx or self._sized_by_data:  # RTX captures its own graph
+            return timing.measure(self._launch, cuda_graph=not self._sized_by_data)
+        with timing.captured(self._launch) as replay:
+            return timing.measure(replay or self._launch, cuda_graph=replay is not None)
+
+    def _bind(self, inputs: Tensors) -> None:
+        context = self._context
+        self._input_buffers = [cuda.Buffer.holding(self._converted(name, inputs[name])) for name in self._inputs]
+        for name, buffer in zip(self._inputs, self._input_buffers, strict=True):
+            self._require(context.set_input_shape(name, inputs[name].shape), f"set the shape of {name!r}")
+            self._require(context.set_tensor_address(name, buffer.address), f"bind {name!r}")
+        for name, held in self._outputs.items():
+            held.shape = tuple(context.get_tensor_shape(name))
+            if -1 in held.shape:
+                self._sized_by_data = True
+                held.buffer = cuda.Buffer(0)
+                self._require(context.set_output_allocator(name, held), f"bind {name!r}")
+            else:
+                held.buffer = cuda.Buffer(math.prod(held.shape) * self._dtypes[name].itemsize)
+                self._require(context.set_tensor_address(name, held.buffer.address), f"bind {name!r}")
+
+    def _converted(self, name: str, array: Array) -> Array:
+        """TensorRT 8.6 binds int64 as int32, and every version binds float64 as float32."""
+        converted = array.astype(self._dtypes[name], copy=False)
+        if array.dtype.kind == "i" and not np.array_equal(converted, array):
+            raise RuntimeError(f"{self._library.title} binds {name!r} as {converted.dtype}, too small for its values")
+        return converted
+
+    def _launch(self) -> None:
+        self._require(self._context.execute_async_v3(cuda.stream()), "run the engine")
+
+    def _require(self, result: Any, action: str) -> Any:
+        if result is None or result is False:
+            raise RuntimeError(f"{self._library.title} could not {action}: {self._library.problems()}")
+        return result
+
+
+def _output_holder(trt: Any) -> Any:
+    """An output's memory and shape. TensorRT sets both itself where they depend on the data."""
+
+    class OutputHolder(trt.IOutputAllocator):  # type: ignore[misc]
+        buffer: cuda.Buffer
+        shape: tuple[int, ...]
+
+        def __init__(self) -> None:
+            trt.IOutputAllocator.__init__(self)
+
+        def reallocate_output(self, name: str, memory: int, size: int, alignment: int) -> int:
+            if size > self.buffer.size:
+                self.buffer = cuda.Buffer(size)
+            return self.buffer.address
+
+        def notify_shape(self, name: str, shape: Any) -> None:
+            self.shape = tuple(shape)
+
+    return OutputHolder()

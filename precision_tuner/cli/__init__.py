@@ -1,0 +1,41 @@
+"""The command line. It imports the rest only when a command runs, so that help is quick."""
+
+import errno
+import signal
+import sys
+from types import FrameType
+from typing import NoReturn
+
+from precision_tuner.cli.export import export_app
+from precision_tuner.cli.tune import tune_app
+from precision_tuner.errors import InputError, MachineError, TunerError
+
+_COMMANDS = {"export": export_app}
+_MACHINE_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM, errno.EFBIG)
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, _unwind)
+    command, *rest = sys.argv[1:] or [""]
+    try:
+        if command in _COMMANDS:
+            _COMMANDS[command](rest, prog_name=f"tune {command}")
+        tune_app(prog_name="tune")
+    except TunerError as error:
+        _fail(error)
+    except MemoryError:
+        _fail(MachineError("Out of memory. Use fewer or smaller samples, or a larger machine."))
+    except OSError as error:
+        if error.errno in _MACHINE_FAULTS:
+            _fail(MachineError(f"{error}. Free some space, or point TMPDIR at a larger disk."))
+        _fail(InputError(f"{error}. Check the path and its permissions."))
+
+
+def _unwind(number: int, frame: FrameType | None) -> NoReturn:
+    """Exit through the `with` blocks, which stop the workers and remove the working files."""
+    sys.exit(128 + number)
+
+
+def _fail(error: TunerError) -> NoReturn:
+    print(f"error: {error}", file=sys.stderr)
+    sys.exit(error.exit_code)

@@ -1,0 +1,1 @@
+"""Show progress and results, and record the evidence."""

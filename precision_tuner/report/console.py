@@ -1,0 +1,153 @@
+"""Live progress on stderr, and the result on stdout."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from precision_tuner.policy import PrecisionRules
+from precision_tuner.samples.shapes import Profile, format_shape
+from precision_tuner.search.choice import Goal
+from precision_tuner.search.trial import Trial
+from precision_tuner.tuning import TuneResult
+
+_PIPED_WIDTH = 160
+_PATTERNS_SHOWN = 4
+
+
+def _console(*, stderr: bool = False) -> Console:
+    """Names come from users' files, so nothing is read as markup."""
+    console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = _PIPED_WIDTH
+    return console
+
+
+def _printable(text: str) -> str:
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+
+
+@contextmanager
+def live_progress() -> Iterator[Callable[[str], None]]:
+    console, start = _console(stderr=True), time.monotonic()
+
+    def show(message: str) -> None:
+        console.print(
+            Text.assemble((f"{time.monotonic() - start:6.1f}s  ", "dim"), _printable(message)), soft_wrap=True
+        )
+
+    with console.status("tuning"):
+        yield show
+
+
+def print_result(result: TuneResult) -> None:
+    console, outcome = _console(), result.outcome
+
+    def say(text: str, style: str = "") -> None:
+        console.print(Text(_printable(text), style), soft_wrap=True)
+
+    environment = result.setting.environment
+    versions = ", ".join(f"{name} {version}" for name, version in environment.versions.items())
+    say(f"{environment.gpu or 'Emulation on the CPU'} ({versions})")
+    for line in _shape_lines(result.setting.profile):
+        say(line)
+    console.print(_table(result))
+    for note in outcome.notes:
+        say(f"Note: {note}.")
+    if result.policy is None or outcome.winner is None:
+        say("No candidate meets the goals, so no policy was written.", "bold red")
+        for trial in outcome.goal.closest(outcome.trials):
+            say(f"Closest: {trial.candidate.label}, which {' and '.join(_shortfalls(trial, outcome.goal))}.")
+        say(_remedy(result))
+        return
+    say(f"Winner: {outcome.winner.candidate.label}, {_reason(outcome.goal, outcome.winner)}.", "bold green")
+    for line in _rule_lines(result.policy.precision, outcome.winner):
+        say(line)
+    for risk in outcome.risks:
+        say(f"Caution: {risk}.", "yellow")
+    say(result.setting.standing, "" if result.policy.is_verified else "bold yellow")
+    say(f"Wrote {' and '.join(map(str, result.written))}")
+
+
+def _shape_lines(profile: Profile) -> Iterator[str]:
+    names_by_range: dict[str, list[str]] = {}
+    for name in profile.opt:
+        low, usual, high = (format_shape(shapes[name]) for shapes in profile.parts().values())
+        span = f"{usual} only" if low == high else f"{low} to {high}, opt {usual}"
+        names_by_range.setdefault(span, []).append(name)
+    for span, names in names_by_range.items():
+        yield f"Shapes of {', '.join(names[:3])}{f' and {len(names) - 3} more' if names[3:] else ''}: {span}"
+
+
+def _table(result: TuneResult) -> Table:
+    outcome, timed = result.outcome, result.setting.environment.gpu is not None
+    table = Table(box=box.SIMPLE_HEAD)
+    table.add_column("candidate", overflow="fold")
+    for heading in ["pins", *(["median ms", "p99 ms"] if timed else []), "error", "of limit"]:
+        table.add_column(heading, justify="right", no_wrap=True)
+    table.add_column("verdict", overflow="fold")
+    for trial in outcome.trials:
+        times = [f"{trial.latency.median_ms:.3f}", f"{trial.latency.p99_ms:.3f}"] if trial.latency else ["-", "-"]
+        won = trial is outcome.winner
+        cells = [trial.candidate.label, str(len(trial.plan.pinned)), *(times if timed else []), *_errors(trial)]
+        cells.append("winner" if won else _verdict(trial, outcome.goal))
+        table.add_row(*(Text(_printable(cell)) for cell in cells), style="bold green" if won else "")
+    return table
+
+
+def _errors(trial: Trial) -> list[str]:
+    """The worst whole-tensor error, and the worst share of any limit."""
+    checks = [check for found in trial.checks.values() for check in found]
+    if any(check.rule == "finite" and check.error for check in checks):
+        return ["NaN/inf", "-"]
+    errors = [check.error for check in checks if check.rule.startswith("tensor")]
+    return [f"{max(errors):.1e}" if errors else "-", f"{trial.ratio():.3g}x" if trial.ratio() < float("inf") else "-"]
+
+
+def _verdict(trial: Trial, goal: Goal) -> str:
+    if trial.failure:
+        return trial.failure
+    if trial.ratio() > 1:
+        return f"fails: {trial.worst_case()[1]}"
+    return "passes" if goal.meets_target(trial) else "too slow"
+
+
+def _shortfalls(trial: Trial, goal: Goal) -> Iterator[str]:
+    if trial.ratio() > 1:
+        case, check = trial.worst_case()
+        yield f"fails the gate on {case} ({check})"
+    if not goal.meets_target(trial):
+        yield f"takes {goal.cost(trial):.3f} ms against a target of {goal.target_ms:g} ms"
+
+
+def _remedy(result: TuneResult) -> str:
+    trials = [trial for trial in result.outcome.trials if not trial.failure]
+    if not trials:
+        return "Nothing finished in time. Raise --time-limit."
+    if any(trial.ratio() <= 1 for trial in trials):
+        return "Raise --target-latency, or tune for smaller opt shapes."
+    if any(trial.plan.default == "fp32" for trial in trials):
+        return "Even true fp32 fails, so pins cannot help. Look for random operators, or try another TensorRT version."
+    return "Add fp32 and tf32 to --precisions."
+
+
+def _reason(goal: Goal, winner: Trial) -> str:
+    if goal.objective == "accurate":
+        best = "the most accurate"
+    else:
+        best = "the fastest that passes" if winner.latency else "the passing one with the least fp32 work"
+    return best if goal.target_ms is None else f"{best} within {goal.target_ms:g} ms ({goal.statistic})"
+
+
+def _rule_lines(rules: PrecisionRules, winner: Trial) -> Iterator[str]:
+    for rule, group in zip(rules.layers, winner.candidate.groups, strict=True):
+        yield f"  {len(group.nodes)} node(s) in fp32, for {rule.why}"
+        yield from (f"      {pattern}" for pattern in rule.nodes[:_PATTERNS_SHOWN])
+        if rest := rule.nodes[_PATTERNS_SHOWN:]:
+            yield f"      and {len(rest)} more in the policy"
+    if rules.masks:
+        yield f"  {len(winner.plan.masks)} mask fill(s) set to {rules.masks.fill:g}"

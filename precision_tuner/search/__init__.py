@@ -1,0 +1,1 @@
+"""Propose candidates, evaluate them, and choose the winner."""

@@ -1,0 +1,41 @@
+"""A candidate, and what became of it."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from precision_tuner.accuracy.checks import Check, worst
+from precision_tuner.backends.protocol import Latency
+from precision_tuner.plan import PinGroup, Plan
+
+
+@dataclass(frozen=True)
+class Candidate:
+    label: str
+    plan: Plan
+    groups: tuple[PinGroup, ...] = ()  # the plan's pins, each node in one group
+    work: float = 0.0  # a guess at its relative cost, which orders drafts and is never reported
+
+
+@dataclass
+class Trial:
+    candidate: Candidate
+    built: Path | None = None
+    failure: str | None = None  # why it could not be built or run
+    checks: dict[str, list[Check]] = field(default_factory=dict)  # by case
+    latency: Latency | None = None
+    gpu_was_busy: bool = False
+
+    @property
+    def plan(self) -> Plan:
+        return self.candidate.plan
+
+    def worst_case(self, cases: Iterable[str] | None = None) -> tuple[str, Check]:
+        """The worst check on the given cases, or on all."""
+        found = {case: worst(self.checks[case]) for case in (self.checks if cases is None else cases)}
+        return max(found.items(), key=lambda entry: entry[1].ratio)
+
+    def ratio(self, cases: Iterable[str] | None = None) -> float:
+        """The worst ratio of error to limit: at most 1 passes."""
+        return math.inf if self.failure else self.worst_case(cases)[1].ratio

@@ -1,0 +1,146 @@
+"""One conformance suite for every back end that this machine has."""
+
+import hashlib
+from functools import cache
+
+import numpy as np
+import pytest
+from graphs import AWKWARD, BRANCHING, FAULTS, HEALTHY, WEIGHT, evaluate, load, normal, parse, relative_error
+
+from precision_tuner import MachineError, tune
+from precision_tuner.accuracy.checks import worst
+from precision_tuner.accuracy.reference import make_reference
+from precision_tuner.analysis.findings import Findings
+from precision_tuner.backends.select import BACKENDS
+from precision_tuner.job import Limits
+from precision_tuner.plan import Plan
+from precision_tuner.samples.shapes import Profile, settle_profile
+
+
+@cache
+def started(name):
+    backend = BACKENDS[name]()
+    try:
+        return backend, backend.start()
+    except MachineError as error:
+        if "not installed" in str(error) or "no CUDA provider" in str(error):
+            pytest.skip(str(error))
+        raise
+
+
+@pytest.fixture(
+    params=[pytest.param(name, marks=[pytest.mark.gpu] * backend.uses_gpu) for name, backend in BACKENDS.items()]
+)
+def backend(request):
+    return started(request.param)[0]
+
+
+def profile_of(model, samples):
+    return settle_profile(model.inputs, Profile({}, {}, {}), dict(enumerate(samples)))
+
+
+def runner_for(backend, model, plan, samples):
+    if reason := started(backend.name)[1].lacks.get(plan.default):
+        pytest.skip(reason)
+    return backend.load(backend.build(model, plan, profile_of(model, samples)), plan)
+
+
+def assert_matches(runner, proto, samples, tolerance):
+    for sample in samples:
+        actual = runner.run(sample)
+        for name, expected in evaluate(proto, sample).items():
+            assert actual[name].shape == expected.shape, name
+            if expected.dtype.kind == "f" and expected.size:
+                assert relative_error(actual[name], expected) <= tolerance, name
+            else:
+                np.testing.assert_array_equal(actual[name], expected, name)
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("tf32", 3e-3), ("fp16", 5e-3), ("bf16", 3e-2)])
+def test_each_precision_is_as_accurate_as_it_should_be_at_every_batch_size(backend, tmp_path, precision, tolerance):
+    runner = runner_for(backend, load(HEALTHY.model, tmp_path), Plan(precision), HEALTHY.samples())
+    assert_matches(runner, HEALTHY.model, HEALTHY.samples(), tolerance)
+
+
+def test_fp32_means_tf32_off_and_half_precision_is_really_used(backend, tmp_path):
+    proto = parse("(float[2048,1024] x) => (float[2048,1024] y) { y = MatMul(x, w) }", w=normal(1024, 1024))
+    model, sample = load(proto, tmp_path), {"x": normal(2048, 1024, seed=1)}
+    expected = evaluate(proto, sample)["y"]
+
+    def error(precision):
+        return relative_error(runner_for(backend, model, Plan(precision), [sample]).run(sample)["y"], expected)
+
+    assert error("fp32") < 1e-5
+    assert 1e-4 < error("fp16") < 1e-2
+    assert 1e-4 < error("tf32") < 1e-2
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_proposed_pins_cure_each_fault(backend, tmp_path, fault):
+    example = FAULTS[fault]
+    model, samples = load(example.model, tmp_path), example.samples()
+    reference = make_reference(model, dict(enumerate(samples)), profile_of(model, samples), Limits())
+    findings = Findings(model, reference.gate, reference.cases)
+    pinned = frozenset().union(*(group.nodes for group in findings.required_pins("fp16")))
+    runner = runner_for(backend, model, Plan("fp16", pinned, True, findings.masks), samples)
+    assert_matches(runner, example.model, samples, 1e-2)
+    for case in reference.cases:
+        inputs, expected = case.load()
+        assert worst(reference.gate.check(inputs, expected, runner.run(inputs))).ratio <= 1
+
+
+@pytest.mark.parametrize("example", [AWKWARD, BRANCHING], ids=["awkward", "branching"])
+def test_pinning_every_node_builds_and_gives_fp32_answers(backend, tmp_path, example):
+    model = load(example.model, tmp_path)
+    runner = runner_for(backend, model, Plan("fp16", frozenset(model.float_nodes)), example.samples())
+    assert_matches(runner, example.model, example.samples(), 1e-5)
+
+
+def test_output_shapes_may_depend_on_the_data_and_be_empty(backend, tmp_path):
+    proto = parse("(float[64] x) => (int64[1,K] found) { above = Greater(x, one) found = NonZero(above) }", one=1.0)
+    samples = [{"x": normal(64)}, {"x": np.zeros(64, np.float32)}, {"x": np.full(64, 2, np.float32)}]
+    if "tensorrt_rtx" in started(backend.name)[1].versions:
+        pytest.skip("TensorRT-RTX has no NonZero")
+    runner = runner_for(backend, load(proto, tmp_path), Plan("fp32"), samples)
+    assert_matches(runner, proto, samples, 0)
+    assert (runner.time(samples[0]) is not None) == backend.uses_gpu
+
+
+def test_inputs_may_be_empty(backend, tmp_path):
+    proto = parse(
+        "(float[P,64] past, float[1,64] new) => (float[T,64] y) { all = Concat<axis=0>(past, new) y = MatMul(all, w) }",
+        w=WEIGHT,
+    )
+    samples = [{"past": normal(length, 64), "new": normal(1, 64, seed=1)} for length in (0, 5)]
+    assert_matches(runner_for(backend, load(proto, tmp_path), Plan("fp32"), samples), proto, samples, 1e-5)
+
+
+def test_only_a_gpu_back_end_reports_latency_and_timing_leaves_the_answers_alone(backend, tmp_path):
+    samples = HEALTHY.samples()
+    runner = runner_for(backend, load(HEALTHY.model, tmp_path), Plan("fp16"), samples)
+    latency = runner.time(samples[0])
+    if backend.uses_gpu:
+        assert 0 < latency.median_ms <= latency.p99_ms
+        assert latency.cuda_graph
+    else:
+        assert latency is None
+    assert_matches(runner, HEALTHY.model, samples, 5e-3)
+
+
+def test_a_whole_run_records_what_it_measured(backend, tmp_path):
+    example = FAULTS["layer norm squares an outlier"]
+    model, data = example.save(tmp_path)
+    result = tune(model, data=data, backend=backend.name, precisions="fp16")
+    evidence = result.policy.evidence
+    assert evidence.status == ("verified" if backend.uses_gpu else "emulated")
+    assert (evidence.latency is not None) == (evidence.gpu is not None) == backend.uses_gpu
+    assert (evidence.engine is not None) == (backend.name == "tensorrt")
+    if evidence.engine:
+        engine = tmp_path / evidence.engine.path
+        assert hashlib.sha256(engine.read_bytes()).hexdigest() == evidence.engine.sha256
+        assert_matches(backend.load(engine, result.outcome.winner.plan), example.model, [example.make_inputs(50)], 1e-2)
+
+
+def test_made_up_data_never_earns_verified(backend, tmp_path):
+    model, _ = HEALTHY.save(tmp_path)
+    assert tune(model, backend=backend.name, precisions="fp32").policy.evidence.status == "synthetic"
