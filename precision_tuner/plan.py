@@ -19,6 +19,7 @@ class Plan:
     allow_tf32: bool = False  # whether fp32 matrix products may use TF32
     masks: frozenset[str] = frozenset()  # tensors whose huge values are replaced by `mask_fill`
     mask_fill: float = MASK_FILL
+    rescaled: frozenset[tuple[str, int]] = frozenset()  # products whose weights are divided by a power of two
 
     @property
     def is_half(self) -> bool:
@@ -33,7 +34,8 @@ class Plan:
         return self.default if self.is_half and node not in self.pinned else "fp32"
 
     def fingerprint(self) -> str:
-        fields = [self.default, sorted(self.pinned), self.uses_tf32, sorted(self.masks), self.mask_fill]
+        fields: list[object] = [self.default, sorted(self.pinned), self.uses_tf32, sorted(self.masks), self.mask_fill]
+        fields += sorted(self.rescaled)
         return hashlib.sha256(json.dumps(fields).encode()).hexdigest()[:16]
 
 
@@ -42,4 +44,13 @@ class PinGroup:
     """Nodes that stay in fp32 for one reason."""
 
     nodes: frozenset[str]
+    why: str
+
+
+@dataclass(frozen=True)
+class Rescaling:
+    """Matrix products whose results overflow, and the power of two that brings them into range."""
+
+    nodes: frozenset[str]
+    factor: int
     why: str

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import yaml
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from precision_tuner.documents import AnyCase, Format, Section, read_document
 from precision_tuner.errors import InputError, suggestion
@@ -13,7 +13,8 @@ from precision_tuner.files import staged
 from precision_tuner.graph.masks import mask_sources
 from precision_tuner.graph.model import Model
 from precision_tuner.graph.patterns import escaped, matching, patterns_for
-from precision_tuner.plan import MASK_FILL, PinGroup, Plan, Precision
+from precision_tuner.graph.rescale import can_rescale
+from precision_tuner.plan import MASK_FILL, PinGroup, Plan, Precision, Rescaling
 
 Status = Literal["verified", "synthetic", "emulated"]
 Patterns = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
@@ -32,6 +33,18 @@ class LayerRule(Section):
     why: str | None = None
 
 
+def _power_of_two(factor: int) -> int:
+    if not 2 <= factor <= 2**16 or factor.bit_count() != 1:
+        raise ValueError(f"{factor} would change the results. Use a power of two, such as 8")
+    return factor
+
+
+class RescaleRule(Section):
+    by: Annotated[int, AfterValidator(_power_of_two)]
+    nodes: Patterns
+    why: str | None = None
+
+
 class MaskRule(Section):
     fill: Annotated[float, Field(lt=0)]
     tensors: Patterns
@@ -42,10 +55,17 @@ class PrecisionRules(Section):
     default: Annotated[Precision, AnyCase]
     allow_tf32: bool | None = None
     layers: list[LayerRule] = []  # noqa: RUF012
+    rescale: list[RescaleRule] | None = None
     masks: MaskRule | None = None
 
     @classmethod
-    def describing(cls, plan: Plan, groups: Collection[PinGroup], model: Model) -> "PrecisionRules":
+    def describing(
+        cls, plan: Plan, groups: Collection[PinGroup], rescaling: Rescaling | None, model: Model
+    ) -> "PrecisionRules":
+        rescale = None
+        if rescaling is not None:
+            nodes = patterns_for(rescaling.nodes, _rescalable(model))
+            rescale = [RescaleRule(by=rescaling.factor, nodes=nodes, why=rescaling.why)]
         layers = [
             LayerRule(precision="fp32", nodes=patterns_for(group.nodes, model.float_nodes), why=group.why)
             for group in groups
@@ -56,19 +76,30 @@ class PrecisionRules(Section):
             default=plan.default,
             allow_tf32=plan.allow_tf32 if plan.is_half else None,
             layers=layers,
+            rescale=rescale,
             masks=masks if plan.masks else None,
         )
 
     def resolve(self, model: Model) -> Plan:
         """The plan that these rules mean for a model."""
         pinned = _select([pattern for rule in self.layers for pattern in rule.nodes], model.nodes, "node")
+        factors = {
+            name: rule.by
+            for rule in self.rescale or []
+            for name in _select(rule.nodes, _rescalable(model), "matrix product with constant weights")
+        }
         return Plan(
             self.default,
             pinned.intersection(model.float_nodes),
             bool(self.allow_tf32),
             _select(self.masks.tensors if self.masks else [], mask_sources(model), "mask tensor"),
             self.masks.fill if self.masks else MASK_FILL,
+            frozenset(factors.items()),
         )
+
+
+def _rescalable(model: Model) -> list[str]:
+    return [name for name, node in model.float_nodes.items() if can_rescale(model, node)]
 
 
 def _select(patterns: list[str], names: Collection[str], kind: str) -> frozenset[str]:

@@ -21,7 +21,6 @@ from precision_tuner.graph.load import ModelFiles, load_model
 from precision_tuner.graph.model import Model
 from precision_tuner.graph.source import fetch, is_on_hub
 from precision_tuner.job import Job, load_job
-from precision_tuner.plan import HALF_PRECISIONS
 from precision_tuner.policy import (
     EngineEvidence,
     ModelIdentity,
@@ -37,6 +36,7 @@ from precision_tuner.samples.shapes import Profile, settle_profile
 from precision_tuner.samples.synthesize import synthesize
 from precision_tuner.search.evaluate import Clock, Evaluator, Progress
 from precision_tuner.search.run import Outcome, run_search
+from precision_tuner.search.space import MOST_SEEDS
 from precision_tuner.search.trial import Trial
 
 
@@ -102,7 +102,7 @@ def _workers(job: Job, backend: Backend, model: Model) -> int:
     """Emulation uses every core in one process. Builds get a process each, up to the size of the first batch."""
     if job.workers or not backend.uses_gpu:
         return job.workers or 1
-    seeds = sum(2 if precision in HALF_PRECISIONS else 1 for precision in job.precisions)
+    seeds = sum(MOST_SEEDS.get(precision, 1) for precision in job.precisions)
     return min(seeds, parallel_builds(model.weight_bytes))
 
 
@@ -123,7 +123,7 @@ def _record(
 ) -> TuneResult:
     """Write the policy and, since a rebuild may pick other kernels, the very engine that was measured."""
     path = job.policy_path
-    rules = PrecisionRules.describing(winner.plan, winner.candidate.groups, model)
+    rules = PrecisionRules.describing(winner.plan, winner.candidate.groups, winner.candidate.rescaling, model)
     if rules.resolve(model) != winner.plan:
         raise AssertionError("the policy's patterns do not select the nodes that were measured")
     written, engine = [path], None

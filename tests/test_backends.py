@@ -89,6 +89,25 @@ def test_the_proposed_pins_cure_each_fault(backend, tmp_path, fault):
         assert worst(reference.gate.check(inputs, expected, runner.run(inputs))).ratio <= 1
 
 
+def test_a_rescaled_product_stays_in_fp16_without_overflowing(backend, tmp_path):
+    example = FAULTS["convolutions grow the signal"]
+    plan = Plan("fp16", frozenset({"y"}), rescaled=frozenset({("third", 64)}))
+    runner = runner_for(backend, load(example.model, tmp_path), plan, example.samples())
+    assert_matches(runner, example.model, example.samples(), 5e-3)
+
+
+def test_a_pinned_node_keeps_its_broadcast_constant_in_fp32(backend, tmp_path):
+    proto = parse(
+        """(float[2048,1024] x, float[4,8,64] z) => (float[2048,1024] y, float[4,8,64] scaled) {
+            y = MatMul(x, w)  scaled = Div(z, divisor) }""",
+        w=normal(1024, 1024),
+        divisor=2.7725887,
+    )
+    sample = {"x": normal(2048, 1024), "z": normal(4, 8, 64)}
+    runner = runner_for(backend, load(proto, tmp_path), Plan("fp16", frozenset({"scaled"})), [sample])
+    assert relative_error(runner.run(sample)["scaled"], evaluate(proto, sample)["scaled"]) < 1e-6
+
+
 @pytest.mark.parametrize("example", [AWKWARD, BRANCHING], ids=["awkward", "branching"])
 def test_pinning_every_node_builds_and_gives_fp32_answers(backend, tmp_path, example):
     model = load(example.model, tmp_path)

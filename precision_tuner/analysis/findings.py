@@ -8,12 +8,12 @@ from precision_tuner.accuracy.checks import worst
 from precision_tuner.accuracy.fp32 import Fp32Runner
 from precision_tuner.accuracy.gate import Gate
 from precision_tuner.accuracy.reference import Case
-from precision_tuner.analysis.hazards import lost_epsilons, overflow_pins, underflow_pins
+from precision_tuner.analysis.hazards import lost_epsilons, overflow_pins, rescaling, underflow_pins
 from precision_tuner.analysis.ranges import Ranges, measure_ranges
 from precision_tuner.graph.masks import find_masks, soften_masks
 from precision_tuner.graph.model import Model
 from precision_tuner.graph.regions import Regions
-from precision_tuner.plan import PinGroup, Plan, Precision
+from precision_tuner.plan import PinGroup, Plan, Precision, Rescaling
 
 # A mask's new fill must be all but invisible in fp32: this share of the gate's limits.
 _UNCHANGED = 0.01
@@ -69,6 +69,9 @@ class Findings:
             groups = [*overflow_pins(*arguments), *underflow_pins(*arguments), *groups]
         return [group for group in groups if group.nodes]
 
+    def rescaling(self, precision: Precision) -> Rescaling | None:
+        return rescaling(self.model, self._ranges) if precision == "fp16" else None
+
     @cached_property
     def families(self) -> dict[str, PinGroup]:
         """Kinds of region that often gather rounding error, cheapest to pin first."""
@@ -91,7 +94,7 @@ class Findings:
         risks = [
             f"the samples pass without pins for this, but other inputs may not ({group.why})"
             for group in overflow_pins(*arguments) + underflow_pins(*arguments)
-            if not group.nodes <= plan.pinned
+            if not group.nodes <= plan.pinned.union(dict(plan.rescaled))
         ]
         if exposed := lost_epsilons(self.model, self._ranges) - plan.pinned:
             risks.append(

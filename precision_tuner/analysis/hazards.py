@@ -1,14 +1,17 @@
 """Turn measured ranges into the pins that fp16 cannot do without."""
 
+import math
 from collections.abc import Iterable
 
 from precision_tuner.analysis.ranges import Ranges, divisors
 from precision_tuner.graph.model import COMPARISON_OPS, Model
 from precision_tuner.graph.regions import Regions
-from precision_tuner.plan import PinGroup
+from precision_tuner.graph.rescale import can_rescale
+from precision_tuner.plan import PinGroup, Rescaling
 
 FP16_MAX = 65504
 _OVERFLOW_RISK = FP16_MAX / 2  # headroom for inputs beyond the samples
+_LARGEST_RESCALING = 64  # more would push ordinary weights toward underflow
 _FP16_LEAST_NORMAL = 2.0**-14
 _FP16_LEAST = 2.0**-24
 _IMPRECISE = 2.0**-18  # below this, fp16 rounds by more than a percent
@@ -37,6 +40,24 @@ def overflow_pins(model: Model, regions: Regions, ranges: Ranges) -> list[PinGro
             PinGroup(part, f"{cause}: {_describe(model, worst)} reaches {_number(peak)}, fp16 ends at {FP16_MAX}")
         )
     return groups
+
+
+def rescaling(model: Model, ranges: Ranges) -> Rescaling | None:
+    """The products of in-range values that can avoid a pin, since only their result overflows."""
+    peaks = {
+        node.name: peak
+        for node in model.float_nodes.values()
+        if can_rescale(model, node)
+        and _OVERFLOW_RISK < (peak := ranges.peak.get(node.output[0], 0)) <= _LARGEST_RESCALING * _OVERFLOW_RISK
+        and all(ranges.peak.get(name, 0) <= _OVERFLOW_RISK for name in node.input)
+    }
+    if not peaks:
+        return None
+    peak = max(peaks.values())
+    factor = 2 ** math.ceil(math.log2(peak / _OVERFLOW_RISK))
+    return Rescaling(
+        frozenset(peaks), factor, f"the result reaches {_number(peak)}, so it is computed smaller and restored in fp32"
+    )
 
 
 def underflow_pins(model: Model, regions: Regions, ranges: Ranges) -> list[PinGroup]:

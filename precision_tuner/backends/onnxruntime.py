@@ -71,16 +71,18 @@ class OnnxRuntimeBackend:
     def nodes_without_kernel(self, model: Model, precision: Precision) -> frozenset[str]:
         """Tries each kind of node alone: kernel coverage differs by release, opset and type."""
         typed = typed_graph(model, Plan(precision))
-        loads: dict[Hashable, bool] = {}
+        half = ELEMENT_TYPES[precision]
+        lacking: dict[Hashable, bool] = {}
         missing = set()
         for name in model.float_nodes.keys() & typed.nodes.keys():
             node = typed.nodes[name]
             types = {tensor: typed.types.get(tensor, 0) for tensor in [*node.input, *node.output] if tensor}
-            if ELEMENT_TYPES[precision] in types.values():
+            if half in types.values():
                 kind = (node.op_type, *types.values())
-                if kind not in loads:
-                    loads[kind] = _has_kernel(_lone_node(node, types, typed.opset))
-                if not loads[kind]:
+                if kind not in lacking:
+                    in_fp32 = {tensor: TensorProto.FLOAT if own == half else own for tensor, own in types.items()}
+                    lacking[kind] = not _loads(node, types, typed.opset) and _loads(node, in_fp32, typed.opset)
+                if lacking[kind]:
                     missing.add(name)
         return frozenset(missing)
 
@@ -101,9 +103,9 @@ def _lone_node(node: NodeProto, types: dict[str, int], opset: int) -> bytes:
     ).SerializeToString()
 
 
-def _has_kernel(probe: bytes) -> bool:
+def _loads(node: NodeProto, types: dict[str, int], opset: int) -> bool:
     try:
-        runtime.open_session(probe, cuda={})
-    except Exception as error:
-        return "NOT_IMPLEMENTED" not in str(error)
+        runtime.open_session(_lone_node(node, types, opset), cuda={})
+    except Exception:
+        return False
     return True

@@ -7,10 +7,10 @@ import numpy as np
 from onnx import NodeProto, TensorProto
 
 from precision_tuner.graph.editor import Editor
-from precision_tuner.graph.masks import soften_masks
 from precision_tuner.graph.model import MOVEMENT_OPS, PRODUCT_OPS, SHAPE_OPS, Array, Model
 from precision_tuner.graph.operators import ELEMENT_TYPES, Slots, half_slots
 from precision_tuner.graph.opset import raise_for_bf16
+from precision_tuner.graph.rewrite import rewritten
 from precision_tuner.plan import Plan
 
 _NUMPY_TYPES: dict[str, Any] = {"fp16": np.float16, "bf16": ml_dtypes.bfloat16}
@@ -19,12 +19,12 @@ _TF32_DROPPED_BITS = 13
 
 def typed_graph(model: Model, plan: Plan) -> Model:
     """Weights and nodes in their planned types, with Casts between. Inputs and outputs keep their types."""
-    return _Retyper(*raise_for_bf16(soften_masks(model, plan), plan)).run()
+    return _Retyper(*raise_for_bf16(*rewritten(model, plan))).run()
 
 
 def emulated_graph(model: Model, plan: Plan) -> Model:
     """Every node computes in fp32, and its inputs and results are rounded to the planned type."""
-    return _Emulator(*raise_for_bf16(soften_masks(model, plan), plan)).run()
+    return _Emulator(*raise_for_bf16(*rewritten(model, plan))).run()
 
 
 def narrowed(values: Array, dtype: Any) -> Array:

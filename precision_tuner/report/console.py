@@ -149,5 +149,7 @@ def _rule_lines(rules: PrecisionRules, winner: Trial) -> Iterator[str]:
         yield from (f"      {pattern}" for pattern in rule.nodes[:_PATTERNS_SHOWN])
         if rest := rule.nodes[_PATTERNS_SHOWN:]:
             yield f"      and {len(rest)} more in the policy"
+    for rescale in rules.rescale or []:
+        yield f"  {len(winner.plan.rescaled)} product(s) rescaled by {rescale.by}: {rescale.why}"
     if rules.masks:
         yield f"  {len(winner.plan.masks)} mask fill(s) set to {rules.masks.fill:g}"

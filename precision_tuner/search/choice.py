@@ -41,7 +41,15 @@ class Goal:
         for measure, tie in criteria if self.objective == "fastest" else reversed(criteria):
             best = min(map(measure, pool))
             pool = [trial for trial in pool if measure(trial) <= best * tie]
-        return min(pool, key=lambda trial: (len(trial.plan.pinned), len(trial.plan.masks), self.cost(trial)))
+        return min(
+            pool,
+            key=lambda trial: (
+                len(trial.plan.pinned),
+                len(trial.plan.masks),
+                len(trial.plan.rescaled),
+                self.cost(trial),
+            ),
+        )
 
     def closest(self, trials: Iterable[Trial]) -> list[Trial]:
         """When none qualifies: the fastest that is accurate enough, and the most accurate that is fast enough."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import asdict
 from typing import cast
 
 import optuna
@@ -14,6 +15,7 @@ from precision_tuner.search.trial import Candidate, Trial
 # How far one engine's result may correct emulation's predictions for its relatives, in either direction.
 _MOST_CORRECTION = 1.5
 _WORST_RATIO = 1e6
+_MOST_SCREENINGS = 40
 
 Predict = Callable[[Candidate, str], float]  # the emulated ratio of error to limit, on one case
 
@@ -32,7 +34,9 @@ class Proposer:
         self._asked: dict[Plan, optuna.Trial] = {}
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         self._study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=0, n_startup_trials=4))
-        for point in [*space.seeds, *space.ladder]:
+        self._screenings_left = _MOST_SCREENINGS
+        self.gave_up = False  # whether candidates that might win were left unscreened
+        for point in [*space.seeds, *(step for half in space.halves for step in space.ladder(half))]:
             self._enqueue(point)
 
     def seeds(self) -> list[Candidate]:
@@ -44,8 +48,11 @@ class Proposer:
         self._tell()
         batch: list[Candidate] = []
         winner = self._goal.choose(self._trials.values(), self._cases)
-        hopeful = {point: one for point, one in self._space.candidates.items() if self._might_win(one, winner)}
+        hopeful = self._hopeful(winner)
         while len(batch) < size and (untried := [point for point, one in hopeful.items() if self._is_open(one.plan)]):
+            if self._screenings_left <= 0:
+                self.gave_up = True
+                break
             point, asked = self._ask()
             if point in untried and self._is_promising(hopeful[point], winner):
                 batch += self._new([(point, asked)])
@@ -54,6 +61,14 @@ class Proposer:
             if point not in untried and not self._study.get_trials(False, [optuna.trial.TrialState.WAITING]):
                 self._enqueue(min(untried, key=point.distance))  # the sampler repeats itself in so small a space
         return batch
+
+    def _hopeful(self, winner: Trial | None) -> dict[Point, Candidate]:
+        space = self._space
+        halves = [half for half in space.halves if self._might_win(space.candidate(space.cheapest(half)), winner)]
+        # With the target already met, more accuracy is worth a look along the ladder but not a search.
+        polishing = winner is not None and self._goal.objective == "accurate"
+        points = [point for half in halves for point in (space.ladder(half) if polishing else space.points(half))]
+        return {point: space.candidate(point) for point in points if self._might_win(space.candidate(point), winner)}
 
     def _is_open(self, plan: Plan) -> bool:
         return plan not in self._trials and plan not in self._asked and plan not in self._ruled_out
@@ -88,8 +103,9 @@ class Proposer:
             predicted = self._predict(nearest.candidate, case)
             correction = predicted / measured.ratio if 0 < measured.ratio < math.inf else 1
             needed = min(max(correction, 1 / _MOST_CORRECTION), _MOST_CORRECTION)
-        relatives = [one for one in self._space.candidates.values() if one.plan.default == candidate.plan.default]
-        for probe in (max(relatives, key=lambda one: (len(one.plan.pinned), one.work)), candidate):
+        self._screenings_left -= 1
+        relatives = list(map(self._space.candidate, self._space.points(candidate.plan.default)))
+        for probe in (self._space.candidate(self._space.most_pinned(candidate.plan.default)), candidate):
             if self._predict(probe, case) > needed:
                 self._ruled_out.update(one.plan for one in relatives if _is_simpler(one.plan, probe.plan))
                 return False
@@ -97,9 +113,7 @@ class Proposer:
 
     def _enqueue(self, point: Point) -> None:
         families = {family: family in point.families for family in self._space.families}
-        self._study.enqueue_trial(
-            {"base": point.base, "guarded": point.guarded, "allow_tf32": point.allow_tf32} | families
-        )
+        self._study.enqueue_trial(asdict(point) | families)
 
     def _ask(self) -> tuple[Point, optuna.Trial]:
         asked = self._study.ask()
@@ -110,13 +124,15 @@ class Proposer:
         base = cast(Precision, asked.suggest_categorical("base", list(self._space.precisions)))
         if base not in self._space.halves or not switch("guarded"):
             return Point(base), asked
-        return Point(base, True, tuple(filter(switch, self._space.families)), switch("allow_tf32")), asked
+        return Point(
+            base, True, tuple(filter(switch, self._space.families)), switch("allow_tf32"), switch("rescale")
+        ), asked
 
     def _new(self, asked: list[tuple[Point, optuna.Trial]]) -> list[Candidate]:
         """The candidates among `asked` that need a build. Equal plans are built once."""
         new = []
         for point, trial in asked:
-            candidate = self._space.candidates[point]
+            candidate = self._space.candidate(point)
             if self._is_open(candidate.plan):
                 new.append(candidate)
             if self._asked.setdefault(candidate.plan, trial) is not trial:

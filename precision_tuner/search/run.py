@@ -87,6 +87,8 @@ class _Search:
                 )
                 return
             batch = []
+        if proposer.gave_up:
+            self._notes.append("the search left some combinations of pins unscreened")
 
     @cached_property
     def _precisions(self) -> list[Precision]:

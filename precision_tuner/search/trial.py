@@ -7,7 +7,7 @@ from pathlib import Path
 
 from precision_tuner.accuracy.checks import Check, worst
 from precision_tuner.backends.protocol import Latency
-from precision_tuner.plan import PinGroup, Plan
+from precision_tuner.plan import PinGroup, Plan, Rescaling
 
 
 @dataclass(frozen=True)
@@ -15,6 +15,7 @@ class Candidate:
     label: str
     plan: Plan
     groups: tuple[PinGroup, ...] = ()  # the plan's pins, each node in one group
+    rescaling: Rescaling | None = None
     work: float = 0.0  # a guess at its relative cost, which orders drafts and is never reported
 
 

@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
-from precision_tuner.backends.tensorrt.constraints import constrain
+from precision_tuner.backends.tensorrt.constraints import constrain, layers_of, tensors_of
 from precision_tuner.backends.tensorrt.library import Library
-from precision_tuner.graph.masks import soften_masks
+from precision_tuner.graph.broadcast import broadcast_constants
 from precision_tuner.graph.model import Model
 from precision_tuner.graph.retype import typed_graph
+from precision_tuner.graph.rewrite import rewritten
 from precision_tuner.plan import Plan
 from precision_tuner.samples.shapes import Profile
 
@@ -30,32 +31,47 @@ class Builder:
         library, trt = self._library, self._library.trt
         library.problems()
         weakly_typed = library.lowering == "builder-constraints"
-        lowered = soften_masks(model, plan) if weakly_typed else typed_graph(model, plan)
-        network = self._builder.create_network(library.network_flags)
-        parser = trt.OnnxParser(network, library.logger)
-        if not parser.parse_from_file(str(lowered.path)):
-            reasons = [str(parser.get_error(index)) for index in range(parser.num_errors)]
-            raise RuntimeError(f"{library.title} cannot parse the model: {'; '.join(reasons) or library.problems()}")
+        if weakly_typed:
+            lowered, plan = rewritten(model, plan)
+            if plan.pinned:
+                lowered = broadcast_constants(lowered, plan.pinned, self._ranks(lowered))
+        else:
+            lowered = typed_graph(model, plan)
+        network, parser = self._parse(lowered)
 
         config = self._builder.create_builder_config()
         if not plan.uses_tf32:
             config.clear_flag(trt.BuilderFlag.TF32)
-        if not any("PLUGIN" in network.get_layer(index).type.name for index in range(network.num_layers)):
+        if not any("PLUGIN" in layer.type.name for layer in layers_of(network)):
             library.drop_external_tactics(config)
         if weakly_typed:
             constrain(trt, network, config, lowered, plan)
         self._add_profile(network, config, profile)
         return PreparedNetwork(network, config, parser)
 
+    def _parse(self, model: Model) -> tuple[Any, Any]:
+        library = self._library
+        network = self._builder.create_network(library.network_flags)
+        parser = library.trt.OnnxParser(network, library.logger)
+        if not parser.parse_from_file(str(model.path)):
+            reasons = [str(parser.get_error(index)) for index in range(parser.num_errors)]
+            raise RuntimeError(f"{library.title} cannot parse the model: {'; '.join(reasons) or library.problems()}")
+        return network, parser
+
+    def _ranks(self, model: Model) -> dict[str, int]:
+        """TensorRT knows every rank, while ONNX's inference loses them at a dynamic Reshape."""
+        network, _parser = self._parse(model)
+        tensors = [tensor for layer in layers_of(network) for side in tensors_of(layer) for tensor in side]
+        return {tensor.name: len(tensor.shape) for tensor in tensors}
+
     def _add_profile(self, network: Any, config: Any, profile: Profile) -> None:
         inputs = list(map(network.get_input, range(network.num_inputs)))
         if shape_inputs := [tensor.name for tensor in inputs if tensor.is_shape_tensor]:
             raise RuntimeError(f"input {shape_inputs[0]!r} is a shape tensor. Export the model with it as a constant")
-        if dynamic := [tensor.name for tensor in inputs if -1 in tuple(tensor.shape)]:
-            shapes = self._builder.create_optimization_profile()
-            for name in dynamic:
-                shapes.set_shape(name, profile.min[name], profile.opt[name], profile.max[name])
-            config.add_optimization_profile(shapes)
+        shapes = self._builder.create_optimization_profile()
+        for name in (tensor.name for tensor in inputs if -1 in tuple(tensor.shape)):
+            shapes.set_shape(name, profile.min[name], profile.opt[name], profile.max[name])
+        config.add_optimization_profile(shapes)  # even if empty: 8.6 needs one for outputs sized by the data
 
     def build(self, prepared: PreparedNetwork) -> memoryview:
         engine = self._builder.build_serialized_network(prepared.network, prepared.config)
