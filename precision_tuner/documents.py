@@ -21,8 +21,10 @@ class Section(BaseModel):
     def _known_keys_with_values(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             return fields
-        for key in fields.keys() - cls.model_fields.keys():
-            raise _UnknownKeyError(str(key), list(cls.model_fields))
+        is_other_format = "format" in cls.model_fields and str(fields.get("format") or FORMAT) != str(FORMAT)
+        for key in fields:
+            if key not in cls.model_fields and not is_other_format:  # then the format is the problem to report
+                raise _UnknownKeyError(str(key), list(cls.model_fields))
         return {key: value for key, value in fields.items() if value is not None}
 
 

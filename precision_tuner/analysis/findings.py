@@ -60,10 +60,10 @@ class Findings:
     def _regions(self) -> Regions:
         return Regions(self.model)
 
-    def required_pins(self, precision: Precision) -> list[PinGroup]:
+    def required_pins(self, precision: Precision, *, indices: bool = True) -> list[PinGroup]:
         """What the precision's range or digits cannot hold."""
         why = f"index arithmetic: {precision} counts exactly only to {2048 if precision == 'fp16' else 256}"
-        groups = [PinGroup(self._regions.index_arithmetic, why)]
+        groups = [PinGroup(self._regions.index_arithmetic, why)] if indices else []
         if precision == "fp16":
             arguments = (self.model, self._regions, self._ranges)
             groups = [*overflow_pins(*arguments), *underflow_pins(*arguments), *groups]
@@ -88,15 +88,14 @@ class Findings:
 
     def risks(self, plan: Plan) -> list[str]:
         """What a passing plan leaves exposed to inputs unlike the samples."""
-        if plan.default != "fp16":
+        if not plan.is_half:
             return []
-        arguments = (self.model, self._regions, self._ranges)
         risks = [
             f"the samples pass without pins for this, but other inputs may not ({group.why})"
-            for group in overflow_pins(*arguments) + underflow_pins(*arguments)
+            for group in self.required_pins(plan.default)
             if not group.nodes <= plan.pinned.union(dict(plan.rescaled))
         ]
-        if exposed := lost_epsilons(self.model, self._ranges) - plan.pinned:
+        if plan.default == "fp16" and (exposed := lost_epsilons(self.model, self._ranges) - plan.pinned):
             risks.append(
                 f"{len(exposed)} epsilon(s) are zero in fp16. No sample needs them; if inputs can be all zeros,"
                 " add such a sample"

@@ -81,14 +81,6 @@ class Editor:
     def add_constant(self, wanted_name: str, array: Array) -> str:
         return self.set_constant(self.names.fresh(wanted_name), array)
 
-    def add_view(self, constant: str, dims: Sequence[int]) -> str:
-        """A constant's values in another shape, without copying them on disk."""
-        view = TensorProto()
-        view.CopyFrom(self._constants[constant])
-        view.name, view.dims[:] = self.names.fresh(f"{constant}__view"), dims
-        self._constants[view.name] = view
-        return view.name
-
     def expose(self, tensor: str) -> None:
         if tensor not in self.model.outputs:
             self._extra_outputs[tensor] = None

@@ -1,5 +1,6 @@
 """The changes to the fp32 graph that a plan asks for, which every lowering applies first."""
 
+from precision_tuner.graph.fold import fold_indices
 from precision_tuner.graph.masks import soften_masks
 from precision_tuner.graph.model import Model
 from precision_tuner.graph.rescale import rescale_products
@@ -7,4 +8,4 @@ from precision_tuner.plan import Plan
 
 
 def rewritten(model: Model, plan: Plan) -> tuple[Model, Plan]:
-    return rescale_products(soften_masks(model, plan), plan)
+    return rescale_products(soften_masks(fold_indices(model, plan.pinned), plan), plan)

@@ -17,6 +17,7 @@ from precision_tuner.search.space import Space
 from precision_tuner.search.trial import Candidate, Trial
 
 _PRECISIONS: tuple[Precision, ...] = ("fp32", "tf32", "fp16", "bf16")
+_SAME_ENGINE = 1.1
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class _Search:
         self._trials: dict[Plan, Trial] = {}
         self._predictions: dict[tuple[Plan, str], float] = {}
         self._notes: list[str] = []
+        self._rebuilt = False
 
     def run(self) -> Outcome:
         """Every engine is scored on every case while it is at hand, but only the search cases steer."""
@@ -78,6 +80,8 @@ class _Search:
             room = self._job.max_trials - len(self._trials)
             for trial in self._evaluator.evaluate(batch[:room], self._reference, self._progress):
                 self._trials[trial.plan] = trial
+            if len(batch) > 1 and self._evaluator.width > 1:
+                self._rebuild_if_disturbed(cases)
             if self._evaluator.clock.expired:
                 self._notes.append("the search stopped at its time limit; raise --time-limit to try more")
                 return
@@ -89,6 +93,30 @@ class _Search:
             batch = []
         if proposer.gave_up:
             self._notes.append("the search left some combinations of pins unscreened")
+
+    def _rebuild_if_disturbed(self, cases: list[str]) -> None:
+        """A weakly typed builder picks fp32 or half by timing both, and other builds on the GPU can mislead it.
+
+        The sign is a half-precision engine with TF32's speed and error. One such is built again, alone.
+        """
+        full = self._trials.get(Plan("tf32"))
+        if (
+            self._rebuilt
+            or full is None
+            or full.failure
+            or self._evaluator.environment().lowering != "builder-constraints"
+        ):
+            return
+        passing = [trial for trial in self._trials.values() if trial.plan.is_half and trial.ratio(cases) <= 1]
+        if not passing or any(self._goal.cost(trial) * _SAME_ENGINE < self._goal.cost(full) for trial in passing):
+            return
+        suspect = min(passing, key=lambda trial: len(trial.plan.pinned))
+        if suspect.ratio(cases) <= full.ratio(cases) * _SAME_ENGINE:
+            self._rebuilt = True
+            self._progress(f"{suspect.candidate.label} behaves like tf32, so it is built again alone")
+            (again,) = self._evaluator.evaluate([suspect.candidate], self._reference, self._progress)
+            if again.ratio(cases) <= 1 and self._goal.cost(again) < self._goal.cost(suspect):
+                self._trials[again.plan] = again
 
     @cached_property
     def _precisions(self) -> list[Precision]:

@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from precision_tuner.backends.tensorrt.constraints import constrain, layers_of, tensors_of
+from precision_tuner.backends.tensorrt.constraints import constrain, layers_of
 from precision_tuner.backends.tensorrt.library import Library
-from precision_tuner.graph.broadcast import broadcast_constants
 from precision_tuner.graph.model import Model
 from precision_tuner.graph.retype import typed_graph
 from precision_tuner.graph.rewrite import rewritten
@@ -33,8 +32,6 @@ class Builder:
         weakly_typed = library.lowering == "builder-constraints"
         if weakly_typed:
             lowered, plan = rewritten(model, plan)
-            if plan.pinned:
-                lowered = broadcast_constants(lowered, plan.pinned, self._ranks(lowered))
         else:
             lowered = typed_graph(model, plan)
         network, parser = self._parse(lowered)
@@ -57,12 +54,6 @@ class Builder:
             reasons = [str(parser.get_error(index)) for index in range(parser.num_errors)]
             raise RuntimeError(f"{library.title} cannot parse the model: {'; '.join(reasons) or library.problems()}")
         return network, parser
-
-    def _ranks(self, model: Model) -> dict[str, int]:
-        """TensorRT knows every rank, while ONNX's inference loses them at a dynamic Reshape."""
-        network, _parser = self._parse(model)
-        tensors = [tensor for layer in layers_of(network) for side in tensors_of(layer) for tensor in side]
-        return {tensor.name: len(tensor.shape) for tensor in tensors}
 
     def _add_profile(self, network: Any, config: Any, profile: Profile) -> None:
         inputs = list(map(network.get_input, range(network.num_inputs)))

@@ -44,7 +44,7 @@ def layers_to_pin(layers: list[LayerLinks], model: Model, plan: Plan) -> set[int
 
 
 def layer_links(layer: Any) -> LayerLinks:
-    inputs, outputs = tensors_of(layer)
+    inputs, outputs = _tensors_of(layer)
     return LayerLinks(layer.name, tuple(tensor.name for tensor in inputs), tuple(tensor.name for tensor in outputs))
 
 
@@ -64,7 +64,7 @@ def constrain(trt: Any, network: Any, config: Any, model: Model, plan: Plan) -> 
 
 
 def _pin(trt: Any, layer: Any) -> None:
-    inputs, outputs = tensors_of(layer)
+    inputs, outputs = _tensors_of(layer)
     if layer.type.name in _STRUCTURAL_LAYERS or any(tensor.is_shape_tensor for tensor in outputs):
         return
     float_outputs = [index for index, tensor in enumerate(outputs) if tensor.dtype == trt.float32]
@@ -78,6 +78,6 @@ def layers_of(network: Any) -> list[Any]:
     return list(map(network.get_layer, range(network.num_layers)))
 
 
-def tensors_of(layer: Any) -> tuple[list[Any], list[Any]]:
+def _tensors_of(layer: Any) -> tuple[list[Any], list[Any]]:
     inputs = [tensor for tensor in map(layer.get_input, range(layer.num_inputs)) if tensor is not None]
     return inputs, list(map(layer.get_output, range(layer.num_outputs)))
