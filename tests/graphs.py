@@ -258,6 +258,22 @@ AWKWARD = Example(
     lambda seed: {"x": normal(1 + seed % 3, 4, 8, 8, seed=seed), "label": np.arange(1 + seed % 3)},
 )
 
+# T5's position buckets: distances of 16, 32 and 64 land exactly on a bucket's edge.
+BUCKETS = Example(
+    parse(
+        """(float[64,64] x) => (float[64,64] y) {
+            real = Cast<to=1>(distance)  ratio = Div(real, eight)  logarithm = Log(ratio)
+            share = Div(logarithm, log16)  scaled = Mul(share, eight)  bucket = Cast<to=7>(scaled)
+            bias = Gather(table, bucket)  h = MatMul(x, w)  y = Add(h, bias) }""",
+        distance=np.arange(8, 72),
+        eight=8.0,
+        log16=float(np.log(16)),
+        table=normal(8, 64, seed=4, scale=5),
+        w=WEIGHT,
+    ),
+    lambda seed: {"x": normal(64, 64, seed=seed)},
+)
+
 BRANCHING = Example(
     parse(
         """(float[8,64] x, bool flag) => (float[8,64] y) {

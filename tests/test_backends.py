@@ -5,13 +5,14 @@ from functools import cache
 
 import numpy as np
 import pytest
-from graphs import AWKWARD, BRANCHING, FAULTS, HEALTHY, WEIGHT, evaluate, load, normal, parse, relative_error
+from graphs import AWKWARD, BRANCHING, BUCKETS, FAULTS, HEALTHY, WEIGHT, evaluate, load, normal, parse, relative_error
 
 from precision_tuner import MachineError, tune
 from precision_tuner.accuracy.checks import worst
 from precision_tuner.accuracy.reference import make_reference
 from precision_tuner.analysis.findings import Findings
 from precision_tuner.backends.select import BACKENDS
+from precision_tuner.graph.regions import Regions
 from precision_tuner.job import Limits
 from precision_tuner.plan import Plan
 from precision_tuner.samples.shapes import Profile, settle_profile
@@ -94,6 +95,12 @@ def test_a_rescaled_product_stays_in_fp16_without_overflowing(backend, tmp_path)
     plan = Plan("fp16", frozenset({"y"}), rescaled=frozenset({("third", 64)}))
     runner = runner_for(backend, load(example.model, tmp_path), plan, example.samples())
     assert_matches(runner, example.model, example.samples(), 5e-3)
+
+
+def test_pinned_index_arithmetic_on_constants_is_exact_at_whole_numbers(backend, tmp_path):
+    model = load(BUCKETS.model, tmp_path)
+    runner = runner_for(backend, model, Plan("fp16", Regions(model).index_arithmetic), BUCKETS.samples())
+    assert_matches(runner, BUCKETS.model, BUCKETS.samples(), 5e-3)
 
 
 def test_a_pinned_node_keeps_its_broadcast_constant_in_fp32(backend, tmp_path):

@@ -1,0 +1,213 @@
+"""The gate must never call a wrong output right."""
+
+import numpy as np
+import pytest
+from graphs import MASKED_ATTENTION, evaluate, load, normal, parse, relative_error
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from precision_tuner import InputError
+from precision_tuner.accuracy.checks import worst
+from precision_tuner.accuracy.gate import Gate
+from precision_tuner.accuracy.reference import make_reference
+from precision_tuner.job import Limits
+from precision_tuner.samples.shapes import Profile, settle_profile
+
+
+def verdict(reference, actual):
+    return worst(Gate(["y"]).check({}, {"y": np.asarray(reference)}, {"y": np.asarray(actual)}))
+
+
+def uniform(low, high, *shape):
+    return np.random.default_rng(1).uniform(low, high, shape).astype(np.float32)
+
+
+def detector_scores_scaled():
+    right = np.concatenate([uniform(0, 640, 1, 4, 8400), uniform(0, 1, 1, 80, 8400)], axis=1)
+    wrong = right.copy()
+    wrong[:, 4:] *= 0.3
+    return right, wrong
+
+
+def score_column_zeroed():
+    right = np.concatenate([uniform(0, 640, 1, 300, 4), uniform(0, 1, 1, 300, 1), uniform(0, 80, 1, 300, 1)], axis=2)
+    wrong = right.copy()
+    wrong[..., 4] = 0
+    return right, wrong
+
+
+def noisy_logits_on_an_offset():
+    right = normal(1, 8, 5000) - 100
+    return right, right + normal(1, 8, 5000, seed=1, scale=0.8)
+
+
+def newest_kv_row_scaled():
+    right = normal(1, 4, 2048, 64)
+    wrong = right.copy()
+    wrong[:, :, -1] *= 1.4
+    return right, wrong
+
+
+def random_logits_beside(fill):
+    keep = np.arange(1000) < 600
+    return tuple(np.where(keep, normal(4, 1000, seed=seed), np.float32(fill)) for seed in (0, 1))
+
+
+WRONG_OUTPUTS = [
+    detector_scores_scaled,
+    score_column_zeroed,
+    noisy_logits_on_an_offset,
+    newest_kv_row_scaled,
+    lambda: random_logits_beside(-1e9),
+    lambda: random_logits_beside(-1e4),
+]
+
+
+@pytest.mark.parametrize("make", WRONG_OUTPUTS)
+def test_wrong_outputs_with_a_small_overall_error_fail(make):
+    right, wrong = make()
+    assert relative_error(wrong, right) < 0.01
+    assert verdict(right, wrong).ratio > 1
+
+
+@pytest.mark.parametrize("make", WRONG_OUTPUTS)
+def test_the_same_outputs_pass_when_only_rounded(make):
+    right, _ = make()
+    assert verdict(right, np.clip(right, -65504, 65504).astype(np.float16)).ratio <= 1
+
+
+@settings(max_examples=60, derandomize=True, deadline=None)
+@given(st.lists(st.sampled_from([1, 3, 16, 20]), min_size=1, max_size=4), st.integers(0, 99))
+def test_errors_match_their_plain_definition(shape, seed):
+    right = normal(*shape, seed=seed).astype(np.float64) + 3
+    actual = right + normal(*shape, seed=seed + 1, scale=0.01)
+
+    def error(a, b):
+        return np.sqrt(np.mean((a - b) ** 2)) / max(np.sqrt(np.mean(b**2)), 1e-4)
+
+    def worst_of(pairs):
+        found = [max(error(a, b), error(a - a.mean(), b - b.mean())) for a, b in pairs if b.size >= 16]
+        return max(found, default=-1)
+
+    rows = zip(actual.reshape(-1, shape[-1]), right.reshape(-1, shape[-1]), strict=True)
+    slices = [(actual.take(i, axis), right.take(i, axis)) for axis, size in enumerate(shape) for i in range(size)]
+    expected = {"tensor": error(actual, right), "row": worst_of(rows), "slice": worst_of(slices)}
+    checks = {check.rule: check.error for check in Gate(["y"]).check({}, {"y": right}, {"y": actual})}
+    assert {rule: checks.get(rule, -1) for rule in expected} == pytest.approx(expected, rel=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("reference", "actual", "passes"),
+    [
+        ([1.0, 2.0], [1.0, np.nan], False),
+        ([1.0, 2.0], [1.0, np.inf], False),
+        ([1.0, np.inf], [1.0, np.inf], True),
+        ([1.0, np.inf], [1.0, 65504.0], False),
+        ([1.0, np.nan], [1.0, np.nan], True),
+        ([1.0, np.nan], [1.0, 0.0], False),
+        ([1.0, -np.inf], [1.0, -16000.0], True),
+        ([1.0, -np.inf], [1.0, np.inf], False),
+        ([1.0, -1e9], [1.0, -65504.0], True),
+        ([1.0, -1e9], [1.0, -np.inf], False),
+        ([1.0, -1e9], [1.0, -5.0], False),
+        ([1.0, -1e6], [1.0, -65504.0], False),  # might be a real value
+        ([1.0, -1e9, -7.3e9], [1.0, -65504.0, -65504.0], False),  # not one fill
+        ([-1e9, -1e9], [-65504.0, -65504.0], False),  # nothing is left to be masked from
+        (1.0, 1.009, True),
+        (1.0, 1.011, False),
+        ([0.0, 0.0], [1e-7, 0.0], True),
+        ([0.0, 0.0], [1e-3, 0.0], False),
+        (np.zeros((0, 4)), np.zeros((0, 4)), True),
+        (np.zeros((0, 4)), np.zeros((1, 4)), False),
+        (np.ones((4, 1)), np.ones(4), False),
+        ([1, 2], np.int32([1, 2]), True),
+        ([10**9], [10**9 + 1], False),
+        ([True, False], [True, True], False),
+    ],
+)
+def test_edge_values(reference, actual, passes):
+    assert (verdict(reference, actual).ratio <= 1) == passes
+
+
+def test_a_missing_output_fails():
+    assert worst(Gate(["y"]).check({}, {"y": np.ones(3)}, {})).ratio > 1
+
+
+def reference_for(proto, samples, folder, limits=None):
+    model, samples = load(proto, folder), dict(enumerate(samples))
+    profile = settle_profile(model.inputs, Profile({}, {}, {}), samples)
+    return make_reference(model, samples, profile, limits or Limits())
+
+
+def judge(proto, sample, folder):
+    """Whether the gate accepts the model's outputs, with some replaced."""
+    reference = reference_for(proto, [sample], folder)
+    inputs, expected = reference.cases[0].load()
+    return lambda **outputs: worst(reference.gate.check(inputs, expected, expected | outputs)).ratio <= 1
+
+
+def test_argmax_may_differ_only_at_a_near_tie(tmp_path):
+    scores = np.tile(np.float32([5, 4.99, 4, 0, 0, 0, 0, -1e9]) - 100, (2, 1))
+    proto = parse("(float[2,8] x) => (int32[2] y) { best = ArgMax<axis=1, keepdims=0>(x) y = Cast<to=6>(best) }")
+    accepts = judge(proto, {"x": scores}, tmp_path)
+    assert accepts(y=np.int32([0, 1]))
+    assert not accepts(y=np.int32([0, 2]))
+    assert not accepts(y=np.int32([0, -8]))
+
+
+def test_topk_may_swap_only_near_ties(tmp_path):
+    proto = parse("(float[1,8] x) => (int64[1,3] y) <int64[1] k = {3}> { top, y = TopK(x, k) }")
+    accepts = judge(proto, {"x": np.float32([[9, 5, 4.99, 1, 0, 0, 0, 0]])}, tmp_path)
+    assert accepts(y=np.int64([[0, 2, 1]]))
+    assert not accepts(y=np.int64([[1, 0, 2]]))
+    assert not accepts(y=np.int64([[0, 1, 1]]))
+    assert not accepts(y=np.int64([[0, 1, 3]]))
+
+
+def test_a_threshold_may_flip_only_near_its_edge(tmp_path):
+    proto = parse("(float[5] x) => (bool[5] y) { y = Greater(x, half) }", half=0.5)
+    accepts = judge(proto, {"x": np.float32([0.1, 0.5005, 0.55, 0.9, 0.0])}, tmp_path)
+    assert accepts(y=np.array([False, False, True, True, False]))
+    assert not accepts(y=np.array([False, True, False, True, False]))
+
+
+def test_items_gathered_by_topk_are_matched_together_in_any_tied_order(tmp_path):
+    proto = parse(
+        """(float[6] score, float[6,4] box) => (float[3] top, float[3,4] boxes) <int64[1] k = {3}> {
+            top, index = TopK(score, k)  boxes = Gather(box, index) }"""
+    )
+    sample = {"score": np.float32([0.9, 0.6, 0.599, 0.1, 0, 0]), "box": uniform(0, 640, 6, 4)}
+    accepts, right = judge(proto, sample, tmp_path), evaluate(proto, sample)
+    assert accepts(boxes=right["boxes"][[0, 2, 1]])
+    assert not accepts(boxes=right["boxes"][[1, 0, 2]])
+    assert not accepts(boxes=sample["box"][[0, 1, 3]])
+
+
+def test_nms_results_are_matched_in_any_order(tmp_path):
+    proto = parse(
+        """(float[1,3,4] box, float[1,1,3] score) => (int64[K,3] kept) <int64[1] most = {9}, float[1] iou = {0.5}> {
+            kept = NonMaxSuppression(box, score, most, iou) }"""
+    )
+    sample = {"box": np.float32([[[0, 0, 1, 1], [2, 2, 3, 3], [0, 0, 1, 1]]]), "score": np.float32([[[0.9, 0.8, 0.7]]])}
+    accepts = judge(proto, sample, tmp_path)
+    assert accepts(kept=np.int64([[0, 0, 1], [0, 0, 0]]))
+    assert not accepts(kept=np.int64([[0, 0, 2], [0, 0, 0]]))
+    assert not accepts(kept=np.int64([[0, 0, 0]]))
+
+
+def test_padding_is_left_out_only_where_the_mask_covers_the_output(tmp_path):
+    sample = MASKED_ATTENTION.make_inputs(0)
+    accepts, right = judge(MASKED_ATTENTION.model, sample, tmp_path), evaluate(MASKED_ATTENTION.model, sample)
+    padded = sample["attention_mask"] == 0
+    assert right["first"].shape == padded.shape  # a pooled output that only looks as if the mask fits it
+    assert accepts(hidden=np.where(padded[..., None], 7, right["hidden"]))
+    assert not accepts(hidden=np.where(padded[..., None], np.nan, right["hidden"]))
+    assert not accepts(hidden=np.where(np.arange(64)[:, None] == 5, 0, right["hidden"]))
+    assert not accepts(first=np.where(padded, 7, right["first"]))
+
+
+def test_a_reference_with_nan_is_an_error_unless_expected(tmp_path):
+    proto, samples = parse("(float[2] x) => (float[2] y) { y = Sqrt(x) }"), [{"x": np.float32([1, -1])}]
+    with pytest.raises(InputError, match="expect_nan"):
+        reference_for(proto, samples, tmp_path)
+    assert len(reference_for(proto, samples, tmp_path, Limits(expect_nan=True)).cases) == 1

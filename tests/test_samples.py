@@ -1,0 +1,95 @@
+import numpy as np
+import pytest
+from graphs import HEALTHY, MASKED_ATTENTION, load, normal, parse
+
+from precision_tuner import InputError
+from precision_tuner.graph.model import InputSpec
+from precision_tuner.samples.read import read_sample, sample_files
+from precision_tuner.samples.shapes import Profile, resized, settle_profile
+from precision_tuner.samples.synthesize import synthesize
+
+TEXT = {name: InputSpec(name, np.dtype("int64"), ("batch", "length")) for name in ("ids", "mask")}
+
+
+def settle(shapes, inputs=TEXT, **stated):
+    samples = {str(i): {name: np.zeros(shape) for name in inputs} for i, shape in enumerate(shapes)}
+    return settle_profile(inputs, Profile(*(stated.get(part, {}) for part in ("min", "opt", "max"))), samples)
+
+
+def test_the_range_comes_from_the_samples():
+    profile = settle([(1, 64), (4, 16), (4, 16), (2, 128)])
+    assert (profile.min["ids"], profile.opt["ids"], profile.max["ids"]) == ((1, 16), (4, 16), (4, 128))
+
+
+def test_a_stated_shape_reaches_inputs_that_share_its_dimensions():
+    profile = settle([(2, 16)], max={"ids": (8, 32)})
+    assert profile.max == {"ids": (8, 32), "mask": (8, 32)}
+    assert profile.min["mask"] == profile.opt["mask"] == (2, 16)
+
+
+def test_a_mask_stays_as_long_as_past_plus_new():
+    inputs = {name: InputSpec(name, np.dtype("int64"), (name,)) for name in ("past", "new", "mask")}
+    sizes = [(0, 8, 8), (8, 1, 9), (9, 1, 10)]
+    samples = {str(row): dict(zip(inputs, map(np.zeros, row), strict=True)) for row in sizes}
+    profile = settle_profile(inputs, Profile({}, {}, {}), samples)
+    assert profile.min == {"past": (0,), "new": (1,), "mask": (1,)}
+    assert profile.max == {"past": (9,), "new": (8,), "mask": (17,)}
+
+
+@pytest.mark.parametrize(
+    ("stated", "message"),
+    [
+        ({"max": {"ids": (1, 16)}}, "Widen the range"),
+        ({"opt": {"ids": (9, 16)}, "max": {"ids": (4, 16)}}, "min <= opt <= max"),
+        ({"max": {"idz": (4, 16)}}, "Did you mean 'ids'"),
+        ({"min": {"ids": (4,)}}, "batchxlength"),
+    ],
+)
+def test_bad_ranges(stated, message):
+    with pytest.raises(InputError, match=message):
+        settle([(2, 16)], **stated)
+
+
+def test_resizing_crops_and_repeats():
+    assert resized({"x": np.array([[1, 2, 3]])}, {"x": (2, 2)})["x"].tolist() == [[1, 2], [1, 2]]
+
+
+def test_made_up_ids_are_in_range_and_masks_have_padding(tmp_path):
+    samples = synthesize(load(MASKED_ATTENTION.model, tmp_path), Profile({}, {"input_ids": (3, 40)}, {})).values()
+    ids, masks = (np.stack([sample[name] for sample in samples]) for name in ("input_ids", "attention_mask"))
+    assert ids.shape == masks.shape == (4, 3, 40)
+    assert (ids.min(), ids.max()) == (0, 49)
+    assert set(masks.flat) == {0, 1}
+    assert masks[..., 0].all()
+    assert (np.diff(masks) <= 0).all()
+
+
+def test_made_up_images_have_an_ordinary_size(tmp_path):
+    model = load(parse("(float[N,3,H,W] x) => (float[N,3,H,W] y) { y = Relu(x) }"), tmp_path)
+    assert {sample["x"].shape for sample in synthesize(model, Profile({}, {}, {})).values()} == {(1, 3, 224, 224)}
+
+
+def test_harmless_differences_in_a_sample_are_accepted(tmp_path):
+    values = normal(2, 64)
+    np.savez_compressed(tmp_path / "a.npz", x=np.asfortranarray(values.astype(">f8")), label=3)
+    (tmp_path / "._a.npz").write_bytes(b"a copy from macOS")
+    (file,) = sample_files(tmp_path)
+    np.testing.assert_array_equal(read_sample(file, load(HEALTHY.model, tmp_path).inputs)["x"], values, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "array", "message"),
+    [
+        ("int64", np.array([0.5]), "is float64, but the model takes int64"),
+        ("int32", np.array([2**40]), "is int64, but the model takes int32"),
+        ("float32", np.array([1e300]), "is float64"),
+        ("float32", np.array([200], np.uint8), "is uint8"),
+        ("float32", np.array(["text"]), "the model takes float32"),
+        ("float32", np.array([{}]), "not an .npz file of plain arrays"),
+        ("float32", np.zeros((1, 1)), "has shape 1x1"),
+    ],
+)
+def test_a_sample_that_would_change_is_refused(tmp_path, dtype, array, message):
+    np.savez(tmp_path / "a.npz", x=array)
+    with pytest.raises(InputError, match=message):
+        read_sample(tmp_path / "a.npz", {"x": InputSpec("x", np.dtype(dtype), (1,))})
