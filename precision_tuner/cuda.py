@@ -66,6 +66,11 @@ def device() -> Device:
     name = _text(call("cuDeviceGetName", 256, handle))
     major = call("cuDeviceGetAttribute", driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, handle)
     version = call("cuDriverGetVersion")
+    if version // 1000 < driver.CUDA_VERSION // 1000:
+        raise MachineError(
+            f"The driver supports CUDA {version // 1000}, but cuda-bindings is for CUDA {driver.CUDA_VERSION // 1000}."
+            f" Run `pip install 'cuda-bindings=={version // 1000}.*'`."
+        )
     reason = f"{name} is older than Ampere"
     return Device(
         name,

@@ -25,7 +25,7 @@ def suggestion(wrong: str, known: Iterable[str]) -> str:
     return "".join(f" Did you mean {match!r}?" for match in get_close_matches(wrong, list(known), n=1))
 
 
-def summary(error: BaseException, limit: int = 400) -> str:
+def summary(error: BaseException | str, limit: int = 400) -> str:
     """A library's error message as one line of bounded length."""
     text = " ".join(str(error).split()) or type(error).__name__
     return text if len(text) <= limit else f"{text[:limit]}..."

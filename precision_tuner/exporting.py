@@ -29,10 +29,10 @@ def export(policy: str | Path, output: str | Path | None = None) -> ExportResult
     require_writable(path)
     source = fetch(resolve_source(document.model.path, policy_path.parent))
     with tempfile.TemporaryDirectory(prefix="precision-tuner-") as folder:
-        model, hashes = load_model(source, Path(folder))
-        if path.exists() and any(path.samefile(own) for own in (source, policy_path, *hashes.weight_files)):
+        model, files = load_model(source, Path(folder))
+        if path.exists() and any(path.samefile(own) for own in (source, policy_path, *files.weight_files)):
             raise InputError(f"{path} is one of the export's own inputs. Choose another file with -o.")
-        if (hashes.sha256, hashes.weights_sha256) != (document.model.sha256, document.model.weights_sha256):
+        if (files.sha256, files.weights_sha256) != (document.model.sha256, document.model.weights_sha256):
             raise InputError(f"{source} has changed since {policy_path} was made. Tune it again, or restore the model.")
         plan = document.precision.resolve(model)
         standing = _standing(document.evidence, plan)
@@ -51,4 +51,5 @@ def _standing(evidence: Evidence | None, plan: Plan) -> str:
         return (
             "unverified: the policy was measured through builder constraints, and a typed graph may round differently"
         )
-    return f"verified with {evidence.backend} on {evidence.gpu}"
+    caveat = "" if evidence.backend == "tensorrt" else ", but not with TensorRT"
+    return f"verified with {evidence.backend} on {evidence.gpu}{caveat}"

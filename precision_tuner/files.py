@@ -1,13 +1,34 @@
-"""Atomic writes and content hashes."""
+"""Working files, atomic writes and content hashes."""
 
 import hashlib
 import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from uuid import uuid4
 
 from precision_tuner.errors import InputError
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """A set of working files. All sets share one folder, since ONNX reads weights only from beside the graph."""
+
+    folder: Path
+    prefix: str = ""
+
+    def new_file(self, suffix: str) -> Path:
+        return self.folder / f"{self.prefix}{uuid4().hex}{suffix}"
+
+    def subset(self) -> "Workspace":
+        return Workspace(self.folder, f"{self.prefix}{uuid4().hex}-")
+
+    def clear(self, keep: Path | None = None) -> None:
+        for file in self.folder.glob(f"{self.prefix}*"):
+            if file != keep:
+                file.unlink()
 
 
 def require_writable(path: Path) -> None:

@@ -27,7 +27,9 @@ def has_cuda_provider() -> bool:
     return True
 
 
-def open_session(model: Path | bytes, *, cuda: dict[str, str] | None = None, fuse: bool = False) -> Session:
+def open_session(
+    model: Path | bytes, *, cuda: dict[str, str] | None = None, fuse: bool = False, cpu_fallback: bool = True
+) -> Session:
     """A session on the CPU, or on the CUDA provider with the options `cuda` and TF32 off unless they say otherwise.
 
     Without `fuse`, no operator is replaced by a fused or approximate kernel.
@@ -39,7 +41,8 @@ def open_session(model: Path | bytes, *, cuda: dict[str, str] | None = None, fus
     if not fuse:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
         options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED  # graph order frees probed tensors early
-    providers = [CPU] if cuda is None else [(CUDA, {"use_tf32": "0"} | cuda), CPU]
+    options.add_session_config_entry("session.disable_cpu_ep_fallback", str(int(not cpu_fallback)))
+    providers = [CPU if cuda is None else (CUDA, {"use_tf32": "0"} | cuda)]
     session = onnxruntime.InferenceSession(model, options, providers=providers, enable_fallback=False)
     if cuda is not None and CUDA not in session.get_providers():
         raise RuntimeError("ONNX Runtime could not load its CUDA provider")

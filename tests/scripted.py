@@ -44,9 +44,9 @@ class ScriptedBackend(EmulateBackend):
             case "refuse":
                 print("noise on stdout")
                 raise RuntimeError("no tactic")
-            case "falls back once" if not (marker := model.folder / "fell back").exists():
+            case "falls back once" if not (marker := model.files.folder / "fell back").exists():
                 marker.touch()
-                return super().build(model, type(plan)("tf32"), profile).rename(model.folder / "tf32.onnx")
+                return super().build(model, type(plan)("tf32"), profile).rename(model.files.folder / "tf32.onnx")
         return super().build(model, plan, profile)
 
     def load(self, built, plan):

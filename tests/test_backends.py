@@ -132,6 +132,12 @@ def test_output_shapes_may_depend_on_the_data_and_be_empty(backend, tmp_path):
     assert (runner.time(samples[0]) is not None) == backend.uses_gpu
 
 
+def test_an_input_may_also_be_an_output(backend, tmp_path):
+    proto = parse("(float[N,64] x) => (float[N,64] y, float[N,64] x) { y = Relu(x) }")
+    runner = runner_for(backend, load(proto, tmp_path), Plan("fp32"), HEALTHY.samples())
+    assert_matches(runner, proto, HEALTHY.samples(), 0)
+
+
 def test_inputs_may_be_empty(backend, tmp_path):
     proto = parse(
         "(float[P,64] past, float[1,64] new) => (float[T,64] y) { all = Concat<axis=0>(past, new) y = MatMul(all, w) }",

@@ -60,6 +60,8 @@ WRONG_OUTPUTS = [
     newest_kv_row_scaled,
     lambda: random_logits_beside(-1e9),
     lambda: random_logits_beside(-1e4),
+    lambda: random_logits_beside(-1000),
+    lambda: random_logits_beside(np.resize([-1e9, -1e4, -3.4e38], 1000)),
 ]
 
 
@@ -113,6 +115,7 @@ def test_errors_match_their_plain_definition(shape, seed):
         ([1.0, -1e6], [1.0, -65504.0], False),  # might be a real value
         ([1.0, -1e9, -7.3e9], [1.0, -65504.0, -65504.0], False),  # not one fill
         ([-1e9, -1e9], [-65504.0, -65504.0], False),  # nothing is left to be masked from
+        ([1.0, 1e9], [1.5, 1e9], False),
         (1.0, 1.009, True),
         (1.0, 1.011, False),
         ([0.0, 0.0], [1e-7, 0.0], True),
@@ -162,6 +165,21 @@ def test_topk_may_swap_only_near_ties(tmp_path):
     assert not accepts(y=np.int64([[1, 0, 2]]))
     assert not accepts(y=np.int64([[0, 1, 1]]))
     assert not accepts(y=np.int64([[0, 1, 3]]))
+
+
+def test_small_probabilities_do_not_tie_beside_a_confident_one(tmp_path):
+    proto = parse("(float[1,8] x) => (int64[1,3] y) <int64[1] k = {3}> { p = Softmax(x) top, y = TopK(p, k) }")
+    accepts = judge(proto, {"x": np.float32([[20, 9, 8.98, 5, 0, 0, 0, 0]])}, tmp_path)
+    assert accepts(y=np.int64([[0, 2, 1]]))
+    assert not accepts(y=np.int64([[0, 1, 3]]))
+
+
+@pytest.mark.parametrize(("op", "threshold"), [("Less", 1e-8), ("Greater", 0.0)])
+def test_exact_zeros_are_not_near_a_threshold(tmp_path, op, threshold):
+    proto = parse(f"(float[200] x) => (bool[200] y) {{ y = {op}(x, threshold) }}", threshold=threshold)
+    sample = {"x": np.float32(np.arange(200) > 0)}
+    flipped = evaluate(proto, sample)["y"] ^ (np.arange(200) == 0)
+    assert not judge(proto, sample, tmp_path)(y=flipped)
 
 
 def test_a_threshold_may_flip_only_near_its_edge(tmp_path):

@@ -54,6 +54,18 @@ def test_resizing_crops_and_repeats():
     assert resized({"x": np.array([[1, 2, 3]])}, {"x": (2, 2)})["x"].tolist() == [[1, 2], [1, 2]]
 
 
+def test_positions_go_on_counting_when_a_sample_grows():
+    grown = resized({"position_ids": np.array([[0, 1, 2]])}, {"position_ids": (2, 5)})
+    assert grown["position_ids"].tolist() == [[0, 1, 2, 3, 4]] * 2
+
+
+def test_a_value_for_an_input_with_a_default_is_refused(tmp_path):
+    np.savez(tmp_path / "a.npz", x=normal(2, 64), w=normal(64, 64))
+    model = load(HEALTHY.model, tmp_path)
+    with pytest.raises(InputError, match="required input"):
+        read_sample(tmp_path / "a.npz", model.inputs, model.constants)
+
+
 def test_made_up_ids_are_in_range_and_masks_have_padding(tmp_path):
     samples = synthesize(load(MASKED_ATTENTION.model, tmp_path), Profile({}, {"input_ids": (3, 40)}, {})).values()
     ids, masks = (np.stack([sample[name] for sample in samples]) for name in ("input_ids", "attention_mask"))

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import tempfile
 import time
 
 import numpy as np
@@ -149,6 +150,15 @@ def test_the_time_limit_gives_the_best_so_far(search):
     assert result.outcome.winner.candidate.label == "fp32"
     assert "not tried" in by_label(result)["bf16"].failure
     assert "time limit" in result.outcome.notes[0]
+
+
+def test_a_trials_copy_of_the_weights_is_removed_after_it(search, tmp_path, monkeypatch):
+    (tmp_path / "tmp").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "tmp"))
+    counts = []
+    search(ROUNDING, precisions="fp16", progress=lambda _: counts.append(len(list(tmp_path.glob("tmp/*/*.weights")))))
+    assert 1 < max(counts) <= 3  # the model's own, and those of one batch
+    assert not list((tmp_path / "tmp").iterdir())
 
 
 def test_when_nothing_builds_the_machine_is_at_fault(search):

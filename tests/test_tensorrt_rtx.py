@@ -6,8 +6,9 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from graphs import AWKWARD, BRANCHING, FAULTS, MASKED_ATTENTION, load
+from graphs import AWKWARD, BRANCHING, FAULTS, MASKED_ATTENTION, load, parse
 
+from precision_tuner import InputError
 from precision_tuner.backends.tensorrt.builder import Builder
 from precision_tuner.backends.tensorrt.constraints import layer_links, layers_of, layers_to_pin
 from precision_tuner.backends.tensorrt.library import Library
@@ -77,6 +78,12 @@ def test_small_typed_graphs_build(trt, builder, tmp_path, example, precision):
     )
     assert len(engine) > 0
     assert not prepared.config.get_flag(trt.BuilderFlag.TF32)
+
+
+def test_an_operator_that_tensorrt_lacks_is_bad_input(builder, tmp_path):
+    model = load(parse("(float[4,4] x) => (float y) { y = Det(x) }"), tmp_path)
+    with pytest.raises(InputError, match=r"cannot parse the model.*Det"):
+        builder.prepare(model, Plan("fp32"), Profile({}, {}, {}))
 
 
 def pinned_layers(builder, example, folder, nodes):

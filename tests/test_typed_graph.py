@@ -111,6 +111,25 @@ def test_a_model_saved_in_fp16_is_raised_to_fp32_inside(tmp_path):
     np.testing.assert_array_equal(raised, sample["x"], strict=True)
 
 
+def test_nodes_after_a_contrib_operator_are_still_typed(tmp_path):
+    proto = parse("(float[8] x) => (float[8] y) { g = com.microsoft.Gelu(x) square = Mul(g, g) y = Sqrt(square) }")
+    proto.opset_import.add(domain="com.microsoft", version=1)
+    typed = typed_graph(load(proto, tmp_path), Plan("fp16"))
+    assert typed.types[typed.nodes["square"].output[0]] == TensorProto.FLOAT16
+
+
+def test_an_operator_that_copies_its_inputs_type_stays_valid(tmp_path):
+    proto = parse("(float[4,4] x) => (float[4,4] y) { eye = EyeLike(x) y = Add(x, eye) }")
+    typed = typed_graph(load(proto, tmp_path), Plan("fp16"))
+    onnx.checker.check_model(typed.path, full_check=True)
+    assert max(errors(typed.path, proto, {"x": normal(4, 4)})) < 1e-3
+
+
+def test_a_model_of_opset_7_is_tuned(tmp_path):
+    onnx.save(parse("(float[8] x) => (float[8] y) { e = Exp(x) y = Div(x, e) }", 7), tmp_path / "old.onnx")
+    assert tune(tmp_path / "old.onnx", backend="emulate", precisions="fp16").policy.precision.default == "fp16"
+
+
 def test_unnamed_and_duplicate_nodes_get_unique_names(tmp_path):
     proto = parse("(float[4] x) => (float[4] y) { a = Relu(x) b = Neg(a) c = Neg(b) y = Abs(c) }")
     for node, name in zip(proto.graph.node, ["", "same", "same", "same_1"], strict=True):

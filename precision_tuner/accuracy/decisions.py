@@ -6,11 +6,12 @@ import numpy as np
 from onnx import NodeProto
 
 from precision_tuner.accuracy.checks import Check
-from precision_tuner.accuracy.floats import mask_fills
+from precision_tuner.accuracy.fills import mask_fills
 from precision_tuner.graph.model import COMPARISON_OPS, RESHAPING_OPS, Array, Model, Tensors, attribute
 
 _ORDER_KEEPING = RESHAPING_OPS | {"Cast"}
 _THRESHOLDS = COMPARISON_OPS - {"Equal"}
+_MOST_FLIPPED = 0.02
 
 
 @dataclass(frozen=True)
@@ -38,15 +39,19 @@ class Ranking:
         shape = list(scores.shape)
         shape[self.axis] = -1
         expected, picked = (np.moveaxis(indices.reshape(shape), self.axis, -1) for indices in (expected, actual))
-        scores = np.moveaxis(scores, self.axis, -1).astype(np.float64) * (1 if self.descending else -1)
+        scores = np.moveaxis(scores, self.axis, -1).astype(np.float64)
         in_range = ((picked >= 0) & (picked < scores.shape[-1])).all(-1, keepdims=True)
-        distinct = (np.diff(np.sort(picked), axis=-1) != 0).all(-1, keepdims=True)
-        right, got = (np.take_along_axis(scores, np.where(in_range, indices, 0), -1) for indices in (expected, picked))
-        if not self.in_order:
-            right, got = np.sort(right), np.sort(got)
-        with np.errstate(invalid="ignore"):
-            close = (right == got) | (np.abs(right - got) <= tolerance * _spread(scores))
-        return np.moveaxis(close & in_range & distinct, -1, self.axis).reshape(actual.shape)
+        excused = in_range & (np.diff(np.sort(picked), axis=-1) != 0).all(-1, keepdims=True)
+        picks = [np.where(in_range, indices, 0) for indices in (expected, picked)]
+        with np.errstate(invalid="ignore", divide="ignore"):
+            # Beside a confident probability all small ones look alike, so they are also compared as logits.
+            for scale in [scores, np.log(scores)] if (scores >= 0).all() else [scores]:
+                ranked = scale if self.descending else -scale
+                right, got = (np.take_along_axis(ranked, indices, -1) for indices in picks)
+                if not self.in_order:
+                    right, got = np.sort(right), np.sort(got)
+                excused = excused & ((right == got) | (np.abs(right - got) <= tolerance * _spread(ranked)))
+        return np.moveaxis(excused, -1, self.axis).reshape(actual.shape)
 
 
 def _spread(scores: Array) -> Array:
@@ -61,16 +66,16 @@ class Threshold:
     tensors: tuple[str, ...]
 
     def excused(self, reference: Tensors, expected: Array, actual: Array, tolerance: float) -> Array:
-        """Where the compared values are much closer than they typically are."""
-        left, right = np.broadcast_arrays(*(reference[name].astype(np.float64) for name in self.tensors))
-        margins = np.abs(left - right).reshape(actual.shape)
-        real = margins[np.isfinite(margins) & ~(mask_fills(left) | mask_fills(right)).reshape(actual.shape)]
-        # A typical margin far above the threshold itself says nothing about the values near it.
-        own_size = np.maximum(np.abs(left), np.abs(right)).reshape(actual.shape)
-        against_zero = ((left == 0) | (right == 0)).reshape(actual.shape)
-        typical = np.median(real) if real.size else 0
-        scale = np.where(against_zero, typical, np.minimum(typical, own_size))
-        return (margins <= tolerance * scale) & ((actual == 0) | (actual == 1))
+        """Where the compared values are much closer than they typically are, if that is rare."""
+        sides = [reference[name].astype(np.float64) for name in self.tensors]
+        left, right = (side.reshape(actual.shape) for side in np.broadcast_arrays(*sides))
+        margins, size = np.abs(left - right), np.maximum(np.abs(left), np.abs(right))
+        real = margins[np.isfinite(margins) & ~mask_fills(left) & ~mask_fills(right)]
+        scale = np.median(real) if real.size else 0.0
+        if all(side.any() for side in sides):
+            scale = np.minimum(scale, size)  # a typical margin far above a small threshold says nothing near it
+        near = (margins <= tolerance * scale) & (size > 0) & ((actual == 0) | (actual == 1))
+        return near & (np.count_nonzero(expected != actual) <= max(1, _MOST_FLIPPED * actual.size))
 
 
 Decision = Ranking | Threshold

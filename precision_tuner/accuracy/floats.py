@@ -5,15 +5,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from precision_tuner.accuracy.checks import Check
+from precision_tuner.accuracy.fills import check_fills, mask_fills
 from precision_tuner.graph.model import Array
 from precision_tuner.job import Limits
 
 _LEAST_RMS = 1e-4
 _LEAST_GROUP = 16
-_HUGELY_NEGATIVE = -9000.0  # just inside the smallest fill in common use, -10000
-_ANY_FILL_WILL_DO = -1e8
-_FILL_GAP = 20
-_MASKS_ADDED = 3
 
 
 def check_floats(name: str, reference: Array, actual: Array, limits: Limits, used: Array | None = None) -> list[Check]:
@@ -28,7 +25,7 @@ def check_floats(name: str, reference: Array, actual: Array, limits: Limits, use
 
     compared = np.isfinite(reference)
     if (fills := mask_fills(reference)).any():
-        checks.append(_check_fills(name, reference[fills], actual[fills], limits))
+        checks.append(check_fills(name, reference[fills], actual[fills], limits.tensor_error))
         compared &= ~fills
     if used is not None:
         compared &= used
@@ -58,28 +55,6 @@ def _terms(compared: Array, expected: Array, difference: Array) -> Iterator[Arra
     for values in (expected, difference):
         yield values
         yield np.square(values)
-
-
-def mask_fills(reference: Array) -> Array:
-    """Where the reference holds -inf, or one hugely negative value that dwarfs all the rest."""
-    infinite = reference == -np.inf
-    huge = (reference <= _HUGELY_NEGATIVE) & ~infinite
-    rest = np.isfinite(reference) & ~huge
-    if not huge.any() or not rest.any():
-        return infinite
-    fill = reference[huge].max()
-    multiples = reference[huge] / fill
-    is_one_value = multiples.max() < _MASKS_ADDED + 0.5 and np.abs(multiples - multiples.round()).max() < 0.05
-    return infinite | huge if is_one_value and -fill > _FILL_GAP * np.abs(reference[rest]).max() else infinite
-
-
-def _check_fills(name: str, reference: Array, actual: Array, limits: Limits) -> Check:
-    """A moderate fill might be a real value, so it must also be reproduced."""
-    moderate = reference > _ANY_FILL_WILL_DO
-    with np.errstate(invalid="ignore"):
-        drifted = moderate & (np.abs(actual - reference) > limits.tensor_error * np.abs(reference))
-    wrong = int(np.count_nonzero((actual > _HUGELY_NEGATIVE) | drifted))
-    return Check.absolute(name, "fills", wrong, f"{wrong} masked values lost their fill")
 
 
 def _relative(error_squares: Array, squares: Array, count: Array) -> Array:

@@ -5,7 +5,6 @@ from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
-from uuid import uuid4
 
 import numpy as np
 
@@ -63,7 +62,7 @@ def make_reference(model: Model, samples: dict[str, Tensors], profile: Profile, 
                     f"Output {output!r} holds NaN even in fp32 on {name}, so precision is not the cause. {remedy}"
                     " If NaN is right there, set `accuracy: {expect_nan: true}` in a job file."
                 )
-        case = Case(name, role, model.folder / f"{uuid4().hex}.case")
+        case = Case(name, role, model.files.new_file(".case"))
         case.file.write_bytes(pickle.dumps((inputs, results)))
         return case
 
@@ -74,7 +73,8 @@ def make_reference(model: Model, samples: dict[str, Tensors], profile: Profile, 
         cases.append(make_case(f"sample {name}", role, inputs, "Give --data inputs that are valid for the model."))
         by_shapes.setdefault(_key(shapes_of(inputs)), cases[-1])
 
-    largest = max(samples.values(), key=lambda sample: sum(array.size for array in sample.values()))
+    searched = [inputs for inputs, case in zip(samples.values(), cases, strict=True) if case.role == "search"]
+    largest = max(searched, key=lambda sample: sum(array.size for array in sample.values()))
     for part, shapes in profile.parts().items():
         if _key(shapes) not in by_shapes:
             remedy = f"Set --{part}-shapes to shapes that the model takes, or add a sample of these shapes."

@@ -105,7 +105,7 @@ def _lone_node(node: NodeProto, types: dict[str, int], opset: int) -> bytes:
 
 def _loads(node: NodeProto, types: dict[str, int], opset: int) -> bool:
     try:
-        runtime.open_session(_lone_node(node, types, opset), cuda={})
+        runtime.open_session(_lone_node(node, types, opset), cuda={}, cpu_fallback=False)
     except Exception:
         return False
     return True

@@ -46,6 +46,6 @@ class Backend(Protocol):
         """The nodes that the typed graph would give `precision`, but this back end cannot run in it."""
 
     def build(self, model: Model, plan: Plan, profile: Profile) -> Path:
-        """Build in the model's folder, and return the file that `load` takes."""
+        """Build among the model's working files, and return the file that `load` takes."""
 
     def load(self, built: Path, plan: Plan) -> Runner: ...

@@ -13,7 +13,7 @@ from contextlib import suppress
 from typing import IO, Any, TypeVar
 
 from precision_tuner.backends.protocol import Backend, Environment
-from precision_tuner.errors import MachineError, summary
+from precision_tuner.errors import MachineError, TunerError, summary
 
 Result = TypeVar("Result")
 _START_SECONDS = 300
@@ -148,7 +148,7 @@ def _read_until_orphaned(stream: IO[bytes], requests: "queue.SimpleQueue[Any]") 
 def _answer(answers: IO[bytes], function: Callable[..., Any], *arguments: Any) -> None:
     try:
         answer = function(*arguments)
-    except MachineError as error:
+    except TunerError as error:
         answer = error
     except Exception as error:
         answer = WorkerError(summary(error))

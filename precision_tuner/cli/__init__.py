@@ -15,7 +15,9 @@ _MACHINE_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM, errno.EFBIG)
 
 
 def main() -> None:
-    signal.signal(signal.SIGTERM, _unwind)
+    for number in signal.Signals:
+        if number.name in ("SIGTERM", "SIGHUP") and signal.getsignal(number) == signal.SIG_DFL:  # nohup ignores one
+            signal.signal(number, _unwind)
     command, *rest = sys.argv[1:] or [""]
     try:
         if command in _COMMANDS:

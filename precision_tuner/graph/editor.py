@@ -1,13 +1,12 @@
 """Derive a new model from an existing one, node by node."""
 
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any
-from uuid import uuid4
 
 import onnx
 from onnx import ModelProto, NodeProto, TensorProto
 
+from precision_tuner.files import Workspace
 from precision_tuner.graph.model import Array, Model, nested_graphs, tensors_read
 
 # Shape inference reads small constants, so they stay in the graph.
@@ -33,8 +32,8 @@ class Names:
 class WeightFile:
     """Moves large tensors out of a graph and into one file of a model's folder."""
 
-    def __init__(self, folder: Path) -> None:
-        self._path = folder / f"{uuid4().hex}.weights"
+    def __init__(self, files: Workspace) -> None:
+        self._path = files.new_file(".weights")
 
     def store(self, array: Array, name: str) -> TensorProto:
         tensor = onnx.numpy_helper.from_array(array, name)
@@ -58,7 +57,7 @@ class Editor:
         self._nodes: list[NodeProto] = []
         self._constants = dict(model.constants)
         self._extra_outputs: dict[str, None] = {}
-        self._weights = WeightFile(model.folder)
+        self._weights = WeightFile(model.files)
 
     def keep(self, node: NodeProto) -> NodeProto:
         """Append a copy of a node, which the caller may go on to change."""
@@ -101,7 +100,7 @@ class Editor:
         graph.initializer.extend(tensor for name, tensor in self._constants.items() if name in needed)
         graph.value_info.extend(value for value in self.model.proto.graph.value_info if value.name in needed)
         graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, self._extra_outputs))
-        return Model(proto, self.model.folder)
+        return Model(proto, self.model.files)
 
 
 def all_names(proto: ModelProto) -> set[str]:

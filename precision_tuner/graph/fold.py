@@ -35,7 +35,7 @@ def fold_indices(model: Model, nodes: Collection[str]) -> Model:
     bare = ModelProto()
     bare.CopyFrom(model.proto)
     del bare.graph.input[:], bare.graph.output[:]
-    session = runtime.open_session(with_outputs(Model(bare, model.folder), foldable.values()).path)
+    session = runtime.open_session(with_outputs(Model(bare, model.files), foldable.values()).path)
     editor = Editor(model)
     for name, values in runtime.run_session(session, {}).items():
         editor.set_constant(name, values)

@@ -9,10 +9,12 @@ import onnx.inliner
 from google.protobuf.message import DecodeError
 from onnx import GraphProto, ModelProto, TensorProto, external_data_helper
 
+from precision_tuner import runtime
 from precision_tuner.errors import InputError, summary
-from precision_tuner.files import sha256
+from precision_tuner.files import Workspace, sha256
 from precision_tuner.graph.editor import WeightFile, name_nodes, with_outputs
 from precision_tuner.graph.model import ONNX_DOMAINS, Model, nested_graphs
+from precision_tuner.graph.opset import raise_opset
 from precision_tuner.graph.widen import widen, widened
 
 _IO_TYPES = {
@@ -20,6 +22,7 @@ _IO_TYPES = {
     TensorProto.INT8, TensorProto.UINT8, TensorProto.INT16, TensorProto.INT32, TensorProto.INT64,
 }  # fmt: skip
 _FIRST_IR_WITH_PLAIN_INITIALIZERS = 4
+_OLDEST_OPSET = 9  # for the nodes that analysis and rewrites add
 
 
 @dataclass(frozen=True)
@@ -47,8 +50,29 @@ def load_model(path: Path, folder: Path) -> tuple[Model, ModelFiles]:
     widen(proto)
     name_nodes(proto)
     _check_order(proto.graph, path)
-    hashes = ModelFiles(sha256(path), sha256(*weight_files) if weight_files else None, weight_files)
-    return with_outputs(Model(proto, folder), []), hashes
+    files = ModelFiles(sha256(path), sha256(*weight_files) if weight_files else None, weight_files)
+    model = with_outputs(Model(proto, Workspace(folder)), [])
+    return _with_custom_types(raise_opset(model, _OLDEST_OPSET, needed_by="Tuning")), files
+
+
+def _with_custom_types(model: Model) -> Model:
+    """ONNX's type inference stops at an operator of another domain, so ask ONNX Runtime what those return."""
+    untyped = [
+        name for name, node in model.producers.items() if node.domain not in ONNX_DOMAINS and name not in model.types
+    ]
+    if not untyped:
+        return model
+    try:
+        results = runtime.open_session(with_outputs(model, untyped).path).get_outputs()
+    except Exception:
+        return model  # making the reference meets the same fault, and explains it
+    elements = {f"tensor({name.lower()})": element for name, element in TensorProto.DataType.items()}
+    model.proto.graph.value_info.extend(
+        onnx.helper.make_tensor_value_info(result.name, elements[result.type], None)
+        for result in results
+        if result.name in untyped and result.type in elements
+    )
+    return Model(model.proto, model.files)
 
 
 def _weight_files(proto: ModelProto, base: Path) -> list[Path]:
@@ -77,7 +101,7 @@ def _move_weights(source: ModelProto, base: Path, folder: Path) -> ModelProto:
         else:
             nodes.append(node)
 
-    weights, stored = WeightFile(folder), []
+    weights, stored = WeightFile(Workspace(folder)), []
     for name, original in constants.items():
         tensor = TensorProto()
         tensor.CopyFrom(original)  # reading loads the bytes into the message; a copy frees them at once

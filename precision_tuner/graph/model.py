@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
-from uuid import uuid4
 
 import numpy as np
 import onnx
 from numpy.typing import NDArray
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, ValueInfoProto
+
+from precision_tuner.files import Workspace
 
 Array = NDArray[Any]
 Tensors = dict[str, Array]
@@ -40,19 +41,19 @@ class InputSpec:
 
 
 class Model:
-    """Nodes have unique names and stand in topological order. `folder` holds the weights."""
+    """Nodes have unique names and stand in topological order. The folder of `files` holds the weights."""
 
-    def __init__(self, proto: ModelProto, folder: Path) -> None:
+    def __init__(self, proto: ModelProto, files: Workspace) -> None:
         self.proto = proto
-        self.folder = folder
+        self.files = files
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Model, (self.proto, self.folder)
+        return Model, (self.proto, self.files)
 
     @cached_property
     def path(self) -> Path:
         """The model as a file, for libraries that read one."""
-        path = self.folder / f"{uuid4().hex}.onnx"
+        path = self.files.new_file(".onnx")
         path.write_bytes(self.proto.SerializeToString())
         return path
 
@@ -128,7 +129,7 @@ class Model:
     def values(self, constant: str) -> Array:
         tensor = TensorProto()
         tensor.CopyFrom(self.constants[constant])  # reading loads the bytes into the message
-        return onnx.numpy_helper.to_array(tensor, str(self.folder))
+        return onnx.numpy_helper.to_array(tensor, str(self.files.folder))
 
     @cached_property
     def weight_bytes(self) -> int:

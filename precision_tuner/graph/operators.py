@@ -14,12 +14,12 @@ _SCHEMA_TYPES = {"fp16": "tensor(float16)", "bf16": "tensor(bfloat16)"}
 
 # ONNX allows these in half precision, but TensorRT does not, or their meaning depends on the type.
 _ALWAYS_FP32 = frozenset({
-    "BitCast", "Celu", "DequantizeLinear", "MeanVarianceNormalization", "NonMaxSuppression", "QuantizeLinear",
-    "Range", "STFT",
+    "Bernoulli", "BitCast", "Celu", "DequantizeLinear", "EyeLike", "MeanVarianceNormalization", "NonMaxSuppression",
+    "QuantizeLinear", "RandomNormalLike", "RandomUniformLike", "Range", "STFT",
 })  # fmt: skip
 _WITHOUT_BF16 = frozenset({
-    "Bernoulli", "ConvTranspose", "DeformConv", "GRU", "GlobalLpPool", "HardSwish", "LpNormalization", "LpPool",
-    "Mish", "NonZero", "RandomNormalLike", "RandomUniformLike", "RoiAlign", "Shrink",
+    "ConvTranspose", "DeformConv", "GRU", "GlobalLpPool", "HardSwish", "LpNormalization", "LpPool", "Mish", "NonZero",
+    "RoiAlign", "Shrink",
 })  # fmt: skip
 # Inputs that hold coordinates or counts, not data.
 _EXACT_INPUTS = {"Dropout": (1,), "OneHot": (0, 1), "Resize": (1, 2), "Upsample": (1,)}

@@ -1,4 +1,4 @@
-"""Raise a model's opset to one whose operators accept bf16."""
+"""Raise a model's opset, as bf16 and very old models need."""
 
 from dataclasses import replace
 
@@ -13,21 +13,28 @@ _BF16_OPSET = 17  # all of a transformer's operators
 _BF16_CONV_OPSET = 22
 
 
+def raise_opset(model: Model, opset: int, needed_by: str) -> Model:
+    if model.opset >= opset:
+        return model
+    try:
+        proto = onnx.version_converter.convert_version(model.proto, opset)
+    except (RuntimeError, onnx.version_converter.ConvertError) as error:
+        raise InputError(
+            f"{needed_by} needs opset {opset}, and the model cannot be converted: {summary(error)}."
+            " Export it with a newer opset."
+        ) from error
+    proto.ir_version = max(proto.ir_version, onnx.helper.find_min_ir_version_for(proto.opset_import, True))
+    name_nodes(proto)
+    return Model(proto, model.files)
+
+
 def raise_for_bf16(model: Model, plan: Plan) -> tuple[Model, Plan]:
     """The converter may add nodes around an old one. Those beside a pinned node are pinned too."""
     has_conv = any(node.op_type == "Conv" for node in model.nodes.values())
     opset = _BF16_CONV_OPSET if has_conv else _BF16_OPSET
     if plan.default != "bf16" or model.opset >= opset:
         return model, plan
-    try:
-        proto = onnx.version_converter.convert_version(model.proto, opset)
-    except (RuntimeError, onnx.version_converter.ConvertError) as error:
-        raise InputError(
-            f"bf16 needs opset {opset}, and the model cannot be converted: {summary(error)}. Export it with that opset."
-        ) from error
-    proto.ir_version = max(proto.ir_version, onnx.helper.find_min_ir_version_for(proto.opset_import, True))
-    name_nodes(proto)
-    raised = Model(proto, model.folder)
+    raised = raise_opset(model, opset, needed_by="bf16")
     helpers = {
         neighbour.name
         for name in plan.pinned & raised.nodes.keys()

@@ -1,17 +1,19 @@
 """Lower a plan to a typed graph, or to an fp32 graph that rounds wherever the typed one would."""
 
+from contextlib import suppress
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 from onnx import NodeProto, TensorProto
 
+from precision_tuner.errors import InputError
 from precision_tuner.graph.editor import Editor
 from precision_tuner.graph.model import MOVEMENT_OPS, PRODUCT_OPS, SHAPE_OPS, Array, Model
 from precision_tuner.graph.operators import ELEMENT_TYPES, Slots, half_slots
 from precision_tuner.graph.opset import raise_for_bf16
 from precision_tuner.graph.rewrite import rewritten
-from precision_tuner.plan import Plan
+from precision_tuner.plan import Plan, Precision
 
 _NUMPY_TYPES: dict[str, Any] = {"fp16": np.float16, "bf16": ml_dtypes.bfloat16}
 _TF32_DROPPED_BITS = 13
@@ -25,6 +27,13 @@ def typed_graph(model: Model, plan: Plan) -> Model:
 def emulated_graph(model: Model, plan: Plan) -> Model:
     """Every node computes in fp32, and its inputs and results are rounded to the planned type."""
     return _Emulator(*raise_for_bf16(*rewritten(model, plan))).run()
+
+
+def nodes_without_half(model: Model, precision: Precision) -> frozenset[str]:
+    """The nodes that stay in fp32 even unpinned."""
+    with suppress(InputError):  # the build reports an opset that cannot be raised
+        model, _ = raise_for_bf16(model, Plan(precision))
+    return frozenset(name for name, node in model.float_nodes.items() if half_slots(model, node, precision) == Slots())
 
 
 def narrowed(values: Array, dtype: Any) -> Array:

@@ -2,7 +2,7 @@
 
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +25,7 @@ def sample_files(path: Path) -> list[Path]:
     return files
 
 
-def read_sample(file: Path, inputs: Mapping[str, InputSpec]) -> Tensors:
+def read_sample(file: Path, inputs: Mapping[str, InputSpec], constants: Collection[str] = ()) -> Tensors:
     """Arrays that the model does not take, such as labels, are ignored."""
     try:
         with file.open("rb") as stream, np.lib.npyio.NpzFile(stream, allow_pickle=False) as archive:
@@ -35,6 +35,11 @@ def read_sample(file: Path, inputs: Mapping[str, InputSpec]) -> Tensors:
                 raise InputError(
                     f"{file} has no array {missing[0]!r}.{near} It holds {', '.join(archive) or 'nothing'}; the model"
                     f" takes {', '.join(inputs)}. {_HOW_TO_SAVE}"
+                )
+            if fixed := [name for name in archive if name in constants]:
+                raise InputError(
+                    f"{file} gives {fixed[0]!r}, but the model holds a value for it, which TensorRT takes as a"
+                    " constant. Remove it from the samples, or export the model with it as a required input."
                 )
             arrays = {name: np.asarray(archive[name]) for name in inputs}
     except (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error) as error:

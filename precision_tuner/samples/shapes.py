@@ -8,11 +8,12 @@ from itertools import combinations
 import numpy as np
 
 from precision_tuner.errors import InputError, suggestion
-from precision_tuner.graph.model import InputSpec, Tensors
+from precision_tuner.graph.model import Array, InputSpec, Tensors
 
 Shape = tuple[int, ...]
 Shapes = dict[str, Shape]
 Axis = tuple[str, int]  # an input and one of its dimensions
+_SHORTEST_COUNT = 8  # fewer values may count up by chance
 
 
 @dataclass(frozen=True)
@@ -36,16 +37,25 @@ def shapes_of(sample: Tensors) -> Shapes:
 
 
 def resized(sample: Tensors, shapes: Shapes) -> Tensors:
-    """A sample cropped, or repeated along each axis, to other shapes."""
+    """A sample cropped, or repeated along each axis, to other shapes. Positions go on counting instead."""
     result = {}
     for name, array in sample.items():
         for axis, size in enumerate(shapes[name]):
-            if array.shape[axis] != size:
-                array = (
-                    array.take(range(size), axis, mode="wrap") if array.size else np.zeros(shapes[name], array.dtype)
-                )
+            missing = size - array.shape[axis]
+            if not array.size:
+                array = np.zeros(shapes[name], array.dtype)
+            elif missing > 0 and axis == array.ndim - 1 and _holds_positions(name, array):
+                further = array.max(axis, keepdims=True) + np.arange(1, missing + 1, dtype=array.dtype)
+                array = np.concatenate([array, further], axis)
+            elif missing:
+                array = array.take(range(size), axis, mode="wrap")
         result[name] = array
     return result
+
+
+def _holds_positions(name: str, array: Array) -> bool:
+    counts_up = array.shape[-1] > _SHORTEST_COUNT and bool((np.diff(array) == 1).all())
+    return array.dtype.kind == "i" and (counts_up or "position" in name.lower())
 
 
 def stated_sizes(inputs: Mapping[str, InputSpec], shapes: Shapes, part: str) -> dict[Axis, int]:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from precision_tuner.accuracy.checks import Check
@@ -15,7 +16,8 @@ from precision_tuner.accuracy.reference import Case, Reference
 from precision_tuner.backends.machine import wait_for_quiet_gpu
 from precision_tuner.backends.protocol import Backend, Environment, Latency
 from precision_tuner.backends.worker import Worker, WorkerError
-from precision_tuner.errors import MachineError
+from precision_tuner.errors import InputError, MachineError, TunerError
+from precision_tuner.files import Workspace
 from precision_tuner.graph.model import Model
 from precision_tuner.plan import Plan, Precision
 from precision_tuner.samples.shapes import Profile
@@ -58,33 +60,44 @@ class Evaluator:
     def width(self) -> int:
         return len(self._workers)
 
+    @cached_property
     def environment(self) -> Environment:
         return self._workers[0].environment()
 
     def nodes_without_kernel(self, precision: Precision) -> frozenset[str]:
+        model = Model(self.model.proto, self.model.files.subset())
         try:
-            return self._workers[0].call(self.clock.build_seconds, _nodes_without_kernel, self.model, precision)
-        except WorkerError:
+            return self._workers[0].call(self.clock.build_seconds, _nodes_without_kernel, model, precision)
+        except (WorkerError, InputError):
             return frozenset()  # the build meets the same fault, and reports it
+        finally:
+            model.files.clear()
 
     def evaluate(self, candidates: Sequence[Candidate], reference: Reference, progress: Progress) -> list[Trial]:
         idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
         for worker in self._workers:
             idle.put(worker)
 
-        def attempt(candidate: Candidate) -> Trial:
+        def attempt(candidate: Candidate, files: Workspace) -> Trial:
             worker = idle.get()
             try:
-                return self._score(worker, candidate, reference, progress)
+                return self._score(worker, Model(self.model.proto, files), candidate, reference, progress)
             finally:
                 idle.put(worker)
+                if not self.backend.uses_gpu:
+                    files.clear()  # nothing is left to time
 
-        trials = list(self._threads.map(attempt, candidates))
+        workspaces = [self.model.files.subset() for _ in candidates]
+        trials = list(self._threads.map(attempt, candidates, workspaces))
         if self.backend.uses_gpu:
             self._time([trial for trial in trials if not trial.failure], reference.timed_case, progress)
+        for trial, files in zip(trials, workspaces, strict=True):
+            files.clear(keep=trial.engine)
         return trials
 
-    def _score(self, worker: Worker, candidate: Candidate, reference: Reference, progress: Progress) -> Trial:
+    def _score(
+        self, worker: Worker, model: Model, candidate: Candidate, reference: Reference, progress: Progress
+    ) -> Trial:
         trial = Trial(candidate)
         if self.clock.expired:
             trial.failure = "not tried: the time limit came first"
@@ -92,10 +105,10 @@ class Evaluator:
         progress(f"{candidate.label}: {'building' if self.backend.uses_gpu else 'emulating'}")
         try:
             worker.environment()
-            arguments = (self.model, candidate.plan, self.profile, reference.gate, reference.cases)
+            arguments = (model, candidate.plan, self.profile, reference.gate, reference.cases)
             trial.built, trial.checks = worker.call(self.clock.allowance(), _build_and_score, *arguments)
-        except (WorkerError, MachineError) as error:
-            trial.failure = str(error)
+        except (WorkerError, TunerError) as error:
+            trial.failure, trial.model_at_fault = str(error), isinstance(error, InputError)
         progress(f"{candidate.label}: {trial.failure or ('passes' if trial.ratio() <= 1 else trial.worst_case()[1])}")
         return trial
 

@@ -7,7 +7,7 @@ from functools import cached_property
 from precision_tuner.accuracy.reference import Case, Reference
 from precision_tuner.analysis.findings import Findings
 from precision_tuner.backends.emulate import EmulateBackend
-from precision_tuner.errors import InputError
+from precision_tuner.errors import InputError, MachineError
 from precision_tuner.job import Job
 from precision_tuner.plan import HALF_PRECISIONS, PinGroup, Plan, Precision
 from precision_tuner.search.choice import Goal
@@ -57,6 +57,7 @@ class _Search:
             findings = Findings(self._evaluator.model, self._reference.gate, seen)
             names = [case.name for case in seen]
             self._explore(findings, names)
+            self._require_a_build()
             winner = self._goal.choose(self._trials.values(), names)
             unseen = [case for case in self._reference.cases if case not in seen]
             if winner is None or winner.ratio() <= 1:
@@ -94,6 +95,17 @@ class _Search:
         if proposer.gave_up:
             self._notes.append("the search left some combinations of pins unscreened")
 
+    def _require_a_build(self) -> None:
+        trials = list(self._trials.values())
+        if self._evaluator.clock.expired or not all(trial.failure for trial in trials):
+            return
+        if all(trial.model_at_fault for trial in trials):
+            raise InputError(trials[0].failure)
+        raise MachineError(
+            f"No candidate could be built and run. {trials[0].candidate.label}: {trials[0].failure}. Try fewer"
+            " --workers, another version of the back end, or another --backend."
+        )
+
     def _rebuild_if_disturbed(self, cases: list[str]) -> None:
         """A weakly typed builder picks fp32 or half by timing both, and other builds on the GPU can mislead it.
 
@@ -104,7 +116,7 @@ class _Search:
             self._rebuilt
             or full is None
             or full.failure
-            or self._evaluator.environment().lowering != "builder-constraints"
+            or self._evaluator.environment.lowering != "builder-constraints"
         ):
             return
         passing = [trial for trial in self._trials.values() if trial.plan.is_half and trial.ratio(cases) <= 1]
@@ -121,7 +133,7 @@ class _Search:
     @cached_property
     def _precisions(self) -> list[Precision]:
         lacks: dict[str, str] = {"best": "this release does not search INT8 or mix fp16 with bf16"}
-        lacks.update(self._evaluator.environment().lacks.items())
+        lacks.update(self._evaluator.environment.lacks.items())
         skipped = [f"{name} skipped: {lacks[name]}" for name in self._job.precisions if name in lacks]
         precisions = [name for name in _PRECISIONS if name in self._job.precisions and name not in lacks]
         if not precisions:

@@ -6,6 +6,7 @@ from itertools import combinations, product
 
 from precision_tuner.analysis.findings import Findings
 from precision_tuner.graph.model import MOVEMENT_OPS, PRODUCT_OPS
+from precision_tuner.graph.retype import nodes_without_half
 from precision_tuner.plan import HALF_PRECISIONS, PinGroup, Plan, Precision
 from precision_tuner.search.trial import Candidate
 
@@ -44,6 +45,7 @@ class Space:
             for indices in (True, False)
         }
         self._rescalings = {precision: findings.rescaling(precision) for precision in self.halves}
+        self._always_fp32 = {half: nodes_without_half(findings.model, half) for half in self.halves}
         self._candidates: dict[Point, Candidate] = {}
 
     @property
@@ -116,7 +118,7 @@ class Space:
     def _work(self, plan: Plan) -> float:
         work = 1.0 + len(plan.rescaled)
         for name, node in self._findings.model.float_nodes.items():
-            width = 2 if plan.precision_of(name) == "fp32" else 1
+            width = 2 if plan.precision_of(name) == "fp32" or name in self._always_fp32[plan.default] else 1
             if node.op_type in PRODUCT_OPS:
                 work += _TRUE_FP32_PRODUCT_WORK if width == 2 and not plan.uses_tf32 else _PRODUCT_WORK * width
             elif node.op_type not in MOVEMENT_OPS:

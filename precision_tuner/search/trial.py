@@ -24,6 +24,7 @@ class Trial:
     candidate: Candidate
     built: Path | None = None
     failure: str | None = None  # why it could not be built or run
+    model_at_fault: bool = False
     checks: dict[str, list[Check]] = field(default_factory=dict)  # by case
     latency: Latency | None = None
     gpu_was_busy: bool = False
@@ -31,6 +32,11 @@ class Trial:
     @property
     def plan(self) -> Plan:
         return self.candidate.plan
+
+    @property
+    def engine(self) -> Path | None:
+        """The built file, if it is an engine and might be shipped."""
+        return self.built if self.built and self.built.suffix == ".engine" and self.ratio() <= 1 else None
 
     def worst_case(self, cases: Iterable[str] | None = None) -> tuple[str, Check]:
         """The worst check on the given cases, or on all."""

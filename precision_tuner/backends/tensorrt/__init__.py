@@ -2,7 +2,6 @@
 
 from pathlib import Path
 from typing import ClassVar
-from uuid import uuid4
 
 from precision_tuner import cuda
 from precision_tuner.backends.protocol import Environment
@@ -40,7 +39,7 @@ class TensorRTBackend:
         return frozenset()  # the typed graph already keeps TensorRT's gaps in fp32
 
     def build(self, model: Model, plan: Plan, profile: Profile) -> Path:
-        path = model.folder / f"{uuid4().hex}.engine"
+        path = model.files.new_file(".engine")
         path.write_bytes(self._builder.build(self._builder.prepare(model, plan, profile)))
         return path
 

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from precision_tuner.backends.tensorrt.constraints import constrain, layers_of
-from precision_tuner.backends.tensorrt.library import Library
+from precision_tuner.backends.tensorrt.library import Library, for_input
+from precision_tuner.errors import InputError, summary
 from precision_tuner.graph.model import Model
 from precision_tuner.graph.retype import typed_graph
 from precision_tuner.graph.rewrite import rewritten
@@ -52,16 +53,19 @@ class Builder:
         parser = library.trt.OnnxParser(network, library.logger)
         if not parser.parse_from_file(str(model.path)):
             reasons = [str(parser.get_error(index)) for index in range(parser.num_errors)]
-            raise RuntimeError(f"{library.title} cannot parse the model: {'; '.join(reasons) or library.problems()}")
+            raise InputError(
+                f"{library.title} cannot parse the model: {summary('; '.join(reasons) or library.problems())}."
+                " Export it without that operator, or use a newer TensorRT."
+            )
         return network, parser
 
     def _add_profile(self, network: Any, config: Any, profile: Profile) -> None:
         inputs = list(map(network.get_input, range(network.num_inputs)))
         if shape_inputs := [tensor.name for tensor in inputs if tensor.is_shape_tensor]:
-            raise RuntimeError(f"input {shape_inputs[0]!r} is a shape tensor. Export the model with it as a constant")
+            raise InputError(f"Input {shape_inputs[0]!r} holds a shape. Export the model with it as a constant.")
         shapes = self._builder.create_optimization_profile()
         for name in (tensor.name for tensor in inputs if -1 in tuple(tensor.shape)):
-            shapes.set_shape(name, profile.min[name], profile.opt[name], profile.max[name])
+            shapes.set_shape(name, *(for_input(name, part) for part in profile.parts().values()))
         config.add_optimization_profile(shapes)  # even if empty: 8.6 needs one for outputs sized by the data
 
     def build(self, prepared: PreparedNetwork) -> memoryview:

@@ -1,12 +1,14 @@
 """The installed TensorRT, and the one place that knows how its versions differ."""
 
+from collections.abc import Mapping
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, TypeVar
 
 from precision_tuner.backends.protocol import Lowering
 from precision_tuner.errors import MachineError, summary
 
+Value = TypeVar("Value")
 _OLDEST = (8, 6)
 _REMEDY = (
     "Install it with `pip install tensorrt` (or `tensorrt-rtx` for an RTX card), or pass `--backend onnxruntime`"
@@ -26,6 +28,11 @@ def import_tensorrt() -> Any:
     if name == "tensorrt" and tuple(map(int, trt.__version__.split(".")[:2])) < _OLDEST:
         raise MachineError(f"TensorRT {trt.__version__} is older than 8.6. {_REMEDY}")
     return trt
+
+
+def for_input(binding: str, by_onnx_name: Mapping[str, Value]) -> Value:
+    """The parser puts `__` before the name of an input that is also an output."""
+    return by_onnx_name[binding if binding in by_onnx_name else binding.removeprefix("__")]
 
 
 def _is_installed(name: str) -> bool:

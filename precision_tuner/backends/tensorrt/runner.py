@@ -9,7 +9,7 @@ import numpy as np
 from precision_tuner import cuda
 from precision_tuner.backends import timing
 from precision_tuner.backends.protocol import Latency
-from precision_tuner.backends.tensorrt.library import Library
+from precision_tuner.backends.tensorrt.library import Library, for_input
 from precision_tuner.graph.model import Array, Tensors
 
 # trt.nptype fails on NumPy 2 in older releases.
@@ -47,6 +47,7 @@ class EngineRunner:
 
     def _bind(self, inputs: Tensors) -> None:
         context = self._context
+        inputs = {name: for_input(name, inputs) for name in self._inputs}
         self._input_buffers = [cuda.Buffer.holding(self._converted(name, inputs[name])) for name in self._inputs]
         for name, buffer in zip(self._inputs, self._input_buffers, strict=True):
             self._require(context.set_input_shape(name, inputs[name].shape), f"set the shape of {name!r}")

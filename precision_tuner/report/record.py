@@ -1,0 +1,74 @@
+"""Write a run's policy and engine without destroying anything better."""
+
+import os
+import shutil
+from contextlib import ExitStack
+from pathlib import Path
+
+from precision_tuner.documents import FORMAT
+from precision_tuner.errors import InputError
+from precision_tuner.files import require_writable, sha256, staged
+from precision_tuner.graph.load import ModelFiles
+from precision_tuner.graph.model import Model
+from precision_tuner.graph.source import is_on_hub
+from precision_tuner.job import Job
+from precision_tuner.policy import (
+    EngineEvidence,
+    ModelIdentity,
+    Policy,
+    PrecisionRules,
+    Status,
+    read_policy,
+    write_policy,
+)
+from precision_tuner.report.evidence import Setting, gather_evidence
+from precision_tuner.search.run import Outcome
+from precision_tuner.search.trial import Trial
+
+
+def require_replaceable(path: Path, status: Status, force: bool) -> None:
+    require_writable(path)
+    if force or not path.exists() or path.stat().st_size == 0:
+        return
+    remedy = "Write elsewhere with -o, or pass --force to replace it."
+    try:
+        existing = read_policy(path)
+    except InputError as error:
+        raise InputError(f"{path} exists and is not a policy that this release reads. {remedy}") from error
+    if existing.is_verified and status != "verified":
+        raise InputError(f"{path} is a verified policy, and this run would only give a draft ({status}). {remedy}")
+
+
+def record(
+    job: Job, model: Model, files: ModelFiles, setting: Setting, outcome: Outcome, winner: Trial
+) -> tuple[Policy, list[Path]]:
+    """Write the policy and, since a rebuild may pick other kernels, the very engine that was measured."""
+    path = job.policy_path
+    rules = PrecisionRules.describing(winner.plan, winner.candidate.groups, winner.candidate.rescaling, model)
+    if rules.resolve(model) != winner.plan:
+        raise AssertionError("the policy's patterns do not select the nodes that were measured")
+    written, engine = [path], None
+    with ExitStack() as staging:
+        if winner.engine is not None:
+            engine_path = _engine_path(path)
+            shutil.copyfile(winner.engine, staging.enter_context(staged(engine_path)))
+            engine = EngineEvidence(path=engine_path.name, sha256=sha256(winner.engine))
+            written.append(engine_path)
+        location = job.model if is_on_hub(job.model) else relative_to_policy(Path(job.model), path)
+        policy = Policy(
+            format=FORMAT,
+            model=ModelIdentity(path=location, sha256=files.sha256, weights_sha256=files.weights_sha256),
+            precision=rules,
+            evidence=gather_evidence(setting, outcome, winner, engine),
+        )
+        write_policy(policy, path, setting.standing)
+    return policy, written
+
+
+def relative_to_policy(path: Path, policy: Path) -> str:
+    return Path(os.path.relpath(path.parent.resolve() / path.name, policy.parent.resolve())).as_posix()
+
+
+def _engine_path(policy: Path) -> Path:
+    """No two policies share one, and none is a name that users give their own engines."""
+    return policy.with_name(f"{policy.stem if policy.name.endswith('.policy.yaml') else policy.name}.engine")
