@@ -13,12 +13,9 @@ MILLISECONDS_PER_PIN = 0.01
 
 
 class ScriptedRunner(EmulatedRunner):
-    def __init__(self, built, milliseconds, spoil):
+    def __init__(self, built, milliseconds):
         super().__init__(built)
-        self.milliseconds, self.spoil = milliseconds, spoil
-
-    def run(self, inputs):
-        return {name: array * (2 if self.spoil else 1) for name, array in super().run(inputs).items()}
+        self.milliseconds = milliseconds
 
     def time(self, inputs):
         return Latency(self.milliseconds, 3 * self.milliseconds, cuda_graph=True)
@@ -28,7 +25,6 @@ class ScriptedRunner(EmulatedRunner):
 class ScriptedBackend(EmulateBackend):
     faults: dict = field(default_factory=dict)  # by precision
     lacks: dict = field(default_factory=dict)
-    wrong_when_pinned: str = ""  # a node
     name = "scripted"
     uses_gpu = True
 
@@ -52,4 +48,4 @@ class ScriptedBackend(EmulateBackend):
     def load(self, built, plan):
         precision = "tf32" if built.stem == "tf32" else plan.default
         milliseconds = MILLISECONDS[precision] + MILLISECONDS_PER_PIN * len(plan.pinned)
-        return ScriptedRunner(built, milliseconds, self.wrong_when_pinned in plan.pinned)
+        return ScriptedRunner(built, milliseconds)

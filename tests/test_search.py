@@ -3,10 +3,9 @@ import sys
 import tempfile
 import time
 
-import numpy as np
 import psutil
 import pytest
-from graphs import FAULTS, HEALTHY, ROUNDING, WEIGHT, Example, normal, parse, with_outlier
+from graphs import FAULTS, HEALTHY, ROUNDING, Example, normal, parse, with_outlier
 from scripted import ScriptedBackend
 
 from precision_tuner import MachineError, tune, tuning
@@ -112,21 +111,6 @@ def test_the_end_of_the_shape_range_can_reject_a_winner(search):
     summed = Example(proto, lambda seed: {"x": 100 + normal(4, 64, seed=seed)})
     assert not search(summed, precisions="fp16").outcome.winner.plan.pinned
     assert search(summed, precisions="fp16", max_shapes="x:1000x64").outcome.winner.plan.pinned == {"total", "y"}
-
-
-def test_pins_on_index_arithmetic_are_dropped_where_the_engine_gets_them_wrong(search):
-    proto = parse(
-        """(int64[8,1] step, float[8,64] x) => (float[8,64] y) {
-            angle = Cast<to=1>(step)  wave = Cos(angle)  big = Mul(x, gain)  back = Div(big, gain)
-            h = MatMul(back, w)  y = Mul(h, wave) }""",
-        gain=1e5,
-        w=WEIGHT,
-    )
-    example = Example(proto, lambda seed: {"step": np.arange(8)[:, None], "x": normal(8, 64, seed=seed)})
-    assert "wave" in search(example, precisions="fp16").outcome.winner.plan.pinned
-    result = search(example, ScriptedBackend(wrong_when_pinned="wave"), precisions="tf32,fp16")
-    assert result.outcome.winner.plan.pinned == {"big", "back"}
-    assert "index arithmetic" in result.policy.evidence.notes[0]
 
 
 def test_an_engine_that_fell_back_during_parallel_builds_is_built_again(search):

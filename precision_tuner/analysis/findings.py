@@ -60,10 +60,10 @@ class Findings:
     def _regions(self) -> Regions:
         return Regions(self.model)
 
-    def required_pins(self, precision: Precision, *, indices: bool = True) -> list[PinGroup]:
+    def required_pins(self, precision: Precision) -> list[PinGroup]:
         """What the precision's range or digits cannot hold."""
         why = f"index arithmetic: {precision} counts exactly only to {2048 if precision == 'fp16' else 256}"
-        groups = [PinGroup(self._regions.index_arithmetic, why)] if indices else []
+        groups = [PinGroup(self._regions.index_arithmetic, why)]
         if precision == "fp16":
             arguments = (self.model, self._regions, self._ranges)
             groups = [*overflow_pins(*arguments), *underflow_pins(*arguments), *groups]

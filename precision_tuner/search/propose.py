@@ -36,7 +36,7 @@ class Proposer:
         self._study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=0, n_startup_trials=4))
         self._screenings_left = _MOST_SCREENINGS
         self.gave_up = False  # whether candidates that might win were left unscreened
-        ladders = [step for half in space.halves for step in (space.without_indices(half), *space.ladder(half))]
+        ladders = [step for half in space.halves for step in space.ladder(half)]
         for point in [*space.seeds, *ladders]:
             self._enqueue(point)
 
@@ -69,8 +69,6 @@ class Proposer:
         # With the target already met, more accuracy is worth a look along the ladder but not a search.
         polishing = winner is not None and self._goal.objective == "accurate"
         points = [point for half in halves for point in (space.ladder(half) if polishing else space.points(half))]
-        if winner is None or not winner.plan.is_half:
-            points += map(space.without_indices, halves)
         return {point: space.candidate(point) for point in points if self._might_win(space.candidate(point), winner)}
 
     def _is_open(self, plan: Plan) -> bool:
@@ -110,7 +108,7 @@ class Proposer:
         relatives = list(map(self._space.candidate, self._space.points(candidate.plan.default)))
         for probe in (self._space.candidate(self._space.most_pinned(candidate.plan.default)), candidate):
             if self._predict(probe, case) > needed:
-                self._ruled_out.update(one.plan for one in (candidate, *relatives) if _is_simpler(one.plan, probe.plan))
+                self._ruled_out.update(one.plan for one in relatives if _is_simpler(one.plan, probe.plan))
                 return False
         return True
 
@@ -127,14 +125,8 @@ class Proposer:
         base = cast(Precision, asked.suggest_categorical("base", list(self._space.precisions)))
         if base not in self._space.halves or not switch("guarded"):
             return Point(base), asked
-        return Point(
-            base,
-            True,
-            tuple(filter(switch, self._space.families)),
-            switch("allow_tf32"),
-            switch("rescale"),
-            switch("indices"),
-        ), asked
+        families = tuple(filter(switch, self._space.families))
+        return Point(base, True, families, switch("allow_tf32"), switch("rescale")), asked
 
     def _new(self, asked: list[tuple[Point, optuna.Trial]]) -> list[Candidate]:
         """The candidates among `asked` that need a build. Equal plans are built once."""

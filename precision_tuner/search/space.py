@@ -22,10 +22,9 @@ class Point:
     families: tuple[str, ...] = ()
     allow_tf32: bool = True
     rescale: bool = False  # overflowing products are rescaled instead of pinned
-    indices: bool = True  # index arithmetic is among the required pins
 
     def distance(self, other: "Point") -> int:
-        switches = ("base", "guarded", "allow_tf32", "rescale", "indices")
+        switches = ("base", "guarded", "allow_tf32", "rescale")
         return sum(getattr(self, name) != getattr(other, name) for name in switches) + len(
             set(self.families) ^ set(other.families)
         )
@@ -39,11 +38,7 @@ class Space:
         self.families = list(findings.families) if self.halves else []
         self._findings = findings
         self._gaps = gaps
-        self._required = {
-            (half, indices): findings.required_pins(half, indices=indices)
-            for half in self.halves
-            for indices in (True, False)
-        }
+        self._required = {half: findings.required_pins(half) for half in self.halves}
         self._rescalings = {precision: findings.rescaling(precision) for precision in self.halves}
         self._always_fp32 = {half: nodes_without_half(findings.model, half) for half in self.halves}
         self._candidates: dict[Point, Candidate] = {}
@@ -56,10 +51,6 @@ class Space:
 
     def cheapest(self, half: Precision) -> Point:
         return Point(half, True, rescale=self._rescales(half)[0])
-
-    def without_indices(self, half: Precision) -> Point:
-        """A builder that obeys pins on index arithmetic only in part can do worse than with none."""
-        return replace(self.cheapest(half), indices=False)
 
     def most_pinned(self, half: Precision) -> Point:
         return Point(half, True, tuple(self.families), allow_tf32=False)
@@ -90,8 +81,7 @@ class Space:
         named = [("", self._gaps[point.base])] if point.base in self._gaps else []
         if point.guarded:
             named += [
-                ("range pins", replace(group, nodes=group.nodes - spared))
-                for group in self._required[point.base, point.indices]
+                ("range pins", replace(group, nodes=group.nodes - spared)) for group in self._required[point.base]
             ]
         named += [(family, self._findings.families[family]) for family in point.families]
 
@@ -111,7 +101,6 @@ class Space:
         allow_tf32 = point.allow_tf32 or not any(nodes[name].op_type in PRODUCT_OPS for name in pinned)
         label = " + ".join(dict.fromkeys(filter(None, parts)))
         label += (", rescaled" if rescaled else "") + ("" if allow_tf32 else ", TF32 off")
-        label += "" if point.indices else ", indices unpinned"
         plan = Plan(point.base, pinned, allow_tf32, masks, rescaled=rescaled)
         return Candidate(label, plan, tuple(groups), rescaling)
 
