@@ -25,6 +25,7 @@ from precision_tuner.backends.emulate import EmulatedRunner
 from precision_tuner.graph.load import load_model
 from precision_tuner.graph.retype import emulated_graph, typed_graph
 from precision_tuner.graph.rewrite import rewritten
+from precision_tuner.graph.spelled import spell_out_constants
 from precision_tuner.plan import Plan
 
 EXAMPLES = [HEALTHY, AWKWARD, BRANCHING, BUCKETS, MASKED_ATTENTION, *FAULTS.values()]
@@ -92,6 +93,20 @@ def test_rescaling_and_folding_leave_fp32_results_untouched(tmp_path):
     assert "logarithm" not in changed.nodes
     assert changed.producers["h"].name in plan.pinned
     np.testing.assert_array_equal(evaluate(changed.path, sample)["y"], evaluate(BUCKETS.model, sample)["y"])
+
+
+@pytest.mark.parametrize("constant", [2.7725887, -1e-12, 123456.7])
+def test_spelled_out_constants_are_exact_although_each_part_fits_fp16(tmp_path, constant):
+    proto = parse(
+        """(int64[64] step) => (float[64] ratio, float[64] whole) {
+            real = Cast<to=1>(step)  ratio = Div(real, c)  whole = Floor(ratio) }""",
+        c=constant,
+    )
+    model, sample = load(proto, tmp_path), {"step": np.arange(64)}
+    spelled, plan = spell_out_constants(model, Plan("fp16", frozenset(model.float_nodes)))
+    assert plan.pinned >= spelled.float_nodes.keys()
+    assert all(part == np.float16(part) for part in map(spelled.values, filter(spelled.is_float, spelled.constants)))
+    np.testing.assert_array_equal(evaluate(spelled.path, sample)["ratio"], evaluate(proto, sample)["ratio"])
 
 
 def test_an_old_opset_is_raised_for_bf16_and_keeps_its_pins(tmp_path):

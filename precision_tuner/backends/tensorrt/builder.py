@@ -9,6 +9,7 @@ from precision_tuner.errors import InputError, summary
 from precision_tuner.graph.model import Model
 from precision_tuner.graph.retype import typed_graph
 from precision_tuner.graph.rewrite import rewritten
+from precision_tuner.graph.spelled import spell_out_constants
 from precision_tuner.plan import Plan
 from precision_tuner.samples.shapes import Profile
 
@@ -32,7 +33,7 @@ class Builder:
         library.problems()
         weakly_typed = library.lowering == "builder-constraints"
         if weakly_typed:
-            lowered, plan = rewritten(model, plan)
+            lowered, plan = spell_out_constants(*rewritten(model, plan))
         else:
             lowered = typed_graph(model, plan)
         network, parser = self._parse(lowered)
