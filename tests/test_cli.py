@@ -5,11 +5,12 @@ import numpy as np
 import onnx
 import pytest
 import yaml
-from graphs import FAULTS, HEALTHY, parse
+from graphs import FAULTS, HEALTHY, evaluate, parse
 
 from precision_tuner import InputError, MachineError, cuda, export, tune
 from precision_tuner.backends.tensorrt import library
 from precision_tuner.files import staged
+from precision_tuner.graph import save
 
 OVERFLOW = FAULTS["layer norm squares an outlier"]
 
@@ -157,6 +158,16 @@ def test_an_export_refuses_a_stale_rule_a_changed_model_and_its_own_inputs(polic
     onnx.save(HEALTHY.model, tmp_path / "model.onnx")
     with pytest.raises(InputError, match="has changed"):
         export(policy)
+
+
+def test_large_weights_are_exported_beside_the_graph_and_replaced_whole(policy, tmp_path, monkeypatch):
+    sample = OVERFLOW.make_inputs(0)
+    embedded = evaluate(export(policy).path, sample)["y"]
+    monkeypatch.setattr(save, "_EMBEDDED_WEIGHT_BYTES", 0)
+    for _ in range(2):
+        path = export(policy, tmp_path / "big.onnx").path
+    assert (tmp_path / "big.onnx.data").stat().st_size == 64 * 64 * 2
+    np.testing.assert_array_equal(evaluate(path, sample)["y"], embedded)
 
 
 def test_a_failed_write_leaves_the_old_file_and_no_litter(tmp_path):
