@@ -224,6 +224,24 @@ def test_padding_is_left_out_only_where_the_mask_covers_the_output(tmp_path):
     assert not accepts(first=np.where(padded, 7, right["first"]))
 
 
+def test_copies_made_for_the_max_shapes_are_judged_as_their_sample_is(tmp_path):
+    model = load(parse("(float[N,10] x) => (float[N,10] y) { y = Neg(x) }"), tmp_path)
+    samples = {"0": {"x": normal(1, 10) + normal(2, 10, seed=1, scale=1e-3)}}
+    profile = settle_profile(model.inputs, Profile({}, {}, {"x": (32, 10)}), samples)
+    reference = make_reference(model, samples, profile, Limits())
+
+    def passes(spoil):
+        return worst(reference.cases[-1].check(reference.gate, lambda inputs: {"y": spoil(-inputs["x"])})).ratio <= 1
+
+    assert passes(lambda y: y.astype(np.float16))
+    assert not passes(lambda y: np.where(np.arange(32)[:, None] == 31, 0, y))
+
+
+def test_samples_that_give_nothing_to_compare_are_refused(tmp_path):
+    with pytest.raises(InputError, match="nothing could be compared"):
+        reference_for(parse("(float[N] x) => (float[N] y) { y = Neg(x) }"), [{"x": normal(0)}], tmp_path)
+
+
 def test_a_reference_with_nan_is_an_error_unless_expected(tmp_path):
     proto, samples = parse("(float[2] x) => (float[2] y) { y = Sqrt(x) }"), [{"x": np.float32([1, -1])}]
     with pytest.raises(InputError, match="expect_nan"):

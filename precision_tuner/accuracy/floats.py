@@ -1,6 +1,7 @@
 """The gate's rules for a float output."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Collection, Iterator
 
 import numpy as np
 
@@ -11,10 +12,13 @@ from precision_tuner.job import Limits
 
 _LEAST_RMS = 1e-4
 _LEAST_GROUP = 16
+_SAME_VALUE = 1e-5  # fp32 results may depend a little on the position in a batch
 
 
-def check_floats(name: str, reference: Array, actual: Array, limits: Limits, used: Array | None = None) -> list[Check]:
-    """`used` broadcasts to the output and is false at padding."""
+def check_floats(
+    name: str, reference: Array, actual: Array, limits: Limits, used: Array | None, periods: Collection[int]
+) -> list[Check]:
+    """`used` broadcasts to the output and is false at padding. `periods` are the lengths at which the input repeats."""
     reference, actual = np.atleast_1d(reference.astype(np.float64), actual.astype(np.float64))
     same = (actual == reference) | (np.isnan(actual) & np.isnan(reference))
     masked = reference == -np.inf
@@ -43,8 +47,11 @@ def check_floats(name: str, reference: Array, actual: Array, limits: Limits, use
     checks.append(
         Check(name, "tensor", float(_relative(error_squares, squares, np.maximum(count, 1))), limits.tensor_error)
     )
-    for rule, groups in (("row", [rows]), ("slice", [*slices, columns])):
-        errors = [error for sums in groups if (error := _worst_group(*sums)) is not None]
+    # Copies of a few values are no larger a group than those few.
+    copies = [_copies(expected, axis, periods) for axis in range(reference.ndim)]
+    slice_groups = [(sums, math.prod(copies) / own) for sums, own in zip([*slices, columns], copies, strict=True)]
+    for rule, groups in (("row", [(rows, copies[-1])]), ("slice", slice_groups)):
+        errors = [error for sums, times in groups if (error := _worst_group(sums, _LEAST_GROUP * times)) is not None]
         if errors:
             checks.append(Check(name, rule, float(np.max(errors)), limits.row_error))
     return checks
@@ -57,18 +64,26 @@ def _terms(compared: Array, expected: Array, difference: Array) -> Iterator[Arra
         yield np.square(values)
 
 
+def _copies(reference: Array, axis: int, periods: Collection[int]) -> float:
+    size = reference.shape[axis]
+    for period in sorted(periods):
+        if period < size:
+            repeated = reference.take(np.arange(size) % period, axis)
+            if np.abs(reference - repeated).max() <= _SAME_VALUE * np.abs(reference).max():
+                return size / period
+    return 1.0
+
+
 def _relative(error_squares: Array, squares: Array, count: Array) -> Array:
     return np.sqrt(np.maximum(error_squares, 0) / np.maximum(squares, count * _LEAST_RMS**2))
 
 
-def _worst_group(count: Array, total: Array, squares: Array, error_total: Array, error_squares: Array) -> float | None:
+def _worst_group(sums: list[Array], least_count: float) -> float | None:
     """The largest relative error, as is or with the mean removed, among groups that are large enough."""
-    large = np.atleast_1d(count >= _LEAST_GROUP)
+    large = np.atleast_1d(sums[0] >= least_count)
     if not large.any():
         return None
-    count, total, squares, error_total, error_squares = (
-        np.atleast_1d(sums)[large] for sums in (count, total, squares, error_total, error_squares)
-    )
+    count, total, squares, error_total, error_squares = (np.atleast_1d(part)[large] for part in sums)
     plain = _relative(error_squares, squares, count)
     centred = _relative(error_squares - error_total**2 / count, squares - total**2 / count, count)
     return float(np.max([plain, centred]))

@@ -19,6 +19,7 @@ class Gate:
     decisions: dict[str, Decision] = field(default_factory=dict)
     selections: list[Selection] = field(default_factory=list)
     padded_axes: dict[str, int] = field(default_factory=dict)
+    periods: frozenset[int] = frozenset()  # for an input that was made by repeating a sample
 
     @classmethod
     def for_model(cls, model: Model, limits: Limits) -> "Gate":
@@ -53,7 +54,7 @@ class Gate:
             return [shape]
         used = used_positions(inputs, expected.shape, self.padded_axes[name]) if name in self.padded_axes else None
         if expected.dtype.kind == "f":
-            return [shape, *check_floats(name, expected, actual, self.limits, used)]
+            return [shape, *check_floats(name, expected, actual, self.limits, used, self.periods)]
         return [
             shape,
             *check_integers(name, reference, actual, self.decisions.get(name), self.limits.tensor_error, used),

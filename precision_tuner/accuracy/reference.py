@@ -1,13 +1,14 @@
 """The cases that candidates are scored on: each an input with its fp32 answer."""
 
 import pickle
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
+from precision_tuner.accuracy.checks import Check
 from precision_tuner.accuracy.fp32 import Fp32Runner
 from precision_tuner.accuracy.gate import Gate
 from precision_tuner.accuracy.padding import find_padded_axes
@@ -28,10 +29,15 @@ class Case:
     name: str
     role: Role
     file: Path
+    periods: frozenset[int] = frozenset()  # the lengths at which a made input repeats its sample
 
     def load(self) -> tuple[Tensors, Tensors]:
         """The inputs, and the reference's results."""
         return pickle.loads(self.file.read_bytes())
+
+    def check(self, gate: Gate, run: Callable[[Tensors], Tensors]) -> list[Check]:
+        inputs, expected = self.load()
+        return replace(gate, periods=self.periods).check(inputs, expected, run(inputs))
 
     @property
     def inputs(self) -> Tensors:
@@ -70,15 +76,20 @@ def make_reference(model: Model, samples: dict[str, Tensors], profile: Profile, 
     by_shapes: dict[Hashable, Case] = {}
     for position, (name, inputs) in enumerate(samples.items(), 1):
         role: Role = "search" if position % _HOLD_BACK_EVERY else "held back"
-        cases.append(make_case(f"sample {name}", role, inputs, "Give --data inputs that are valid for the model."))
+        cases.append(make_case(f"sample {name}", role, inputs, "Give --data valid inputs, or correct --opt-shapes."))
         by_shapes.setdefault(_key(shapes_of(inputs)), cases[-1])
+
+    if not any(case.load()[1][output].size for case in cases for output in model.outputs):
+        raise InputError("Every output is empty on every sample, so nothing could be compared. Give other samples.")
 
     searched = [inputs for inputs, case in zip(samples.values(), cases, strict=True) if case.role == "search"]
     largest = max(searched, key=lambda sample: sum(array.size for array in sample.values()))
     for part, shapes in profile.parts().items():
         if _key(shapes) not in by_shapes:
             remedy = f"Set --{part}-shapes to shapes that the model takes, or add a sample of these shapes."
-            cases.append(make_case(f"the {part} shapes", "range end", resized(largest, shapes), remedy))
+            case = make_case(f"the {part} shapes", "range end", resized(largest, shapes), remedy)
+            sizes = [pair for name, shape in shapes.items() for pair in zip(largest[name].shape, shape, strict=True)]
+            cases.append(replace(case, periods=frozenset(old for old, new in sizes if 0 < old < new)))
             by_shapes[_key(shapes)] = cases[-1]
 
     gate = replace(gate, padded_axes=find_padded_axes(runner.run, samples.values(), model.outputs))

@@ -41,10 +41,7 @@ class Findings:
 
     def _is_unchanged_by(self, masks: frozenset[str]) -> bool:
         runner = Fp32Runner(soften_masks(self.model, Plan("fp32", masks=masks)))
-        return all(
-            worst(self.gate.check(inputs, reference, runner.run(inputs))).ratio <= _UNCHANGED
-            for inputs, reference in map(Case.load, self.cases)
-        )
+        return all(worst(case.check(self.gate, runner.run)).ratio <= _UNCHANGED for case in self.cases)
 
     @cached_property
     def _ranges(self) -> Ranges:

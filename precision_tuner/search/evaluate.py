@@ -141,11 +141,7 @@ def _build_and_score(
 ) -> tuple[Path, dict[str, list[Check]]]:
     built = backend.build(model, plan, profile)
     runner = backend.load(built, plan)
-    checks = {}
-    for case in cases:
-        inputs, expected = case.load()
-        checks[case.name] = gate.check(inputs, expected, runner.run(inputs))
-    return built, checks
+    return built, {case.name: case.check(gate, runner.run) for case in cases}
 
 
 def _time(backend: Backend, built: Path, plan: Plan, case: Case) -> Latency | None:
