@@ -1,5 +1,6 @@
 """The job: what to tune, on which data, toward which goals."""
 
+import os
 import re
 from datetime import timedelta
 from pathlib import Path
@@ -46,6 +47,12 @@ def _shapes(value: Any) -> Any:
     return {name.strip("'"): shape for name, _, shape in entries}
 
 
+def _file_name(value: Any) -> Any:
+    if isinstance(value, str) and value.endswith(("/", os.sep)):
+        raise ValueError(f"{value} is a folder. Add a file name, such as {value}model.policy.yaml")
+    return value
+
+
 def _listed(value: Any) -> Any:
     return value.split(",") if isinstance(value, str) else value
 
@@ -67,7 +74,7 @@ class Job(Section):
     format: Format = FORMAT
     model: Annotated[str, Field(min_length=1)]
     data: Path | None = None
-    output: Path | None = None
+    output: Annotated[Path, BeforeValidator(_file_name)] | None = None
     target_latency: Milliseconds | None = None
     latency_statistic: Annotated[Literal["median", "p99"], AnyCase] = "median"
     objective: Annotated[Literal["accurate", "fastest"], AnyCase] | None = None
@@ -92,7 +99,11 @@ class Job(Section):
 
 def load_job(source: str | Path | None, options: dict[str, Any]) -> Job:
     """The job for a model, a job file or the current folder, with `options` overriding it."""
-    source = str(source or _only_job_here())
+    if not isinstance(source, str | os.PathLike | None):
+        raise InputError(f"Give tune the path of a model or job file, not a {type(source).__name__}. Save it first.")
+    source = os.fspath(source or _only_job_here())
+    if source.endswith(".policy.yaml"):
+        raise InputError(f"{source} is a policy, not a job. Use `tune export {source}`, or tune its model.")
     job = _read_job(Path(source)) if source.lower().endswith((".yaml", ".yml")) else Job(model=source)
     try:
         overrides = Job.model_validate({"model": job.model} | options)

@@ -14,7 +14,7 @@ from precision_tuner.graph.masks import mask_sources
 from precision_tuner.graph.model import Model
 from precision_tuner.graph.patterns import escaped, matching, patterns_for
 from precision_tuner.graph.rescale import can_rescale
-from precision_tuner.plan import MASK_FILL, PinGroup, Plan, Precision, Rescaling
+from precision_tuner.plan import HALF_PRECISIONS, MASK_FILL, PinGroup, Plan, Precision, Rescaling
 
 Status = Literal["verified", "synthetic", "emulated"]
 Patterns = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
@@ -91,7 +91,7 @@ class PrecisionRules(Section):
         return Plan(
             self.default,
             pinned.intersection(model.float_nodes),
-            bool(self.allow_tf32),
+            bool(self.allow_tf32) and self.default in HALF_PRECISIONS,
             _select(self.masks.tensors if self.masks else [], mask_sources(model), "mask tensor"),
             self.masks.fill if self.masks else MASK_FILL,
             frozenset(factors.items()),

@@ -78,6 +78,10 @@ def test_exit_1_when_nothing_passes(cli, tmp_path):
         ("model.onnx --opt-shapes 8x64", 2, "lacks an input's name"),
         ("model.onnx -o model.onnx", 2, "is not a policy"),
         ("model.onnx -o absent/p.yaml", 2, "does not exist"),
+        ("model.onnx -o absent/", 2, "is a folder"),
+        ("model.onnx --max-shapes z:1x64 --max-shapes x:9x64", 2, "shapes name 'z'"),
+        ("model.policy.yaml", 2, "is a policy, not a job"),
+        ("export model.onnx", 2, "is a model"),
         ("typo.yaml", 2, "line 2: date: unknown key"),
         ("export typo.yaml", 2, "unknown key"),
         ("model.onnx --target-latency 5ms", 3, "needs an NVIDIA GPU"),
@@ -158,6 +162,26 @@ def test_an_export_refuses_a_stale_rule_a_changed_model_and_its_own_inputs(polic
     onnx.save(HEALTHY.model, tmp_path / "model.onnx")
     with pytest.raises(InputError, match="has changed"):
         export(policy)
+
+
+def test_an_export_replaces_another_model_only_by_force(policy, tmp_path):
+    onnx.save(HEALTHY.model, tmp_path / "other.onnx")
+    with pytest.raises(InputError, match="--force"):
+        export(policy, tmp_path / "other.onnx")
+    assert onnx.load(tmp_path / "other.onnx") == HEALTHY.model
+    assert onnx.load(export(policy, tmp_path / "other.onnx", force=True).path) != HEALTHY.model
+
+
+def test_fp32_in_an_edited_policy_means_tf32_off(policy):
+    assert export(policy).uses_tf32
+    edit(policy, "default: fp16", "default: fp32")
+    assert not export(policy).uses_tf32
+
+
+@pytest.mark.parametrize("function", [tune, export])
+def test_the_api_asks_for_a_path(function):
+    with pytest.raises(InputError, match="not a ModelProto"):
+        function(HEALTHY.model)
 
 
 def test_large_weights_are_exported_beside_the_graph_and_replaced_whole(policy, tmp_path, monkeypatch):

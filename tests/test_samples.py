@@ -76,6 +76,15 @@ def test_made_up_ids_are_in_range_and_masks_have_padding(tmp_path):
     assert (np.diff(masks) <= 0).all()
 
 
+def test_a_made_up_mask_covers_the_cache_and_the_new_tokens(tmp_path):
+    proto = parse(
+        """(int64[B,S] input_ids, int64[B,T] attention_mask, float[B,2,P,8] past_key) => (float[B,2,P,8] y) {
+            y = Neg(past_key) }"""
+    )
+    sample = synthesize(load(proto, tmp_path), Profile({}, {"past_key": (1, 2, 5, 8)}, {}))["made-up 1"]
+    assert sample["attention_mask"].shape == (1, 5 + sample["input_ids"].shape[1])
+
+
 def test_made_up_images_have_an_ordinary_size(tmp_path):
     model = load(parse("(float[N,3,H,W] x) => (float[N,3,H,W] y) { y = Relu(x) }"), tmp_path)
     assert {sample["x"].shape for sample in synthesize(model, Profile({}, {}, {})).values()} == {(1, 3, 224, 224)}

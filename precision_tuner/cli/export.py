@@ -17,11 +17,12 @@ def export(
     output: Annotated[
         str | None, typer.Option("--output", "-o", metavar="OUT", help="Default: NAME.typed.onnx.")
     ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace a file that is not an earlier export.")] = False,
 ) -> None:
     """Write the policy's model with its types in the graph, for a strongly typed TensorRT build or ONNX Runtime."""
     if kind != "onnx":
         raise InputError(f"--format: this release exports onnx, not {kind!r}. Drop the option.")
-    result = precision_tuner.export(policy, output)
+    result = precision_tuner.export(policy, output, force=force)
     print(f"Wrote {result.path} ({result.standing}).")
     tf32 = "on" if result.uses_tf32 else "off (trtexec --noTF32; use_tf32=0 in ONNX Runtime)"
     print(f"Build it strongly typed (TensorRT 11, or --stronglyTyped on 10), with TF32 {tf32}.")

@@ -35,9 +35,11 @@ def tune(
     objective: Annotated[str | None, _option("accurate|fastest", "Default: accurate with a target.")] = None,
     precisions: Annotated[str | None, _option("LIST", "Default: fp32,tf32,fp16,bf16.")] = None,
     backend: Annotated[str | None, _option("NAME", "tensorrt (default with a GPU), onnxruntime or emulate.")] = None,
-    min_shapes: Annotated[str | None, _option("SHAPES", "Like ids:1x16,mask:1x16. Default: the samples'.")] = None,
-    opt_shapes: Annotated[str | None, _option("SHAPES", "The shapes that are timed.")] = None,
-    max_shapes: Annotated[str | None, _option("SHAPES", "The largest shapes that the engine takes.")] = None,
+    min_shapes: Annotated[
+        list[str] | None, _option("SHAPES", "Like ids:1x16,mask:1x16. Default: the samples'.")
+    ] = None,
+    opt_shapes: Annotated[list[str] | None, _option("SHAPES", "The shapes that are timed.")] = None,
+    max_shapes: Annotated[list[str] | None, _option("SHAPES", "The largest shapes that the engine takes.")] = None,
     time_limit: Annotated[str | None, _option("TIME", "Such as 20m. The best one found by then wins.")] = None,
     workers: Annotated[int | None, _option("N", "Parallel builds. Default: as cores and memory allow.")] = None,
     output: Annotated[str | None, _option("POLICY.yaml", "Default: NAME.policy.yaml.", "--output", "-o")] = None,
@@ -48,6 +50,8 @@ def tune(
     from precision_tuner.report.console import live_progress, print_result
 
     options = {name: value for name, value in context.params.items() if name != "version"}
+    for name in ("min_shapes", "opt_shapes", "max_shapes"):
+        options[name] = ",".join(options[name] or []) or None  # the flag may be repeated
     with live_progress() as progress:
         result = precision_tuner.tune(progress=progress, **options)
     print_result(result)

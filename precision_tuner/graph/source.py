@@ -16,11 +16,11 @@ def resolve_source(source: str, base: Path) -> str:
     return source if is_on_hub(source) else str(base / Path(source).expanduser())
 
 
-def fetch(source: str) -> Path:
+def fetch(source: str, if_missing: str = "Give the path of an .onnx file.") -> Path:
     """The local file for a path or for `hf://OWNER/REPO/FILE`."""
     if not is_on_hub(source):
         if not Path(source).is_file():
-            raise InputError(f"There is no model file at {source}. Give the path of an .onnx file.")
+            raise InputError(f"There is no model file at {source}. {if_missing}")
         return Path(source)
 
     from huggingface_hub import constants, snapshot_download

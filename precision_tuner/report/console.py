@@ -112,7 +112,7 @@ def _verdict(trial: Trial, goal: Goal) -> str:
     if trial.failure:
         return trial.failure
     if trial.ratio() > 1:
-        return f"fails: {trial.worst_case()[1]}"
+        return "fails on {}: {}".format(*trial.worst_case())
     return "passes" if goal.meets_target(trial) else "too slow"
 
 
@@ -132,7 +132,7 @@ def _remedy(result: TuneResult) -> str:
         return "Raise --target-latency, or tune for smaller opt shapes."
     if any(trial.plan.default == "fp32" for trial in trials):
         return "Even true fp32 fails, so pins cannot help. Look for random operators, or try another TensorRT version."
-    return "Add fp32 and tf32 to --precisions."
+    return "Add fp32 to --precisions."
 
 
 def _reason(goal: Goal, winner: Trial) -> str:

@@ -30,10 +30,19 @@ def _shapes(model: Model, stated: Profile) -> Shapes:
     sizes: dict[Axis, int] = {}
     for part in ("min", "max", "opt"):
         sizes |= stated_sizes(model.inputs, stated.parts()[part], part)
-    return {
+    shapes = {
         name: tuple(sizes.get((name, axis), _usual_size(spec, axis)) for axis in range(len(spec.dims)))
         for name, spec in model.inputs.items()
     }
+    past = [shape[-2] for name, shape in shapes.items() if "past" in name.lower() and len(shape) > 2]
+    new = [name for name, shape in shapes.items() if "ids" in name or "embeds" in name if len(shape) > 1]
+    for name, spec in model.inputs.items():
+        last = (name, len(spec.dims) - 1)
+        if past and new and "mask" in name.lower() and len(spec.dims) > 1 and last not in sizes:
+            is_own_length = spec.dims[-1] == "?" or spec.dims[-1] != model.inputs[new[0]].dims[1]
+            if isinstance(spec.dims[-1], str) and is_own_length:  # a decoder's mask covers its cache too
+                shapes[name] = (*shapes[name][:-1], past[0] + shapes[new[0]][1])
+    return shapes
 
 
 def _usual_size(spec: InputSpec, axis: int) -> int:

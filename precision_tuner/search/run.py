@@ -62,6 +62,8 @@ class _Search:
             unseen = [case for case in self._reference.cases if case not in seen]
             if winner is None or winner.ratio() <= 1:
                 risks = findings.risks(winner.plan) if winner else []
+                if not any(case.role == "held back" for case in unseen):
+                    risks.append("no sample stayed out of the search to confirm the winner; add more samples")
                 if any(trial.gpu_was_busy for trial in self._trials.values()):
                     risks.append("another process was using the GPU, so the latencies may be too high")
                 notes = list(dict.fromkeys(self._notes))
@@ -103,7 +105,7 @@ class _Search:
             raise InputError(trials[0].failure)
         raise MachineError(
             f"No candidate could be built and run. {trials[0].candidate.label}: {trials[0].failure}. Try fewer"
-            " --workers, another version of the back end, or another --backend."
+            " --workers, a longer build_time_limit, another version of the back end, or another --backend."
         )
 
     def _rebuild_if_disturbed(self, cases: list[str]) -> None:
