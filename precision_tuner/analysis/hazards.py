@@ -76,11 +76,7 @@ def underflow_pins(model: Model, regions: Regions, ranges: Ranges) -> list[PinGr
         if is_small(divisor):
             nodes.update(readers)
             sizes[divisor] = ranges.least[divisor]
-            pending = [divisor]
-            while pending:
-                if (producer := model.producers.get(pending.pop())) is not None:
-                    nodes.add(producer.name)
-                    pending += filter(is_small, producer.input)
+            nodes.update(step.name for step in model.upstream([divisor], lambda node: any(map(is_small, node.output))))
     if not nodes:
         return []
     worst = min(sizes, key=lambda tensor: (sizes[tensor], tensor))

@@ -1,6 +1,7 @@
 """Derive a new model from an existing one, node by node."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import onnx
@@ -8,6 +9,7 @@ from onnx import ModelProto, NodeProto, TensorProto
 
 from precision_tuner.files import Workspace
 from precision_tuner.graph.model import Array, Model, nested_graphs, tensors_read
+from precision_tuner.plan import Plan
 
 # Shape inference reads small constants, so they stay in the graph.
 _INLINE_BYTES = 4096
@@ -101,6 +103,11 @@ class Editor:
         graph.value_info.extend(value for value in self.model.proto.graph.value_info if value.name in needed)
         graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, self._extra_outputs))
         return Model(proto, self.model.files)
+
+    def finish_with_pins(self, plan: Plan) -> tuple[Model, Plan]:
+        """The new model, and the plan with every added node pinned."""
+        model = self.finish()
+        return model, replace(plan, pinned=plan.pinned | (model.nodes.keys() - self.model.nodes.keys()))
 
 
 def all_names(proto: ModelProto) -> set[str]:

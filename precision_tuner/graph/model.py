@@ -1,7 +1,7 @@
 """A read-only view of an ONNX graph whose large weights stay on disk."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -104,6 +104,17 @@ class Model:
                     pending += [name for name in node.output if name and name not in found]
                     found.update(filter(None, node.output))
         return found
+
+    def upstream(self, tensors: Iterable[str], include: Callable[[NodeProto], bool]) -> list[NodeProto]:
+        """The producers of `tensors`, and theirs in turn, for as long as `include` accepts them."""
+        found: dict[str, NodeProto] = {}
+        pending = list(tensors)
+        while pending:
+            node = self.producers.get(pending.pop())
+            if node is not None and node.name not in found and include(node):
+                found[node.name] = node
+                pending += node.input
+        return list(found.values())
 
     @cached_property
     def types(self) -> dict[str, int]:

@@ -1,6 +1,6 @@
 """Find, by dataflow, the groups of nodes that only make sense pinned together."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import cached_property
 
 from onnx import NodeProto
@@ -48,7 +48,7 @@ class Regions:
     def residuals(self) -> Region:
         """The sums of two activations that feed a norm, and the Casts between them."""
         feeding_norms = [name for norm in self.norm_nodes for name in self._model.nodes[norm].input]
-        return self._names(self._upstream(feeding_norms, self._is_residual_step)) - self.norm_nodes
+        return self._names(self._model.upstream(feeding_norms, self._is_residual_step)) - self.norm_nodes
 
     @cached_property
     def softmaxes(self) -> Region:
@@ -58,7 +58,7 @@ class Regions:
     def attention_scores(self) -> Region:
         """Each Softmax with the arithmetic before it, back to the product of queries and keys."""
         softmaxes = [self._model.nodes[name] for name in self.softmaxes]
-        steps = self._upstream([node.input[0] for node in softmaxes], lambda node: node.op_type in _SCORE_STEPS)
+        steps = self._model.upstream([node.input[0] for node in softmaxes], lambda node: node.op_type in _SCORE_STEPS)
         products = [
             producer
             for node in [*softmaxes, *steps]
@@ -70,7 +70,7 @@ class Regions:
     @cached_property
     def heads(self) -> Region:
         """Everything after the last matrix product on the way to an output."""
-        used = self._upstream(self._model.outputs, lambda node: node.op_type not in PRODUCT_OPS | SHAPE_OPS)
+        used = self._model.upstream(self._model.outputs, lambda node: node.op_type not in PRODUCT_OPS | SHAPE_OPS)
         return self._names(used) - self._before_products
 
     @cached_property
@@ -78,13 +78,13 @@ class Regions:
         """The matrix products with no other before them, or none after, and the steps from the inputs to them."""
         after_a_product = self._model.downstream(node.output[0] for node in self._products)
         first = [node for node in self._products if after_a_product.isdisjoint(node.input)]
-        stem = self._upstream([node.output[0] for node in first], lambda node: node.op_type not in SHAPE_OPS)
+        stem = self._model.upstream([node.output[0] for node in first], lambda node: node.op_type not in SHAPE_OPS)
         return self._names(stem) | (self._names(self._products) - self._before_products)
 
     @cached_property
     def _before_products(self) -> Region:
         factors = [name for node in self._products for name in node.input]
-        return self._names(self._upstream(factors, lambda node: node.op_type not in SHAPE_OPS))
+        return self._names(self._model.upstream(factors, lambda node: node.op_type not in SHAPE_OPS))
 
     @cached_property
     def index_arithmetic(self) -> Region:
@@ -112,7 +112,7 @@ class Regions:
         sizes = [
             name for node in model.nodes.values() if node.op_type in ("Resize", "Upsample") for name in node.input[1:]
         ]
-        return self._names(self._upstream([*sizes, *(node.output[0] for node in sinks)], is_index_step))
+        return self._names(self._model.upstream([*sizes, *(node.output[0] for node in sinks)], is_index_step))
 
     @cached_property
     def _products(self) -> list[NodeProto]:
@@ -168,17 +168,6 @@ class Regions:
     def _varying(self) -> set[str]:
         """The tensors that depend on the values of the model's inputs."""
         return self._model.downstream(self._model.inputs)
-
-    def _upstream(self, tensors: Iterable[str], include: Callable[[NodeProto], bool]) -> list[NodeProto]:
-        """The producers of `tensors`, and theirs in turn, for as long as `include` accepts them."""
-        found: dict[str, NodeProto] = {}
-        pending = list(tensors)
-        while pending:
-            node = self._model.producers.get(pending.pop())
-            if node is not None and node.name not in found and include(node):
-                found[node.name] = node
-                pending += node.input
-        return list(found.values())
 
     def _names(self, nodes: Iterable[NodeProto]) -> Region:
         return frozenset(node.name for node in nodes if node.name in self._model.float_nodes)

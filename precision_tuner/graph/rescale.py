@@ -1,7 +1,5 @@
 """Keep a matrix product in fp16 although its result overflows: shrink its weights, and grow the result in fp32."""
 
-from dataclasses import replace
-
 import numpy as np
 from onnx import NodeProto
 
@@ -36,5 +34,4 @@ def rescale_products(model: Model, plan: Plan) -> tuple[Model, Plan]:
         ]
         node.output[0] = editor.names.fresh(f"{original.output[0]}__rescaled")
         editor.add("Mul", [node.output[0], editor.add_constant(f"{node.name}/factor", factor)], original.output[0])
-    rescaled = editor.finish()
-    return rescaled, replace(plan, pinned=plan.pinned | (rescaled.nodes.keys() - model.nodes.keys()))
+    return editor.finish_with_pins(plan)

@@ -5,7 +5,6 @@ moderate powers of two survive that, and pinned nodes multiply them back togethe
 """
 
 import math
-from dataclasses import replace
 
 import numpy as np
 from onnx import TensorProto
@@ -32,8 +31,7 @@ def spell_out_constants(model: Model, plan: Plan) -> tuple[Model, Plan]:
                 if name in model.constants and _changes_in_fp16(values := model.values(name)):
                     inputs[index] = _spell(editor, name, values, inputs[1 - index])
         editor.keep(node).input[:] = inputs
-    spelled = editor.finish()
-    return spelled, replace(plan, pinned=plan.pinned | (spelled.nodes.keys() - model.nodes.keys()))
+    return editor.finish_with_pins(plan)
 
 
 def _changes_in_fp16(values: Array) -> bool:

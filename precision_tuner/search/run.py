@@ -3,6 +3,7 @@
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import get_args
 
 from precision_tuner.accuracy.reference import Case, Reference
 from precision_tuner.analysis.findings import Findings
@@ -16,7 +17,6 @@ from precision_tuner.search.propose import Proposer
 from precision_tuner.search.space import Space
 from precision_tuner.search.trial import Candidate, Trial
 
-_PRECISIONS: tuple[Precision, ...] = ("fp32", "tf32", "fp16", "bf16")
 _SAME_ENGINE = 1.1
 
 
@@ -137,7 +137,7 @@ class _Search:
         lacks: dict[str, str] = {"best": "this release does not search INT8 or mix fp16 with bf16"}
         lacks.update(self._evaluator.environment.lacks.items())
         skipped = [f"{name} skipped: {lacks[name]}" for name in self._job.precisions if name in lacks]
-        precisions = [name for name in _PRECISIONS if name in self._job.precisions and name not in lacks]
+        precisions = [name for name in get_args(Precision) if name in self._job.precisions and name not in lacks]
         if not precisions:
             raise InputError(f"No precision is left to try ({'; '.join(skipped)}). Add fp16 or fp32 to --precisions.")
         self._notes += skipped
