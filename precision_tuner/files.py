@@ -25,8 +25,16 @@ class Workspace:
     def subset(self) -> "Workspace":
         return Workspace(self.folder, f"{self.prefix}{uuid4().hex}-")
 
+    @property
+    def timing_caches(self) -> "Workspace":
+        """The same set for every subset."""
+        return Workspace(self.folder, "timing-")
+
+    def existing(self, suffix: str = "") -> list[Path]:
+        return list(self.folder.glob(f"{self.prefix}*{suffix}"))
+
     def clear(self, keep: Path | None = None) -> None:
-        for file in self.folder.glob(f"{self.prefix}*"):
+        for file in self.existing():
             if file != keep:
                 file.unlink()
 

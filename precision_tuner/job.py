@@ -64,10 +64,15 @@ Shapes = Annotated[dict[str, Shape], BeforeValidator(_shapes)]
 RequestedPrecision = Annotated[Literal["fp32", "tf32", "fp16", "bf16", "best"], AnyCase]
 
 
+class OutputLimits(Section):
+    top1_agreement: Annotated[float, Field(gt=0, le=1)]
+
+
 class Limits(Section):
     tensor_error: PositiveFloat = 0.01
     row_error: PositiveFloat = 0.15
     expect_nan: bool = False
+    outputs: dict[str, OutputLimits] = {}  # noqa: RUF012
 
 
 class Job(Section):

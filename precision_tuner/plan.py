@@ -20,6 +20,11 @@ class Plan:
     masks: frozenset[str] = frozenset()  # tensors whose huge values are replaced by `mask_fill`
     mask_fill: float = MASK_FILL
     rescaled: frozenset[tuple[str, int]] = frozenset()  # products whose weights are divided by a power of two
+    fused: frozenset[str] = frozenset()  # the nodes of spelled-out norms that become one LayerNormalization each
+    accumulated: frozenset[str] = frozenset()  # fp16 products that sum in fp32
+    in_bf16: frozenset[str] = frozenset()
+    in_int8: frozenset[str] = frozenset()
+    int8_ranges: frozenset[tuple[str, float]] = frozenset()  # for their inputs, the magnitude that becomes 127
 
     @property
     def is_half(self) -> bool:
@@ -29,22 +34,42 @@ class Plan:
     def uses_tf32(self) -> bool:
         return self.default == "tf32" or self.allow_tf32
 
+    @property
+    def uses_bf16(self) -> bool:
+        return self.default == "bf16" or bool(self.in_bf16)
+
     def precision_of(self, node: str) -> Precision:
-        """The type that a node computes in and stores. TF32 is a mode of fp32."""
-        return self.default if self.is_half and node not in self.pinned else "fp32"
+        """The float type that a node computes in and stores. TF32 is a mode of fp32."""
+        if not self.is_half or node in self.pinned:
+            return "fp32"
+        return "bf16" if node in self.in_bf16 else self.default
+
+    def is_within(self, other: "Plan") -> bool:
+        """Whether `other` is this plan with at most more fp32 work, and so cannot be faster."""
+        same = ("default", "fused", "in_bf16", "in_int8")
+        return (
+            all(getattr(self, name) == getattr(other, name) for name in same)
+            and self.pinned <= other.pinned
+            and self.accumulated <= other.accumulated | other.pinned
+            and self.uses_tf32 >= other.uses_tf32
+        )
 
     def fingerprint(self) -> str:
+        """Stored in policies, so a part that a plan does not use must leave it unchanged."""
         fields: list[object] = [self.default, sorted(self.pinned), self.uses_tf32, sorted(self.masks), self.mask_fill]
         fields += sorted(self.rescaled)
+        optional = ("fused", "accumulated", "in_bf16", "in_int8", "int8_ranges")
+        fields += [{name: sorted(part)} for name in optional if (part := getattr(self, name))]
         return hashlib.sha256(json.dumps(fields).encode()).hexdigest()[:16]
 
 
 @dataclass(frozen=True)
 class PinGroup:
-    """Nodes that stay in fp32 for one reason."""
+    """Nodes that leave the default precision for one reason."""
 
     nodes: frozenset[str]
     why: str
+    precision: Literal["fp32", "bf16", "int8"] = "fp32"
 
 
 @dataclass(frozen=True)
@@ -54,3 +79,7 @@ class Rescaling:
     nodes: frozenset[str]
     factor: int
     why: str
+
+    @property
+    def factors(self) -> frozenset[tuple[str, int]]:
+        return frozenset((name, self.factor) for name in self.nodes)

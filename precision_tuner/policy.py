@@ -5,14 +5,17 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import yaml
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat
 
 from precision_tuner.documents import AnyCase, Format, Section, read_document
 from precision_tuner.errors import InputError, suggestion
 from precision_tuner.files import staged
+from precision_tuner.graph.accumulate import matrix_products
 from precision_tuner.graph.masks import mask_sources
 from precision_tuner.graph.model import Model
+from precision_tuner.graph.norms import spelled_norms
 from precision_tuner.graph.patterns import escaped, matching, patterns_for
+from precision_tuner.graph.quantize import int8_inputs
 from precision_tuner.graph.rescale import can_rescale
 from precision_tuner.plan import HALF_PRECISIONS, MASK_FILL, PinGroup, Plan, Precision, Rescaling
 
@@ -28,7 +31,7 @@ class ModelIdentity(Section):
 
 
 class LayerRule(Section):
-    precision: Annotated[Literal["fp32"], AnyCase]
+    precision: Annotated[Literal["fp32", "bf16", "int8"], AnyCase]
     nodes: Patterns
     why: str | None = None
 
@@ -57,17 +60,24 @@ class PrecisionRules(Section):
     layers: list[LayerRule] = []  # noqa: RUF012
     rescale: list[RescaleRule] | None = None
     masks: MaskRule | None = None
+    fuse_norms: Patterns | None = None
+    fp32_accumulation: Patterns | None = None
+    int8_ranges: dict[str, PositiveFloat] | None = None
 
     @classmethod
     def describing(
         cls, plan: Plan, groups: Collection[PinGroup], rescaling: Rescaling | None, model: Model
     ) -> "PrecisionRules":
-        rescale = None
+        rescale, ranges = None, dict(plan.int8_ranges)
         if rescaling is not None:
             nodes = patterns_for(rescaling.nodes, _rescalable(model))
             rescale = [RescaleRule(by=rescaling.factor, nodes=nodes, why=rescaling.why)]
         layers = [
-            LayerRule(precision="fp32", nodes=patterns_for(group.nodes, model.float_nodes), why=group.why)
+            LayerRule(
+                precision=group.precision,
+                nodes=patterns_for(group.nodes, int8_inputs(model) if group.precision == "int8" else model.float_nodes),
+                why=group.why,
+            )
             for group in groups
         ]
         why = "mask values too large for half precision; the fp32 outputs are the same with this fill"
@@ -78,11 +88,19 @@ class PrecisionRules(Section):
             layers=layers,
             rescale=rescale,
             masks=masks if plan.masks else None,
+            fuse_norms=patterns_for(plan.fused, model.float_nodes) or None,
+            fp32_accumulation=patterns_for(plan.accumulated, matrix_products(model)) or None,
+            int8_ranges={name: ranges[name] for name in int8_inputs(model).values() if name in ranges} or None,
         )
 
     def resolve(self, model: Model) -> Plan:
         """The plan that these rules mean for a model."""
-        pinned = _select([pattern for rule in self.layers for pattern in rule.nodes], model.nodes, "node")
+        pinned = self._nodes_in("fp32", model.nodes, "node").intersection(model.float_nodes)
+        in_bf16 = self._nodes_in("bf16", model.nodes, "node").intersection(model.float_nodes) - pinned
+        if in_bf16 and self.default not in HALF_PRECISIONS:
+            raise InputError(f"The policy has bf16 layers, but its default is {self.default}. Make the default fp16.")
+        activations = int8_inputs(model)
+        in_int8 = self._nodes_in("int8", activations, "node that can run in INT8") - pinned - in_bf16
         factors = {
             name: rule.by
             for rule in self.rescale or []
@@ -90,12 +108,36 @@ class PrecisionRules(Section):
         }
         return Plan(
             self.default,
-            pinned.intersection(model.float_nodes),
+            pinned,
             bool(self.allow_tf32) and self.default in HALF_PRECISIONS,
             _select(self.masks.tensors if self.masks else [], mask_sources(model), "mask tensor"),
             self.masks.fill if self.masks else MASK_FILL,
             frozenset(factors.items()),
+            self._fused(model),
+            _select(self.fp32_accumulation or [], matrix_products(model), "MatMul"),
+            in_bf16,
+            in_int8,
+            frozenset(map(self._int8_range, (activations[name] for name in sorted(in_int8)))),
         )
+
+    def _nodes_in(self, precision: str, names: Collection[str], kind: str) -> frozenset[str]:
+        patterns = [pattern for rule in self.layers if rule.precision == precision for pattern in rule.nodes]
+        return _select(patterns, names, kind)
+
+    def _fused(self, model: Model) -> frozenset[str]:
+        if not self.fuse_norms:
+            return frozenset()
+        norms = [norm.nodes for norm in spelled_norms(model)]
+        fused = _select(self.fuse_norms, frozenset().union(*norms), "node of a spelled-out layer norm")
+        return frozenset().union(*(nodes for nodes in norms if not nodes.isdisjoint(fused)))
+
+    def _int8_range(self, tensor: str) -> tuple[str, float]:
+        if not self.int8_ranges or tensor not in self.int8_ranges:
+            raise InputError(
+                f"The policy reads {tensor!r} in INT8, but int8_ranges has no entry for it. Take its reader out of the"
+                " int8 rule, or tune again."
+            )
+        return tensor, self.int8_ranges[tensor]
 
 
 def _rescalable(model: Model) -> list[str]:

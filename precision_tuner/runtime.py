@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import onnxruntime
+import psutil
 
 from precision_tuner.graph.model import Tensors
 
@@ -15,6 +16,11 @@ CUDA = "CUDAExecutionProvider"
 CPU = "CPUExecutionProvider"
 VERSION: str = onnxruntime.__version__
 _FATAL_ONLY = 4  # failures are raised as well as logged
+
+
+def usable_cores() -> int:
+    process = psutil.Process()
+    return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count() or 1
 
 
 @cache
@@ -28,18 +34,26 @@ def has_cuda_provider() -> bool:
 
 
 def open_session(
-    model: Path | bytes, *, cuda: dict[str, str] | None = None, fuse: bool = False, cpu_fallback: bool = True
+    model: Path | bytes,
+    *,
+    cuda: dict[str, str] | None = None,
+    fuse: bool = False,
+    fold: bool = True,
+    cpu_fallback: bool = True,
 ) -> Session:
     """A session on the CPU, or on the CUDA provider with the options `cuda` and TF32 off unless they say otherwise.
 
-    Without `fuse`, no operator is replaced by a fused or approximate kernel.
+    Without `fuse`, no operator is replaced by a fused or approximate kernel. Without `fold`, the graph is not
+    simplified at all, which keeps the time to load a large one in proportion to its size.
     """
     onnxruntime.set_default_logger_severity(_FATAL_ONLY)
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # builds need the cores
     if not fuse:
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+        levels = onnxruntime.GraphOptimizationLevel
+        options.graph_optimization_level = levels.ORT_ENABLE_BASIC if fold else levels.ORT_DISABLE_ALL
+        options.add_session_config_entry("session.disable_quant_qdq", "1")
         options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED  # graph order frees probed tensors early
     options.add_session_config_entry("session.disable_cpu_ep_fallback", str(int(not cpu_fallback)))
     providers = [CPU if cuda is None else (CUDA, {"use_tf32": "0"} | cuda)]

@@ -19,13 +19,15 @@ from precision_tuner.graph.source import fetch
 from precision_tuner.job import Job, load_job
 from precision_tuner.policy import Policy, Status
 from precision_tuner.report.evidence import Setting
-from precision_tuner.report.record import record, relative_to_policy, require_replaceable
+from precision_tuner.report.record import interrupted_path, record, relative_to_policy, require_replaceable
 from precision_tuner.samples.read import read_sample, sample_files
 from precision_tuner.samples.shapes import Profile, settle_profile
 from precision_tuner.samples.synthesize import synthesize
 from precision_tuner.search.evaluate import Clock, Evaluator, Progress
 from precision_tuner.search.run import Outcome, run_search
-from precision_tuner.search.space import MOST_SEEDS
+
+_FIRST_BATCH = {"fp16": 4, "bf16": 2, "best": 4}  # other precisions have one candidate
+_MOST_WORKERS = 6  # builds take turns on the GPU, so more gain little
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,14 @@ class TuneResult:
     outcome: Outcome
     policy: Policy | None = None  # None when no candidate meets the goals
     written: list[Path] = field(default_factory=list)
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C, after the best policy found until then was written."""
+
+    def __init__(self, result: TuneResult) -> None:
+        super().__init__()
+        self.result = result
 
 
 def tune(
@@ -57,20 +67,25 @@ def tune(
         require_replaceable(job.policy_path, status, force)
         data = (relative_to_policy(job.data, job.policy_path), sha256(*data_files)) if job.data else (None, None)
 
-        with closing(Evaluator(backend, model, profile, clock, _workers(job, backend, model))) as evaluator:
+        with closing(Evaluator(backend, model, profile, clock, _workers(job, backend, model), progress)) as evaluator:
             progress(f"{job.model}: {len(model.nodes)} nodes; fp32 reference on {len(samples)} sample(s)")
             reference = make_reference(model, samples, profile, job.accuracy)
-            outcome = run_search(job, evaluator, reference, progress)
+            outcome = run_search(job, evaluator, reference)
             setting = Setting(backend.name, evaluator.environment, profile, reference, status, *data)
         if outcome.winner is None:
             return TuneResult(setting, outcome)
+        if outcome.interrupted and job.policy_path.exists():  # which may well be better
+            job = job.model_copy(update={"output": interrupted_path(job.policy_path)})
         require_replaceable(job.policy_path, status, force)  # another run may have written it since
-        return TuneResult(setting, outcome, *record(job, model, model_files, setting, outcome, outcome.winner))
+        result = TuneResult(setting, outcome, *record(job, model, model_files, setting, outcome, outcome.winner))
+    if outcome.interrupted:
+        raise Interrupted(result)
+    return result
 
 
 def _workers(job: Job, backend: Backend, model: Model) -> int:
-    """Emulation uses every core in one process. Builds get a process each, up to the size of the first batch."""
+    """Emulation uses every core in one process. Builds get a process each, up to the size of a first batch."""
     if job.workers or not backend.uses_gpu:
         return job.workers or 1
-    seeds = sum(MOST_SEEDS.get(precision, 1) for precision in job.precisions)
-    return min(seeds, parallel_builds(model.weight_bytes))
+    first_batch = sum(_FIRST_BATCH.get(precision, 1) for precision in job.precisions)
+    return min(first_batch, _MOST_WORKERS, parallel_builds(model.weight_bytes))

@@ -287,3 +287,42 @@ BRANCHING = Example(
     ),
     lambda seed: {"x": normal(8, 64, seed=seed), "flag": np.array(seed % 2 == 0)},
 )
+
+
+def chain(blocks, culprit):
+    """Residual blocks. One adds an offset and takes it away again, which costs fp16 most of its digits."""
+    lines, weights = [], {}
+    for index in range(blocks):
+        weights[f"w{index}"] = normal(64, 64, seed=index, scale=0.02)
+        weights[f"offset{index}"] = 3000.0 if index == culprit else 0.5
+        lines.append(
+            f"h{index} = MatMul(x{index}, w{index})  t{index} = Tanh(h{index})"
+            f"  up{index} = Add(t{index}, offset{index})  down{index} = Sub(up{index}, offset{index})"
+            f"  g{index} = MatMul(down{index}, w{index})  x{index + 1} = Add(x{index}, g{index})"
+        )
+    proto = parse(f"(float[16,64] x0) => (float[16,64] x{blocks}) {{ {'  '.join(lines)} }}", **weights)
+    return Example(proto, lambda seed: {"x0": normal(16, 64, seed=seed)}, {f"up{culprit}", f"down{culprit}"})
+
+
+def _classifier_inputs(seed):
+    """One input channel is so large that INT8 loses the others. The first layer ignores it."""
+    x = normal(32, 8, 8, 8, seed=seed) + normal(32, 8, 1, 1, seed=seed + 50)
+    x[:, 0] *= 300
+    return {"x": x}
+
+
+CLASSIFIER = Example(
+    parse(
+        """(float[32,8,8,8] x) => (float[32,10] logits) {
+            stem = Conv(x, k0)  a = Relu(stem)  inner = Conv<pads=[1,1,1,1]>(a, k1, bias)  b = Relu(inner)
+            outer = Conv<pads=[1,1,1,1]>(b, k2)  joined = Add(outer, a)  c = Relu(joined)
+            pooled = GlobalAveragePool(c)  flat = Flatten(pooled)  logits = Gemm<transB=1>(flat, head) }""",
+        k0=normal(32, 8, 1, 1, seed=1, scale=0.4) * (np.arange(8) > 0).reshape(8, 1, 1).astype(np.float32),
+        k1=normal(32, 32, 3, 3, seed=2, scale=0.06),
+        bias=normal(32, seed=5, scale=0.1),
+        k2=normal(32, 32, 3, 3, seed=3, scale=0.06),
+        head=normal(10, 32, seed=4, scale=0.2),
+    ),
+    _classifier_inputs,
+    culprits={"stem"},
+)

@@ -3,36 +3,45 @@
 import os
 import signal
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from precision_tuner.backends.emulate import EmulateBackend, EmulatedRunner
-from precision_tuner.backends.protocol import Environment, Latency
+from precision_tuner.backends.protocol import EngineLayers, Environment, Latency
+from precision_tuner.plan import Plan
 
 MILLISECONDS = {"fp32": 4.0, "tf32": 2.0, "fp16": 1.0, "bf16": 1.2}
 MILLISECONDS_PER_PIN = 0.01
 
 
 class ScriptedRunner(EmulatedRunner):
-    def __init__(self, built, milliseconds):
+    def __init__(self, built, milliseconds, is_half):
         super().__init__(built)
-        self.milliseconds = milliseconds
+        self.milliseconds, self.is_half = milliseconds, is_half
 
-    def time(self, inputs):
+    def time(self, inputs, seconds):
         return Latency(self.milliseconds, 3 * self.milliseconds, cuda_graph=True)
+
+    def layers(self):
+        return EngineLayers(total=3, reduced=int(self.is_half))
 
 
 @dataclass
 class ScriptedBackend(EmulateBackend):
-    faults: dict = field(default_factory=dict)  # by precision
+    faults: dict = field(default_factory=dict)  # by precision, or for "pinned" plans
     lacks: dict = field(default_factory=dict)
+    cliff: str | None = None  # a node whose pin sends the whole engine back to TF32
+    broken: str | None = None  # a node that has only bf16's digits unless it is pinned, which emulation cannot know
+    lowering: str = "builder-constraints"
+    sums_in_half: bool = False
     name = "scripted"
     uses_gpu = True
 
     def start(self):
-        return Environment("builder-constraints", {}, "a scripted GPU", self.lacks)
+        return Environment(self.lowering, {}, "a scripted GPU", self.lacks)
 
     def build(self, model, plan, profile):
-        match self.faults.get(plan.default):
+        falls_back = self.cliff in plan.pinned
+        match self.faults.get(plan.default) or (plan.pinned and self.faults.get("pinned")):
             case "crash":
                 os.kill(os.getpid(), signal.SIGSEGV)
             case "hang":
@@ -42,10 +51,15 @@ class ScriptedBackend(EmulateBackend):
                 raise RuntimeError("no tactic")
             case "falls back once" if not (marker := model.files.folder / "fell back").exists():
                 marker.touch()
-                return super().build(model, type(plan)("tf32"), profile).rename(model.files.folder / "tf32.onnx")
-        return super().build(model, plan, profile)
+                falls_back = True
+            case "wrong":
+                return super().build(model, Plan("bf16"), profile)
+        if falls_back:
+            built = super().build(model, Plan("tf32"), profile)
+            return built.rename(built.with_suffix(".tf32"))
+        return super().build(model, replace(plan, in_bf16=plan.in_bf16 | {self.broken} - {None}), profile)
 
     def load(self, built, plan):
-        precision = "tf32" if built.stem == "tf32" else plan.default
-        milliseconds = MILLISECONDS[precision] + MILLISECONDS_PER_PIN * len(plan.pinned)
-        return ScriptedRunner(built, milliseconds)
+        plan = Plan("tf32") if built.suffix == ".tf32" else plan
+        milliseconds = MILLISECONDS[plan.default] + MILLISECONDS_PER_PIN * len(plan.pinned)
+        return ScriptedRunner(built, milliseconds, plan.is_half)

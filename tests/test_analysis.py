@@ -70,8 +70,8 @@ def test_an_epsilon_that_no_sample_needs_is_a_risk_not_a_pin(tmp_path):
 def test_only_a_product_of_in_range_values_is_rescaled(tmp_path):
     proto = parse("(float[8,64] x) => (float[8,64] y) { h = MatMul(x, w) y = MatMul(h, w) }", w=WEIGHT * 40)
     findings = findings_for(proto, [{"x": normal(8, 64, scale=1000)}], tmp_path)
-    assert findings.rescaling("fp16").nodes == {"h"}
-    assert findings.rescaling("bf16") is None
+    assert findings.guards("fp16").rescaling.nodes == {"h"}
+    assert findings.guards("bf16").rescaling is None
 
 
 def test_ranges_are_the_true_extremes_over_all_samples(tmp_path):
@@ -87,7 +87,7 @@ def test_regions_are_found_without_names(tmp_path):
         {"mean", "centred", "square", "variance", "deviation", "normed"}
     ]
     attention = Regions(load(MASKED_ATTENTION.model, tmp_path))
-    assert {"scores", "masked", "weights"} <= attention.attention_scores
-    assert "mixed" not in attention.attention_scores
+    assert {"scores", "masked", "weights", "mixed"} <= attention.attentions[0]
+    assert "hidden" not in attention.attention_nodes
     residual = Regions(load(FAULTS["residual passes 65504 through the model's own Cast"].model, tmp_path))
     assert residual.residuals == {"stream"}

@@ -5,7 +5,20 @@ from functools import cache
 
 import numpy as np
 import pytest
-from graphs import AWKWARD, BRANCHING, BUCKETS, FAULTS, HEALTHY, WEIGHT, evaluate, load, normal, parse, relative_error
+from graphs import (
+    AWKWARD,
+    BRANCHING,
+    BUCKETS,
+    CLASSIFIER,
+    FAULTS,
+    HEALTHY,
+    WEIGHT,
+    evaluate,
+    load,
+    normal,
+    parse,
+    relative_error,
+)
 
 from precision_tuner import MachineError, tune
 from precision_tuner.accuracy.checks import worst
@@ -97,6 +110,38 @@ def test_a_rescaled_product_stays_in_fp16_without_overflowing(backend, tmp_path)
     assert_matches(runner, example.model, example.samples(), 5e-3)
 
 
+def test_a_fused_norm_needs_no_pin_for_its_squares(backend, tmp_path):
+    example = FAULTS["layer norm squares an outlier"]
+    plan = Plan("fp16", fused=frozenset(example.culprits))
+    runner = runner_for(backend, load(example.model, tmp_path), plan, example.samples())
+    assert_matches(runner, example.model, example.samples(), 5e-3)
+
+
+def test_a_product_asked_to_sum_in_fp32_does(backend, tmp_path):
+    proto = parse("(float[512,8192] x) => (float[512,512] y) { y = MatMul(x, w) }", w=normal(8192, 512, scale=0.01))
+    samples = [{"x": normal(512, 8192, seed=1)}]
+    plan = Plan("fp16", allow_tf32=True, accumulated=frozenset({"y"}))
+    assert_matches(runner_for(backend, load(proto, tmp_path), plan, samples), proto, samples, 6e-4)
+
+
+def test_int8_layers_use_the_policys_ranges(backend, tmp_path):
+    model, sample = load(CLASSIFIER.model, tmp_path), CLASSIFIER.make_inputs(0)
+    expected = evaluate(CLASSIFIER.model, sample)["logits"]
+
+    def error(limit):
+        ranges = frozenset({("a", limit), ("b", limit)})
+        plan = Plan("fp16", in_int8=frozenset({"inner", "outer", "joined"}), int8_ranges=ranges)
+        return relative_error(runner_for(backend, model, plan, [sample]).run(sample)["logits"], expected)
+
+    assert error(10.0) < 0.02
+    assert error(0.5) > 0.2
+
+
+def test_only_an_engine_is_inspected(backend, tmp_path):
+    layers = runner_for(backend, load(HEALTHY.model, tmp_path), Plan("fp32"), HEALTHY.samples()).layers()
+    assert (layers.total > 0, layers.reduced) == (True, 0) if backend.name == "tensorrt" else layers is None
+
+
 def test_pinned_index_arithmetic_on_constants_is_exact_at_whole_numbers(backend, tmp_path):
     model = load(BUCKETS.model, tmp_path)
     runner = runner_for(backend, model, Plan("fp16", Regions(model).index_arithmetic), BUCKETS.samples())
@@ -129,7 +174,7 @@ def test_output_shapes_may_depend_on_the_data_and_be_empty(backend, tmp_path):
         pytest.skip("TensorRT-RTX has no NonZero")
     runner = runner_for(backend, load(proto, tmp_path), Plan("fp32"), samples)
     assert_matches(runner, proto, samples, 0)
-    assert (runner.time(samples[0]) is not None) == backend.uses_gpu
+    assert (runner.time(samples[0], 0.1) is not None) == backend.uses_gpu
 
 
 def test_an_input_may_also_be_an_output(backend, tmp_path):
@@ -150,7 +195,7 @@ def test_inputs_may_be_empty(backend, tmp_path):
 def test_only_a_gpu_back_end_reports_latency_and_timing_leaves_the_answers_alone(backend, tmp_path):
     samples = HEALTHY.samples()
     runner = runner_for(backend, load(HEALTHY.model, tmp_path), Plan("fp16"), samples)
-    latency = runner.time(samples[0])
+    latency = runner.time(samples[0], 0.1)
     if backend.uses_gpu:
         assert 0 < latency.median_ms <= latency.p99_ms
         assert latency.cuda_graph

@@ -12,7 +12,7 @@ from precision_tuner.backends.tensorrt import library
 from precision_tuner.files import staged
 from precision_tuner.graph import save
 
-OVERFLOW = FAULTS["layer norm squares an outlier"]
+OVERFLOW = FAULTS["residual passes 65504 through the model's own Cast"]
 
 
 def edit(path, old, new):
@@ -28,10 +28,10 @@ def policy(tmp_path):
 
 def test_without_a_gpu_the_only_model_gets_a_labelled_draft(cli, tmp_path):
     OVERFLOW.save(tmp_path)
-    run = cli("--data", "samples")
+    run = cli("--data", "samples", "--precisions", "fp32,fp16")
     assert run.returncode == 0
     assert "DRAFT (emulated)" in run.stdout
-    assert "overflow: Pow reaches 6.2e5, fp16 ends at 65504" in run.stdout
+    assert "overflow: Mul reaches 4.9e9, fp16 ends at 65504" in run.stdout
     assert " ms" not in run.stdout
     assert "fp16: emulating" in run.stderr
     written = yaml.safe_load((tmp_path / "model.policy.yaml").read_text())

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from precision_tuner import InputError
 from precision_tuner.graph.patterns import patterns_for
 from precision_tuner.job import load_job
+from precision_tuner.plan import Plan
 from precision_tuner.policy import LayerRule, ModelIdentity, Policy, PrecisionRules, read_policy, write_policy
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -104,3 +105,8 @@ def test_repeated_blocks_become_few_patterns():
     names = [f"/block.{block}/{part}" for block in range(24) for part in ("norm/Pow", "norm/Div", "Add", "MatMul")]
     chosen = {name for name in names if "norm" in name} | {f"/block.{block}/Add" for block in range(3, 10)}
     assert patterns_for(chosen, names) == ["/block.*/norm/*", "/block.[3-9]/Add"]
+
+
+def test_the_fingerprints_in_stored_policies_still_hold():
+    plan = Plan("fp16", frozenset({"a", "b"}), True, frozenset({"mask"}), rescaled=frozenset({("c", 8)}))
+    assert plan.fingerprint() == "f6bd3cea7cb33a88"

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from precision_tuner import InputError
 from precision_tuner.accuracy.checks import worst
 from precision_tuner.accuracy.gate import Gate
-from precision_tuner.accuracy.reference import make_reference
+from precision_tuner.accuracy.reference import check_cases, make_reference
 from precision_tuner.job import Limits
 from precision_tuner.samples.shapes import Profile, settle_profile
 
@@ -247,3 +247,60 @@ def test_a_reference_with_nan_is_an_error_unless_expected(tmp_path):
     with pytest.raises(InputError, match="expect_nan"):
         reference_for(proto, samples, tmp_path)
     assert len(reference_for(proto, samples, tmp_path, Limits(expect_nan=True)).cases) == 1
+
+
+def top1(agreement=0.9):
+    return Limits(outputs={"y": {"top1_agreement": agreement}})
+
+
+def with_flips(scores, count):
+    flipped = scores.copy()
+    flipped[:count] *= -1
+    return flipped
+
+
+def test_top1_agreement_judges_the_choice_and_not_the_values():
+    right = normal(20, 10)
+
+    def ratio(actual):
+        return worst(Gate(["y"], top1()).check({}, {"y": right}, {"y": actual})).ratio
+
+    assert ratio(3 * right + 1) == 0
+    assert ratio(with_flips(right, 2)) == 1
+    assert ratio(with_flips(right, 3)) > 1
+    assert ratio(np.zeros_like(right)) > 1
+    assert ratio(np.where(right == right.min(), np.nan, right)) > 1
+
+
+def test_top1_agreement_leaves_other_outputs_to_the_default_gate():
+    right = {"y": normal(20, 10), "z": normal(20, 64)}
+    assert worst(Gate(["y", "z"], top1()).check({}, right, right | {"z": 2 * right["z"]})).ratio > 1
+
+
+def test_agreement_is_counted_over_samples_but_held_back_ones_apart(tmp_path):
+    model = load(parse("(float[1,10] x) => (float[1,10] y) { y = Identity(x) }"), tmp_path)
+    samples = {index: {"x": normal(1, 10, seed=index)} for index in range(16)}
+    reference = make_reference(model, samples, settle_profile(model.inputs, Profile({}, {}, {}), samples), top1())
+
+    def ratios(wrong):
+        def check(case):
+            return case.check(reference.gate, lambda inputs: {"y": with_flips(inputs["x"], case.name == wrong)})
+
+        checks = check_cases(reference.cases, check)
+        return {case.role: worst(checks[case.name]).ratio for case in reference.cases}
+
+    assert ratios("sample 0") == {"search": pytest.approx(1 / 12 / 0.1), "held back": 0}
+    assert ratios("sample 3") == {"search": 0, "held back": pytest.approx(1 / 4 / 0.1)}
+
+
+@pytest.mark.parametrize(
+    ("graph", "message"),
+    [
+        ("(float[8,1] x) => (float[8,1] y) { y = Neg(x) }", "needs several float scores"),
+        ("(float[8,1] x) => (float[8,1] z) { z = Neg(x) }", "has no output 'y'"),
+    ],
+)
+def test_top1_agreement_that_would_check_nothing_is_refused(tmp_path, graph, message):
+    model, samples = load(parse(graph), tmp_path), {0: {"x": normal(8, 1)}}
+    with pytest.raises(InputError, match=message):
+        make_reference(model, samples, settle_profile(model.inputs, Profile({}, {}, {}), samples), top1())

@@ -1,11 +1,14 @@
+import os
+import signal
 import subprocess
 import sys
 import tempfile
 import time
 
+import numpy as np
 import psutil
 import pytest
-from graphs import FAULTS, HEALTHY, ROUNDING, Example, normal, parse, with_outlier
+from graphs import FAULTS, HEALTHY, ROUNDING, WEIGHT, Example, chain, normal, parse, with_outlier
 from scripted import ScriptedBackend
 
 from precision_tuner import MachineError, tune, tuning
@@ -17,14 +20,14 @@ from precision_tuner.report.console import print_result
 from precision_tuner.search.choice import Goal
 from precision_tuner.search.trial import Candidate, Trial
 
-OVERFLOW = FAULTS["layer norm squares an outlier"]
+OVERFLOW = FAULTS["residual passes 65504 through the model's own Cast"]
 
 
 @pytest.fixture
 def search(tmp_path, monkeypatch):
-    def run(example, backend=None, **options):
+    def run(example, backend=None, count=4, **options):
         monkeypatch.setattr(tuning, "select_backend", lambda job: backend or ScriptedBackend())
-        model, data = example.save(tmp_path)
+        model, data = example.save(tmp_path, count)
         return tune(model, data=data, **{"workers": 1} | options)
 
     return run
@@ -40,7 +43,6 @@ def by_label(result):
         ({}, "fp16 + range pins"),
         ({"target_latency": "5ms"}, "fp32"),
         ({"target_latency": "1.075ms"}, "fp16 + range pins"),
-        ({"target_latency": "1.5ms"}, "fp16 + range pins + edge products"),
         ({"target_latency": "5ms", "objective": "fastest"}, "fp16 + range pins"),
         ({"target_latency": "3.22ms", "latency_statistic": "p99"}, "fp16 + range pins"),
     ],
@@ -62,7 +64,9 @@ def trial(label, milliseconds, ratio, pins=0):
     ("goal", "trials", "winner"),
     [
         (Goal(), [("wrong", 1, 1.01), ("right", 9, 1.0)], "right"),
-        (Goal(), [("fast", 1, 0.9), ("exact", 1.1, 0)], "fast"),
+        (Goal(), [("fast", 1, 0.7), ("exact", 1.1, 0)], "fast"),
+        (Goal(), [("barely right", 1, 0.9), ("with a margin", 1.08, 0.6)], "with a margin"),
+        (Goal(), [("barely right", 1, 0.9), ("much slower", 1.2, 0.6)], "barely right"),
         (Goal(), [("as fast", 1, 0.9), ("exact", 1.01, 0)], "exact"),
         (Goal(), [("needless pins", 1, 0.3, 5), ("plain", 1.01, 0.4)], "plain"),
         (Goal(5, objective="accurate"), [("slow", 4, 0.1), ("tied", 2, 0.19), ("worse", 1, 0.21)], "tied"),
@@ -82,7 +86,7 @@ def test_an_impossible_target_shows_the_closest_and_keeps_the_old_policy(search,
     print_result(result)
     assert result.policy is None
     assert path.read_bytes() == before
-    assert "Closest: fp16 + range pins, which takes 1.070 ms against a target of 0.1 ms" in capsys.readouterr().out
+    assert "Closest: fp16 + range pins, which takes 1.060 ms against a target of 0.1 ms" in capsys.readouterr().out
 
 
 def test_a_healthy_model_is_built_once_per_precision_and_gets_no_pins(search):
@@ -92,13 +96,145 @@ def test_a_healthy_model_is_built_once_per_precision_and_gets_no_pins(search):
     assert result.policy.evidence.data.held_back == 1
 
 
-def test_rounding_error_is_cured_by_a_family_of_pins(search):
-    result = search(ROUNDING, precisions="tf32,fp16")
-    assert result.outcome.winner.candidate.label == "fp16 + norms"
+def test_rounding_error_is_cured_by_pins_on_its_cause_alone(search):
+    example = chain(12, culprit=7)
+    result = search(example, precisions="tf32,fp16", workers=2)
+    assert result.outcome.winner.plan.pinned == {"t7", *example.culprits}
+    assert result.policy.precision.layers[0].why.startswith("rounding: these elementwise steps cause")
+    assert len(result.outcome.trials) <= 4
+
+
+def test_a_target_with_room_to_spare_is_spent_on_accuracy(search):
+    fastest = search(chain(4, culprit=2), precisions="fp16").outcome.winner
+    accurate = search(chain(4, culprit=2), precisions="fp16", target_latency="1.9ms").outcome.winner
+    assert accurate.ratio() < fastest.ratio() / 2
+
+
+def test_engines_correct_an_emulation_that_sees_no_fault(search):
+    example = chain(6, culprit=None)
+    result = search(example, ScriptedBackend(broken="x3"), precisions="tf32,fp16", accuracy={"tensor_error": 1.5e-3})
+    assert by_label(result)["fp16"].ratio() > 1
+    assert result.outcome.winner.plan.default == "fp16"
+    assert "x3" in result.outcome.winner.plan.pinned
+
+
+def test_a_fault_that_no_pin_cures_ends_the_search_well_before_its_limit(search):
+    options = {"precisions": "fp32,fp16", "accuracy": {"tensor_error": 1e-3}, "max_trials": 50, "workers": 2}
+    result = search(chain(3, culprit=None), ScriptedBackend({"fp16": "wrong"}), **options)
+    assert result.outcome.winner.candidate.label == "fp32"
+    assert len(result.outcome.trials) <= 20
+
+
+def test_a_pin_that_sends_the_engine_back_to_fp32_is_named_and_dropped(search):
+    proto = parse(
+        """(float[64,64] x) => (float[64,64] y) {
+            big = Mul(x, gain)  turned = Transpose(big)  square = Mul(turned, turned)  root = Sqrt(square)
+            a = MatMul(root, w)  b = MatMul(a, w)  c = Tanh(b)  d = MatMul(c, w)  y = MatMul(d, v) }""",
+        gain=np.full(64, 1e4, np.float32),
+        w=WEIGHT / 100,
+        v=WEIGHT * 100,
+    )
+    example = Example(proto, lambda seed: {"x": np.clip(normal(64, 64, seed=seed, scale=2), -5, 5)})
+    result = search(example, ScriptedBackend(cliff="turned"), precisions="tf32,fp16")
+    assert result.outcome.winner.plan.pinned >= {"big", "square", "root"}
+    assert result.outcome.winner.latency.median_ms < 1.1
+    assert "its pins sent a whole fused region back to fp32" in result.outcome.notes[0]
+
+
+def test_fp32_sums_are_tried_only_where_they_cost_less_than_pins(search):
+    proto = parse("(float[64,4096] x) => (float[64,64] y) { y = MatMul(x, w) }", w=normal(4096, 64, scale=0.02))
+    long_sum = Example(proto, lambda seed: {"x": normal(64, 4096, seed=seed)})
+    for lowering, is_tried in [("typed-graph", True), ("builder-constraints", False)]:
+        backend = ScriptedBackend(lowering=lowering, sums_in_half=True)
+        trials = search(long_sum, backend, precisions="fp16", accuracy={"tensor_error": 1e-3}).outcome.trials
+        assert any(trial.plan.accumulated for trial in trials) == is_tried
+
+
+def test_builds_that_cannot_win_are_stopped(search):
+    near_overflow = Example(OVERFLOW.model, lambda seed: dict.fromkeys("ab", with_outlier(seed, 100)))
+    result = search(near_overflow, ScriptedBackend({"pinned": "hang"}), precisions="fp16", workers=2)
+    assert by_label(result)["fp16 + range pins"].failure == "stopped: it cannot beat fp16"
+    assert result.outcome.winner.candidate.label == "fp16"
+
+
+def test_true_fp32_within_the_target_ends_the_search(search):
+    result = search(HEALTHY, ScriptedBackend({"fp16": "hang"}), precisions="fp32,fp16", target_latency="5ms", workers=2)
+    assert by_label(result)["fp16"].failure == "stopped: it cannot beat fp32"
+    assert result.outcome.winner.latency.median_ms == 4
+
+
+def test_a_sample_with_a_rounding_fault_of_its_own_is_ranked_once_it_joins_the_search(search):
+    rare = Example(ROUNDING.model, lambda seed: {"x": 500 * (seed == 3) + normal(2, 32, 64, seed=seed)})
+    pinned = search(rare, precisions="tf32,fp16").outcome.winner.plan.pinned
+    assert ROUNDING.culprits <= pinned
+    assert not ROUNDING.innocent & pinned
+
+
+def test_held_back_samples_that_share_a_count_of_agreement_join_the_search_together(search):
+    proto = parse("(float[8,64] x) => (float[8,64] y, float[8,64] z) { y = Neg(x) s = Mul(x, x) z = Sqrt(s) }")
+    rare = Example(proto, lambda seed: {"x": (9 + normal(8, 64, seed=seed)) * (1000 if seed == 3 else 1)})
+    result = search(rare, count=8, precisions="fp16", accuracy={"outputs": {"y": {"top1_agreement": 0.5}}})
+    assert result.policy.evidence.data.held_back == 0
+
+
+def test_movement_that_rounds_is_pinned_when_nothing_else_helps(search):
+    proto = parse(
+        """(float[64,64] x) => (float[64,64] y) {
+            turned = Transpose(x)  less = Sub(turned, offset)  h = MatMul(less, w)  y = MatMul(h, w) }""",
+        offset=500.0,
+        w=WEIGHT,
+    )
+    result = search(Example(proto, lambda seed: {"x": 500 + normal(64, 64, seed=seed)}), precisions="tf32,fp16")
+    assert result.outcome.winner.plan.pinned == {"turned", "less"}
+
+
+def test_an_emulated_run_that_breaks_does_not_end_the_search(search):
+    proto = parse(
+        """(float[64] x) => (float[64,64] y) {
+            scaled = Mul(x, size)  whole = Floor(scaled)  index = Cast<to=7>(whole)  y = Gather(table, index) }""",
+        size=64.0,
+        table=WEIGHT,
+    )
+    lookup = Example(proto, lambda seed: {"x": np.linspace(0.001, 0.99999, 64, dtype=np.float32)})
+    assert search(lookup, precisions="tf32,fp16").outcome.winner.ratio() <= 1
+
+
+@pytest.mark.parametrize("opset", [9, 12])
+def test_an_old_opset_is_raised_for_emulating_bf16_and_for_calibration(search, opset):
+    proto = parse("(float[8,64] x) => (float[8,64] y) { c = Cast<to=1>(x) y = MatMul(c, w) }", opset, w=WEIGHT)
+    example = Example(proto, lambda seed: {"x": normal(8, 64, seed=seed)})
+    result = search(example, precisions="best", accuracy={"tensor_error": 0.05})
+    assert not any(trial.failure for trial in result.outcome.trials)
+    assert any(trial.plan.in_int8 for trial in result.outcome.trials)
+
+
+def interrupt_at(moment):
+    def progress(message):
+        if message == moment:
+            os.kill(os.getpid(), signal.SIGINT)
+
+    return progress
+
+
+def test_ctrl_c_writes_the_best_so_far_but_never_over_an_earlier_policy(search, tmp_path):
+    written = []
+    for _ in range(2):
+        with pytest.raises(KeyboardInterrupt) as interrupt:
+            search(HEALTHY, ScriptedBackend({"fp16": "hang"}), progress=interrupt_at("fp16: building"))
+        written.append(interrupt.value.result.written[0].name)
+        assert read_policy(tmp_path / written[-1]).precision.default == "tf32"
+    assert written == ["model.policy.yaml", "model.interrupted.policy.yaml"]
+    assert not psutil.Process().children()
+
+
+def test_ctrl_c_before_any_engine_writes_nothing(search, tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        search(HEALTHY, ScriptedBackend({"fp32": "hang"}), progress=interrupt_at("fp32: building"))
+    assert not list(tmp_path.glob("*.yaml"))
 
 
 def test_a_held_back_sample_that_rejects_the_winner_joins_the_search(search):
-    rare = Example(OVERFLOW.model, lambda seed: {"x": with_outlier(seed, 800 if seed == 3 else 1)})
+    rare = Example(OVERFLOW.model, lambda seed: dict.fromkeys("ab", with_outlier(seed, 40000 if seed == 3 else 1)))
     result = search(rare, precisions="fp16")
     assert OVERFLOW.culprits <= result.outcome.winner.plan.pinned
     assert result.policy.evidence.data.held_back == 0
@@ -106,9 +242,9 @@ def test_a_held_back_sample_that_rejects_the_winner_joins_the_search(search):
 
 def test_the_end_of_the_shape_range_can_reject_a_winner(search):
     proto = parse(
-        "(float[N,64] x) => (float[1,64] y) <int64[1] rows = {0}> { total = ReduceSum(x, rows) y = Softsign(total) }"
+        "(float[N,64] x) => (float[1,64] y) <int64[1] rows = {0}> { total = ReduceSum(x, rows) y = Sqrt(total) }"
     )
-    summed = Example(proto, lambda seed: {"x": 100 + normal(4, 64, seed=seed)})
+    summed = Example(proto, lambda seed: {"x": 100 + normal(4, 64, seed=seed, scale=20)})
     assert not search(summed, precisions="fp16").outcome.winner.plan.pinned
     assert search(summed, precisions="fp16", max_shapes="x:1000x64").outcome.winner.plan.pinned == {"total", "y"}
 
@@ -151,7 +287,7 @@ def test_when_nothing_builds_the_machine_is_at_fault(search):
 
 
 def test_a_missing_precision_is_skipped_with_a_note(search):
-    result = search(HEALTHY, ScriptedBackend(lacks={"bf16": "too old"}), precisions="fp16,bf16,best")
+    result = search(HEALTHY, ScriptedBackend(lacks={"bf16": "too old"}), precisions="fp16,bf16")
     assert list(by_label(result)) == ["fp16"]
     assert result.outcome.notes[0] == "bf16 skipped: too old"
 

@@ -6,13 +6,15 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from graphs import AWKWARD, BRANCHING, FAULTS, MASKED_ATTENTION, load, parse
+from graphs import AWKWARD, BRANCHING, CLASSIFIER, FAULTS, MASKED_ATTENTION, Example, load, normal, parse
 
 from precision_tuner import InputError
 from precision_tuner.backends.tensorrt.builder import Builder
-from precision_tuner.backends.tensorrt.constraints import layer_links, layers_of, layers_to_pin
+from precision_tuner.backends.tensorrt.constraints import Constraint, layer_constraints, layer_links, layers_of
 from precision_tuner.backends.tensorrt.library import Library
 from precision_tuner.graph.load import load_model
+from precision_tuner.graph.norms import spelled_norms
+from precision_tuner.graph.quantize import int8_inputs
 from precision_tuner.graph.regions import Regions
 from precision_tuner.graph.source import fetch
 from precision_tuner.job import load_job
@@ -80,18 +82,59 @@ def test_small_typed_graphs_build(trt, builder, tmp_path, example, precision):
     assert not prepared.config.get_flag(trt.BuilderFlag.TF32)
 
 
+def test_a_real_model_builds_with_fused_norms_and_fp32_sums_and_keeps_half_weights(trt, builder, minilm):
+    products = frozenset(name for name, node in minilm.nodes.items() if node.op_type == "MatMul")
+    fused = frozenset(name for norm in spelled_norms(minilm) for name in norm.nodes)
+    profile = Profile(*[dict.fromkeys(minilm.inputs, (4, 64))] * 3)
+    prepared, engine = build(trt, builder, minilm, Plan("fp16", fused=fused, accumulated=products), profile)
+    assert sum(layer.type.name == "NORMALIZATION" for layer in layers_of(prepared.network)) == 13
+    assert len(engine) / minilm.weight_bytes < 0.6
+
+
+def test_a_lone_pinned_product_keeps_its_fp32_weights(trt, builder, tmp_path):
+    weights = normal(1024, 1024)
+    proto = parse("(float[64,1024] x) => (float[64,1024] y) { a = Relu(x) h = MatMul(a, w) y = Tanh(h) }", w=weights)
+    _, engine = build(trt, builder, load(proto, tmp_path), Plan("fp16", frozenset({"h"})), Profile({}, {}, {}))
+    assert len(engine) > weights.nbytes
+
+
+def test_int8_and_bf16_layers_build_among_fp16_ones(trt, builder, tmp_path):
+    model = load(CLASSIFIER.model, tmp_path)
+    inputs = {name: tensor for name, tensor in int8_inputs(model).items() if name not in ("stem", "logits")}
+    ranges = frozenset((tensor, 8.0) for tensor in inputs.values())
+    plan = Plan("fp16", in_bf16=frozenset({"logits"}), in_int8=frozenset(inputs), int8_ranges=ranges)
+    prepared, engine = build(trt, builder, model, plan, Profile({}, {}, {}))
+    assert sum(layer.type.name == "QUANTIZE" for layer in layers_of(prepared.network)) == 4
+    assert len(engine) > 0
+
+
 def test_an_operator_that_tensorrt_lacks_is_bad_input(builder, tmp_path):
     model = load(parse("(float[4,4] x) => (float y) { y = Det(x) }"), tmp_path)
     with pytest.raises(InputError, match=r"cannot parse the model.*Det"):
         builder.prepare(model, Plan("fp32"), Profile({}, {}, {}))
 
 
-def pinned_layers(builder, example, folder, nodes):
+def constraints_by_layer(builder, example, folder, nodes, insist=False):
     model = load(example.model, folder)
     prepared = builder.prepare(model, Plan("fp32"), profile_of(model, example))
     layers = list(map(layer_links, layers_of(prepared.network)))
-    pinned = layers_to_pin(layers, model, Plan("fp16", frozenset(nodes)))
-    return [layers[index].name for index in sorted(pinned)]
+    constraints = layer_constraints(layers, model, Plan("fp16", frozenset(nodes)), insist=insist)
+    return {layers[index].name: constraints[index] for index in sorted(constraints)}
+
+
+def pinned_layers(builder, example, folder, nodes):
+    return list(constraints_by_layer(builder, example, folder, nodes))
+
+
+def test_builder_constraints_ask_for_fp32_at_a_transpose_only_if_it_is_pinned(builder, tmp_path):
+    proto = parse("(float[8,8] x) => (float[8,8] y) { a = Exp(x) t = Transpose(a) b = Neg(t) y = Transpose(b) }")
+    example = Example(proto, lambda seed: {"x": normal(8, 8)})
+    assert constraints_by_layer(builder, example, tmp_path, "a", insist=True) == {
+        "a": Constraint("fp32", binds_outputs=False),
+        "b": Constraint("fp16"),
+        "y": Constraint("fp16"),
+    }
+    assert constraints_by_layer(builder, example, tmp_path, "at") == dict.fromkeys("at", Constraint("fp32"))
 
 
 def test_builder_constraints_reach_a_nodes_helper_layers_and_no_other_node(builder, tmp_path):

@@ -95,6 +95,16 @@ def test_rescaling_and_folding_leave_fp32_results_untouched(tmp_path):
     np.testing.assert_array_equal(evaluate(changed.path, sample)["y"], evaluate(BUCKETS.model, sample)["y"])
 
 
+def test_pinned_angles_that_are_constant_are_worked_out_beforehand(tmp_path):
+    proto = parse(
+        "(float[8,64] x) => (float[8,64] y) { angle = Transpose(steps) wave = Cos(angle) y = Mul(x, wave) }",
+        steps=normal(64, 8, scale=3000),
+    )
+    typed, sample = typed_graph(load(proto, tmp_path), Plan("fp16", frozenset({"angle", "wave"}))), {"x": normal(8, 64)}
+    assert "angle" not in typed.nodes
+    assert max(errors(typed.path, proto, sample)) < 1e-3
+
+
 @pytest.mark.parametrize("constant", [2.7725887, -1e-12, 123456.7])
 def test_spelled_out_constants_are_exact_although_each_part_fits_fp16(tmp_path, constant):
     proto = parse(

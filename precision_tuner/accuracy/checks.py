@@ -12,6 +12,7 @@ class Check:
     error: float
     limit: float
     finding: str = ""  # what is wrong, where the error alone does not say
+    rows: int = 0  # where the error is a share of rows, and is counted over several samples
 
     @classmethod
     def absolute(cls, output: str, rule: str, wrong: int, finding: str) -> "Check":

@@ -15,18 +15,22 @@ _LEAST_GROUP = 16
 _SAME_VALUE = 1e-5  # fp32 results may depend a little on the position in a batch
 
 
+def check_finite(name: str, reference: Array, actual: Array) -> Check:
+    same = (actual == reference) | (np.isnan(actual) & np.isnan(reference))
+    masked = reference == -np.inf
+    wrong = int(np.count_nonzero(~same & (~np.isfinite(actual) | (~np.isfinite(reference) & ~masked))))
+    return Check.absolute(name, "finite", wrong, f"{wrong} values are NaN or infinite in only one of the two")
+
+
 def check_floats(
     name: str, reference: Array, actual: Array, limits: Limits, used: Array | None, periods: Collection[int]
 ) -> list[Check]:
     """`used` broadcasts to the output and is false at padding. `periods` are the lengths at which the input repeats."""
-    reference, actual = np.atleast_1d(reference.astype(np.float64), actual.astype(np.float64))
-    same = (actual == reference) | (np.isnan(actual) & np.isnan(reference))
-    masked = reference == -np.inf
-    wrong = int(np.count_nonzero(~same & (~np.isfinite(actual) | (~np.isfinite(reference) & ~masked))))
-    checks = [Check.absolute(name, "finite", wrong, f"{wrong} values are NaN or infinite in only one of the two")]
-    if wrong:
+    checks = [check_finite(name, reference, actual)]
+    if checks[0].error:
         return checks
 
+    reference, actual = np.atleast_1d(reference.astype(np.float64), actual.astype(np.float64))
     compared = np.isfinite(reference)
     if (fills := mask_fills(reference)).any():
         checks.append(check_fills(name, reference[fills], actual[fills], limits.tensor_error))

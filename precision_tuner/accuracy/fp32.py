@@ -10,12 +10,12 @@ from precision_tuner.graph.model import Model, Tensors
 class Fp32Runner:
     """On the CUDA provider with TF32 off for as long as that works, and on the CPU otherwise."""
 
-    def __init__(self, model: Model) -> None:
-        self._model = model
+    def __init__(self, model: Model, *, fold: bool = True) -> None:
+        self._model, self._fold = model, fold
         self._session: runtime.Session = None
         with suppress(Exception):
             if cuda.has_gpu() and runtime.has_cuda_provider():
-                self._session = runtime.open_session(model.path, cuda={})
+                self._session = runtime.open_session(model.path, cuda={}, fold=fold)
         if self._session is None:
             self._use_cpu()
 
@@ -25,7 +25,7 @@ class Fp32Runner:
 
     def _use_cpu(self) -> None:
         try:
-            self._session = runtime.open_session(self._model.path)
+            self._session = runtime.open_session(self._model.path, fold=self._fold)
         except Exception as error:
             reason = summary(error).replace(f"Load model from {self._model.path} failed:", "")
             raise InputError(

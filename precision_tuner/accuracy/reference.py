@@ -8,6 +8,7 @@ from typing import Literal
 
 import numpy as np
 
+from precision_tuner.accuracy.agreement import pooled
 from precision_tuner.accuracy.checks import Check
 from precision_tuner.accuracy.fp32 import Fp32Runner
 from precision_tuner.accuracy.gate import Gate
@@ -40,8 +41,21 @@ class Case:
         return replace(gate, periods=self.periods).check(inputs, expected, run(inputs))
 
     @property
+    def pool(self) -> str:
+        """Agreement is counted over the search samples, over the held-back ones, and for each range end alone."""
+        return self.name if self.role == "range end" else self.role
+
+    @property
     def inputs(self) -> Tensors:
         return self.load()[0]
+
+
+def check_cases(cases: list[Case], check: Callable[[Case], list[Check]]) -> dict[str, list[Check]]:
+    pools: dict[str, dict[str, list[Check]]] = {}
+    for case in cases:
+        pools.setdefault(case.pool, {})[case.name] = check(case)
+    checks = {name: found for pool in pools.values() for name, found in pooled(pool).items()}
+    return {case.name: checks[case.name] for case in cases}
 
 
 @dataclass(frozen=True)
@@ -62,6 +76,7 @@ def make_reference(model: Model, samples: dict[str, Tensors], profile: Profile, 
         except Exception as error:
             shapes = ", ".join(f"{key}:{format_shape(shape)}" for key, shape in shapes_of(inputs).items())
             raise InputError(f"The model fails in fp32 on {name} ({shapes}): {summary(error)} {remedy}") from error
+        gate.require_scores(results)
         for output in model.outputs:
             if not limits.expect_nan and results[output].dtype.kind == "f" and np.isnan(results[output]).any():
                 raise InputError(

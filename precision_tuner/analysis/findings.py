@@ -1,22 +1,36 @@
 """Everything that the graph and the samples say about precision, before anything is built."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from precision_tuner.accuracy.checks import worst
 from precision_tuner.accuracy.fp32 import Fp32Runner
 from precision_tuner.accuracy.gate import Gate
 from precision_tuner.accuracy.reference import Case
+from precision_tuner.analysis.costs import Costs
 from precision_tuner.analysis.hazards import lost_epsilons, overflow_pins, rescaling, underflow_pins
 from precision_tuner.analysis.ranges import Ranges, measure_ranges
+from precision_tuner.errors import InputError
+from precision_tuner.graph.accumulate import matrix_products
 from precision_tuner.graph.masks import find_masks, soften_masks
 from precision_tuner.graph.model import Model
+from precision_tuner.graph.norms import spelled_norms
 from precision_tuner.graph.regions import Regions
+from precision_tuner.graph.rewrite import rewritten
 from precision_tuner.plan import PinGroup, Plan, Precision, Rescaling
 
-# A mask's new fill must be all but invisible in fp32: this share of the gate's limits.
+# A rewrite must be all but invisible in fp32: this share of the gate's limits.
 _UNCHANGED = 0.01
+
+
+@dataclass(frozen=True)
+class Guards:
+    """A half precision with safe masks, and with what its range and digits require."""
+
+    plan: Plan
+    groups: list[PinGroup]
+    rescaling: Rescaling | None
 
 
 @dataclass
@@ -26,6 +40,7 @@ class Findings:
     model: Model
     gate: Gate
     cases: list[Case]
+    _required: dict[tuple[Precision, frozenset[str]], list[PinGroup]] = field(default_factory=dict)
 
     @cached_property
     def masks(self) -> frozenset[str]:
@@ -35,53 +50,83 @@ class Findings:
             by_value[magnitude].add(name)  # equal fills may be compared with each other, so they change together
         accepted: frozenset[str] = frozenset()
         for _, names in sorted(by_value.items(), reverse=True):
-            if self._is_unchanged_by(accepted | names):
+            if self._is_unchanged_by(Plan("fp32", masks=accepted | names), self.cases):
                 accepted |= names
         return accepted
 
-    def _is_unchanged_by(self, masks: frozenset[str]) -> bool:
-        runner = Fp32Runner(soften_masks(self.model, Plan("fp32", masks=masks)))
-        return all(worst(case.check(self.gate, runner.run)).ratio <= _UNCHANGED for case in self.cases)
+    @cached_property
+    def fusable(self) -> frozenset[str]:
+        """The nodes of the spelled-out layer norms, if fusing them leaves the fp32 outputs as they are."""
+        nodes = frozenset(name for norm in spelled_norms(self.model) for name in norm.nodes)
+        return nodes if nodes and self._is_unchanged_by(Plan("fp32", fused=nodes), self.cases[:1]) else frozenset()
+
+    @cached_property
+    def accumulable(self) -> frozenset[str]:
+        nodes = frozenset(matrix_products(self.model))
+        is_exact = nodes and self._is_unchanged_by(Plan("fp32", accumulated=nodes), self.cases[:1])
+        return nodes if is_exact else frozenset()
+
+    @cached_property
+    def rescaling(self) -> Rescaling | None:
+        """For fp16."""
+        found = rescaling(self.model, self._ranges)
+        is_exact = found and self._is_unchanged_by(Plan("fp32", rescaled=found.factors), self.cases[:1])
+        return found if is_exact else None
+
+    def _is_unchanged_by(self, rewrites: Plan, cases: list[Case]) -> bool:
+        try:
+            runner = Fp32Runner(rewritten(self.model, rewrites)[0])
+        except InputError:
+            return False
+        return all(worst(case.check(self.gate.strict, runner.run)).ratio <= _UNCHANGED for case in cases)
 
     @cached_property
     def _ranges(self) -> Ranges:
         softened = soften_masks(self.model, Plan("fp32", masks=self.masks))
         ranges = measure_ranges(softened, (case.inputs for case in self.cases))
-        for name in self.masks & self.model.inputs.keys():
-            del ranges.peak[name]  # bounded before anything reads it
-        return Ranges(
-            *({k: v for k, v in part.items() if k in self.model.types} for part in (ranges.peak, ranges.least))
+        bounded = self.masks & self.model.inputs.keys()  # before anything reads them
+        return ranges.only(lambda name: name in self.model.types and name not in bounded)
+
+    def _ranges_outside(self, fused: frozenset[str]) -> Ranges:
+        """A fused norm keeps its inner values and its epsilon in fp32."""
+        model = self.model
+        norms = [norm for norm in spelled_norms(model) if norm.nodes <= fused]
+        inner = {name for norm in norms for name in norm.inner_tensors}
+        affine = {name for norm in norms for name in (norm.scale, norm.bias)}
+        inner.update(
+            name
+            for name in model.constants.keys() - affine
+            if all(reader.name in fused for reader in model.consumers(name))
         )
+        return self._ranges.only(lambda name: name not in inner)
 
     @cached_property
-    def _regions(self) -> Regions:
+    def regions(self) -> Regions:
         return Regions(self.model)
 
-    def required_pins(self, precision: Precision) -> list[PinGroup]:
-        """What the precision's range or digits cannot hold."""
-        why = f"index arithmetic: {precision} counts exactly only to {2048 if precision == 'fp16' else 256}"
-        groups = [PinGroup(self._regions.index_arithmetic, why)]
-        if precision == "fp16":
-            arguments = (self.model, self._regions, self._ranges)
-            groups = [*overflow_pins(*arguments), *underflow_pins(*arguments), *groups]
-        return [group for group in groups if group.nodes]
-
-    def rescaling(self, precision: Precision) -> Rescaling | None:
-        return rescaling(self.model, self._ranges) if precision == "fp16" else None
-
     @cached_property
-    def families(self) -> dict[str, PinGroup]:
-        """Kinds of region that often gather rounding error, cheapest to pin first."""
-        regions = self._regions
-        families = {
-            "norms": PinGroup(regions.norm_nodes, "rounding: normalization statistics"),
-            "residuals": PinGroup(regions.residuals, "rounding: the residual stream adds up errors"),
-            "head": PinGroup(regions.with_whole_norms(regions.heads), "rounding: the last steps before an output"),
-            "softmax": PinGroup(regions.softmaxes, "rounding: Softmax magnifies errors in its scores"),
-            "attention": PinGroup(regions.attention_scores, "rounding: attention scores"),
-            "edge products": PinGroup(regions.edge_products, "rounding: the first and last matrix products"),
-        }
-        return {name: group for name, group in families.items() if group.nodes}
+    def costs(self) -> Costs:
+        return Costs(self.model, self.regions, self._ranges.shapes)
+
+    def required_pins(self, precision: Precision, fused: frozenset[str] = frozenset()) -> list[PinGroup]:
+        """What the precision's range or digits cannot hold."""
+        if (precision, fused) not in self._required:
+            why = f"index arithmetic: {precision} counts exactly only to {2048 if precision == 'fp16' else 256}"
+            groups = [PinGroup(self.regions.index_arithmetic, why)]
+            if precision == "fp16":
+                arguments = (self.model, self.regions, self._ranges_outside(fused))
+                groups = [*overflow_pins(*arguments), *underflow_pins(*arguments), *groups]
+            self._required[precision, fused] = [group for group in groups if group.nodes]
+        return self._required[precision, fused]
+
+    def guards(self, precision: Precision, *, rewrites: bool = True) -> Guards:
+        fused = self.fusable if rewrites else frozenset()
+        rescaled = self.rescaling if rewrites and precision == "fp16" else None
+        spared = rescaled.nodes if rescaled else frozenset()
+        groups = [replace(group, nodes=group.nodes - spared) for group in self.required_pins(precision, fused)]
+        pinned = frozenset().union(*(group.nodes for group in groups))
+        factors = rescaled.factors if rescaled else frozenset()
+        return Guards(Plan(precision, pinned, True, self.masks, rescaled=factors, fused=fused), groups, rescaled)
 
     def risks(self, plan: Plan) -> list[str]:
         """What a passing plan leaves exposed to inputs unlike the samples."""
@@ -89,10 +134,10 @@ class Findings:
             return []
         risks = [
             f"the samples pass without pins for this, but other inputs may not ({group.why})"
-            for group in self.required_pins(plan.default)
-            if not group.nodes <= plan.pinned.union(dict(plan.rescaled))
+            for group in self.required_pins(plan.default, plan.fused)
+            if not group.nodes <= plan.pinned.union(dict(plan.rescaled), plan.in_bf16)
         ]
-        if plan.default == "fp16" and (exposed := lost_epsilons(self.model, self._ranges) - plan.pinned):
+        if plan.default == "fp16" and (exposed := lost_epsilons(self.model, self._ranges) - plan.pinned - plan.fused):
             risks.append(
                 f"{len(exposed)} epsilon(s) are zero in fp16. No sample needs them; if inputs can be all zeros,"
                 " add such a sample"

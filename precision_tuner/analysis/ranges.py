@@ -1,8 +1,8 @@
 """The magnitudes in every float tensor, from reductions added to the graph, so that no tensor is kept."""
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -18,6 +18,11 @@ _STEPS_BEFORE_A_DIVISOR = 4
 class Ranges:
     peak: dict[str, float]  # the largest finite magnitude
     least: dict[str, float]  # the smallest magnitude above zero, for divisors and what they are made from
+    shapes: dict[str, tuple[int, ...]]  # on the first sample
+
+    def only(self, keep: Callable[[str], bool]) -> "Ranges":
+        peak, least = ({name: size for name, size in part.items() if keep(name)} for part in (self.peak, self.least))
+        return Ranges(peak, least, self.shapes)
 
 
 def divisors(model: Model) -> dict[str, list[str]]:
@@ -34,8 +39,8 @@ def divisors(model: Model) -> dict[str, list[str]]:
 
 def measure_ranges(model: Model, samples: Iterable[Tensors]) -> Ranges:
     watched = _near_divisors(model)
-    probed, peak_probes, least_probes, aliases = _add_probes(model, watched)
-    ranges = Ranges({}, {})
+    probed, probes = _add_probes(model, watched)
+    ranges = Ranges({}, {}, {name: tuple(tensor.dims) for name, tensor in model.constants.items()})
 
     def note(tensor: str, for_peak: list[Array], for_least: list[Array]) -> None:
         ranges.peak[tensor] = max([ranges.peak.get(tensor, 0.0), *map(_peak, for_peak)])
@@ -45,14 +50,17 @@ def measure_ranges(model: Model, samples: Iterable[Tensors]) -> Ranges:
     for name in filter(model.is_float, model.constants):
         values = [model.values(name)]
         note(name, values, values)
-    runner = Fp32Runner(probed)
+    runner = Fp32Runner(probed, fold=False)
     for sample in samples:
         results = runner.run(sample)
         for name in filter(model.is_float, model.inputs):
             note(name, [sample[name]], [sample[name]])
-        for name, probes in peak_probes.items():
-            note(name, [results[probe] for probe in probes], [results[probe] for probe in least_probes.get(name, [])])
-    for name, source in aliases.items():
+            ranges.shapes.setdefault(name, sample[name].shape)
+        for name, extremes in probes.peak.items():
+            note(name, [results[probe] for probe in extremes], [results[probe] for probe in probes.least.get(name, [])])
+        for name, probe in probes.shape.items():
+            ranges.shapes.setdefault(name, tuple(results[probe].tolist()))
+    for name, source in probes.aliases.items():
         ranges.peak[name] = ranges.peak[source]
     return ranges
 
@@ -74,26 +82,36 @@ def _near_divisors(model: Model) -> set[str]:
     return watched
 
 
-def _add_probes(
-    model: Model, watched: set[str]
-) -> tuple[Model, dict[str, list[str]], dict[str, list[str]], dict[str, str]]:
-    editor = Editor(model)
+@dataclass(frozen=True)
+class _Probes:
+    """The outputs added for each tensor."""
+
+    peak: dict[str, list[str]] = field(default_factory=dict)
+    least: dict[str, list[str]] = field(default_factory=dict)
+    shape: dict[str, str] = field(default_factory=dict)
+    aliases: dict[str, str] = field(default_factory=dict)  # tensors that hold another's values need no peak
+
+
+def _add_probes(model: Model, watched: set[str]) -> tuple[Model, _Probes]:
+    editor, probes = Editor(model), _Probes()
     zero = editor.add_constant("zero", np.array(0, np.float32))
     infinity = editor.add_constant("infinity", np.array(np.inf, np.float32))
-    peak_probes, least_probes, aliases = {}, {}, {}
+
+    def probe(op: str, tensor: str, **attributes: int) -> str:
+        editor.expose(output := editor.add(op, [tensor], None, **attributes))
+        return output
+
     for node in model.nodes.values():
         editor.keep(node)
         for tensor in filter(model.is_float, node.output):
+            probes.shape[tensor] = probe("Shape", tensor)
             if node.op_type in _SAME_VALUES and model.is_float(node.input[0]) and tensor not in watched:
-                aliases[tensor] = node.input[0]
+                probes.aliases[tensor] = node.input[0]
                 continue
             # Two reductions, since the -inf of a mask would hide the peak of an absolute value.
-            peak_probes[tensor] = [editor.add(op, [tensor], keepdims=0) for op in ("ReduceMax", "ReduceMin")]
+            probes.peak[tensor] = [probe(op, tensor, keepdims=0) for op in ("ReduceMax", "ReduceMin")]
             if tensor in watched:
                 magnitude = editor.add("Abs", [tensor])
                 above_zero = editor.add("Where", [editor.add("Greater", [magnitude, zero]), magnitude, infinity])
-                least_probes[tensor] = [editor.add("ReduceMin", [above_zero], keepdims=0)]
-    for probes in [*peak_probes.values(), *least_probes.values()]:
-        for probe in probes:
-            editor.expose(probe)
-    return editor.finish(), peak_probes, least_probes, aliases
+                probes.least[tensor] = [probe("ReduceMin", above_zero, keepdims=0)]
+    return editor.finish(), probes

@@ -18,13 +18,18 @@ class EmulatedRunner:
     def run(self, inputs: Tensors) -> Tensors:
         return runtime.run_session(self._session, inputs)
 
-    def time(self, inputs: Tensors) -> None:
+    def time(self, inputs: Tensors, seconds: float) -> None:
+        return None
+
+    def layers(self) -> None:
         return None
 
 
 class EmulateBackend:
     name: ClassVar[str] = "emulate"
     uses_gpu: ClassVar[bool] = False
+    runs_int8: ClassVar[bool] = True
+    sums_in_half: ClassVar[bool] = False
 
     def start(self) -> Environment:
         return Environment("emulation", {"onnxruntime": runtime.VERSION})

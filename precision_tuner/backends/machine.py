@@ -7,7 +7,7 @@ from typing import Any
 import psutil
 import pynvml
 
-from precision_tuner import cuda
+from precision_tuner import cuda, runtime
 
 _GIB = 2**30
 _CORES_PER_BUILD = 2
@@ -20,11 +20,9 @@ _PATIENCE_SECONDS = 5
 def parallel_builds(weight_bytes: int) -> int:
     """As many as the cores, the free memory and the free GPU memory allow."""
     need = _BUILD_BYTES + _BUILD_BYTES_PER_WEIGHT_BYTE * weight_bytes
-    process = psutil.Process()
-    cores = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count() or 1
     gpu_memory = _ask_nvml(pynvml.nvmlDeviceGetMemoryInfo)
     free = min(psutil.virtual_memory().available, gpu_memory.free if gpu_memory else need)
-    return max(1, min(cores // _CORES_PER_BUILD, free // need))
+    return max(1, min(runtime.usable_cores() // _CORES_PER_BUILD, free // need))
 
 
 def wait_for_quiet_gpu() -> bool:

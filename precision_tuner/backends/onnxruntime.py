@@ -28,16 +28,21 @@ class CudaSessionRunner:
     def run(self, inputs: Tensors) -> Tensors:
         return runtime.run_session(self._session, inputs)
 
-    def time(self, inputs: Tensors) -> Latency:
+    def time(self, inputs: Tensors, seconds: float) -> Latency:
         outputs = self.run(inputs)
         try:
             session = runtime.open_session(self._built, cuda=self._options | {"enable_cuda_graph": "1"}, fuse=True)
-            return _time_session(session, inputs, outputs, cuda_graph=True)
+            return _time_session(session, inputs, outputs, seconds, cuda_graph=True)
         except Exception:  # control flow, or nodes left on the CPU, prevent capture
-            return _time_session(self._session, inputs, outputs, cuda_graph=False)
+            return _time_session(self._session, inputs, outputs, seconds, cuda_graph=False)
+
+    def layers(self) -> None:
+        return None
 
 
-def _time_session(session: runtime.Session, inputs: Tensors, outputs: Tensors, *, cuda_graph: bool) -> Latency:
+def _time_session(
+    session: runtime.Session, inputs: Tensors, outputs: Tensors, seconds: float, *, cuda_graph: bool
+) -> Latency:
     binding, buffers = session.io_binding(), []
     for bind, tensors in ((binding.bind_input, inputs), (binding.bind_output, outputs)):
         for name, array in tensors.items():
@@ -46,12 +51,14 @@ def _time_session(session: runtime.Session, inputs: Tensors, outputs: Tensors, *
     options = onnxruntime.RunOptions()
     options.add_run_config_entry("disable_synchronize_execution_providers", "1")
     session.run_with_iobinding(binding)  # captures, where capture is on
-    return timing.measure(lambda: session.run_with_iobinding(binding, options), cuda_graph=cuda_graph)
+    return timing.measure(lambda: session.run_with_iobinding(binding, options), seconds, cuda_graph=cuda_graph)
 
 
 class OnnxRuntimeBackend:
     name: ClassVar[str] = "onnxruntime"
     uses_gpu: ClassVar[bool] = True
+    runs_int8: ClassVar[bool] = False
+    sums_in_half: ClassVar[bool] = False
 
     def start(self) -> Environment:
         try:

@@ -26,11 +26,21 @@ class Latency:
     cuda_graph: bool
 
 
+@dataclass(frozen=True)
+class EngineLayers:
+    """From TensorRT's inspector, which shows the types between layers but not inside a fused one."""
+
+    total: int
+    reduced: int  # those that read or write anything narrower than fp32
+
+
 class Runner(Protocol):
     def run(self, inputs: Tensors) -> Tensors: ...
 
-    def time(self, inputs: Tensors) -> Latency | None:
+    def time(self, inputs: Tensors, seconds: float) -> Latency | None:
         """None from a back end that has no latency to report."""
+
+    def layers(self) -> EngineLayers | None: ...
 
 
 class Backend(Protocol):
@@ -38,6 +48,8 @@ class Backend(Protocol):
 
     name: ClassVar[str]
     uses_gpu: ClassVar[bool]
+    runs_int8: ClassVar[bool]
+    sums_in_half: ClassVar[bool]  # whether an fp16 product may be summed in fp16
 
     def start(self) -> Environment:
         """Load the libraries, or raise MachineError. Called once, before anything else."""

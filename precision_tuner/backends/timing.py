@@ -9,18 +9,17 @@ import numpy as np
 from precision_tuner import cuda
 from precision_tuner.backends.protocol import Latency
 
-_WARM_UP_SECONDS = 0.2
-_MEASURED_SECONDS = 1.0
+_WARM_UP_SHARE = 0.4
 _LEAST_LAUNCHES = 10
 _LAUNCHES_IN_FLIGHT = 2  # the GPU never waits for the host to read a result
 
 Launch = Callable[[], object]
 
 
-def measure(launch: Launch, *, cuda_graph: bool) -> Latency:
+def measure(launch: Launch, seconds: float, *, cuda_graph: bool) -> Latency:
     """Time `launch`, which enqueues one inference on this process's stream."""
-    _time_launches(launch, _WARM_UP_SECONDS, least=1)
-    times = _time_launches(launch, _MEASURED_SECONDS, least=_LEAST_LAUNCHES)
+    _time_launches(launch, _WARM_UP_SHARE * seconds, least=1)
+    times = _time_launches(launch, seconds, least=_LEAST_LAUNCHES)
     return Latency(float(np.median(times)), float(np.percentile(times, 99)), cuda_graph)
 
 

@@ -26,16 +26,14 @@ class WorkerError(Exception):
 
 
 class Worker:
-    """Starts loading its back end at once, and again on the first call after a crash."""
+    """Starts loading its back end at once."""
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._closed = False
         self._spawn()
 
     def _spawn(self) -> None:
         self._environment: Environment | None = None
-        self._failed = False
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._process = subprocess.Popen(
             [sys.executable, "-c", _BOOTSTRAP, *sys.path],
@@ -50,11 +48,14 @@ class Worker:
     def is_alive(self) -> bool:
         return self._process.poll() is None
 
-    def environment(self) -> Environment:
-        """Wait until the back end has started."""
-        if self._failed and not self._closed:
+    def revive(self) -> None:
+        """Start again if the last call failed or was killed."""
+        if not self.is_alive:
             self._release()
             self._spawn()
+
+    def environment(self) -> Environment:
+        """Wait until the back end has started."""
         if self._environment is None:
             try:
                 self._environment = self._receive(_START_SECONDS)
@@ -93,11 +94,13 @@ class Worker:
             answer = WorkerError(
                 f"stopped at its time limit, after {seconds:.0f} s" if expired.is_set() else self._death()
             )
+        except KeyboardInterrupt:
+            self.kill()  # its answer would be taken for that of the next call
+            raise
         finally:
             timer.cancel()
         if isinstance(answer, Exception):
-            self._failed = True
-            self._stop()  # after an error, the CUDA context may be unusable
+            self.kill()  # after an error, the CUDA context may be unusable
             raise answer
         return answer
 
@@ -108,9 +111,10 @@ class Worker:
         last_words = self._log.read().decode(errors="replace").strip().splitlines()[-1:]
         return ": ".join([f"crashed ({cause})", *(line[:300] for line in last_words)])
 
-    def _stop(self) -> None:
+    def kill(self, *, wait: bool = True) -> None:
         self._process.kill()
-        self._process.wait()
+        if wait:
+            self._process.wait()
 
     def _release(self) -> None:
         for stream in (self._process.stdin, self._process.stdout, self._log):
@@ -119,8 +123,7 @@ class Worker:
                 stream.close()
 
     def close(self) -> None:
-        self._closed = True
-        self._stop()
+        self.kill()
         self._release()
 
 

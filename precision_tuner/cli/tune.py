@@ -33,7 +33,7 @@ def tune(
     data: Annotated[str | None, _option("PATH", "A folder of .npz samples. Without it, inputs are made up.")] = None,
     target_latency: Annotated[str | None, _option("TIME", "Such as 5ms. The most accurate one within it wins.")] = None,
     objective: Annotated[str | None, _option("accurate|fastest", "Default: accurate with a target.")] = None,
-    precisions: Annotated[str | None, _option("LIST", "Default: fp32,tf32,fp16,bf16.")] = None,
+    precisions: Annotated[str | None, _option("LIST", "Default: fp32,tf32,fp16,bf16. `best` adds INT8.")] = None,
     backend: Annotated[str | None, _option("NAME", "tensorrt (default with a GPU), onnxruntime or emulate.")] = None,
     min_shapes: Annotated[
         list[str] | None, _option("SHAPES", "Like ids:1x16,mask:1x16. Default: the samples'.")
@@ -48,11 +48,16 @@ def tune(
 ) -> None:
     """Find the per-layer precision policy that makes an ONNX model fast on TensorRT and keeps its fp32 answers."""
     from precision_tuner.report.console import live_progress, print_result
+    from precision_tuner.tuning import Interrupted
 
     options = {name: value for name, value in context.params.items() if name != "version"}
     for name in ("min_shapes", "opt_shapes", "max_shapes"):
         options[name] = ",".join(options[name] or []) or None  # the flag may be repeated
-    with live_progress() as progress:
-        result = precision_tuner.tune(progress=progress, **options)
+    try:
+        with live_progress() as progress:
+            result = precision_tuner.tune(progress=progress, **options)
+    except Interrupted as interrupt:
+        print_result(interrupt.result)
+        raise
     print_result(result)
     raise typer.Exit(0 if result.policy else 1)

@@ -1,11 +1,11 @@
 """Derive a new model from an existing one, node by node."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import onnx
-from onnx import ModelProto, NodeProto, TensorProto
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
 
 from precision_tuner.files import Workspace
 from precision_tuner.graph.model import Array, Model, nested_graphs, tensors_read
@@ -13,6 +13,8 @@ from precision_tuner.plan import Plan
 
 # Shape inference reads small constants, so they stay in the graph.
 _INLINE_BYTES = 4096
+
+Branch = Callable[[], Mapping[str, str]]  # adds nodes, and returns its own name for each of an If's outputs
 
 
 class Names:
@@ -59,6 +61,7 @@ class Editor:
         self._nodes: list[NodeProto] = []
         self._constants = dict(model.constants)
         self._extra_outputs: dict[str, None] = {}
+        self._extra_inputs: list[ValueInfoProto] = []
         self._weights = WeightFile(model.files)
 
     def keep(self, node: NodeProto) -> NodeProto:
@@ -74,6 +77,30 @@ class Editor:
         output = output or self.names.fresh(f"{name}_output")
         self._nodes.append(onnx.helper.make_node(op, inputs, [output], name, **attributes))
         return output
+
+    def replace(self, node: NodeProto, op: str, inputs: Sequence[str], **attributes: Any) -> None:
+        """Append a new node under the name and outputs of an old one."""
+        self._nodes.append(onnx.helper.make_node(op, inputs, node.output, node.name, **attributes))
+
+    def add_if(self, condition: str, results: Mapping[str, int], then: Branch, otherwise: Branch) -> None:
+        """Append an If whose outputs and their types are `results`."""
+
+        def body(add_nodes: Branch) -> GraphProto:
+            start, names = len(self._nodes), add_nodes()
+            outputs = [onnx.helper.make_tensor_value_info(names[name], kind, None) for name, kind in results.items()]
+            graph = onnx.helper.make_graph(self._nodes[start:], "branch", [], outputs)
+            del self._nodes[start:]
+            return graph
+
+        name, on, off = self.names.fresh("If"), body(then), body(otherwise)
+        self._nodes.append(
+            onnx.helper.make_node("If", [condition], list(results), name, then_branch=on, else_branch=off)
+        )
+
+    def add_input(self, wanted_name: str, element_type: int, shape: Sequence[int]) -> str:
+        name = self.names.fresh(wanted_name)
+        self._extra_inputs.append(onnx.helper.make_tensor_value_info(name, element_type, shape))
+        return name
 
     def set_constant(self, name: str, array: Array) -> str:
         self._constants[name] = self._weights.store(array, name)
@@ -101,6 +128,7 @@ class Editor:
         graph.node.extend(reversed(live))
         graph.initializer.extend(tensor for name, tensor in self._constants.items() if name in needed)
         graph.value_info.extend(value for value in self.model.proto.graph.value_info if value.name in needed)
+        graph.input.extend(self._extra_inputs)
         graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, self._extra_outputs))
         return Model(proto, self.model.files)
 

@@ -1,7 +1,8 @@
-"""Work out, in true fp32, the integers that pinned nodes compute from constants alone.
+"""Work out, in true fp32, the integers, sines and cosines that pinned nodes compute from constants alone.
 
 Such a chain often ends exactly on a whole number, as T5's position buckets do, where one bit decides the result.
-TensorRT 8.6 does not keep all of it in fp32 inside a fused region, pinned or not.
+TensorRT 8.6 does not keep all of it in fp32 inside a fused region, pinned or not. And a pin on the Transpose in a
+rotary embedding would send that whole region back to fp32.
 """
 
 from collections.abc import Collection
@@ -25,7 +26,7 @@ def fold_indices(model: Model, nodes: Collection[str]) -> Model:
             if (
                 node.name in nodes
                 and len(node.output) == 1
-                and not model.is_float(result)
+                and (node.op_type in ("Cos", "Sin") or not model.is_float(result))
                 and result not in model.outputs
             ):
                 foldable[node.name] = result

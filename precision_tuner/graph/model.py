@@ -117,11 +117,23 @@ class Model:
         return list(found.values())
 
     @cached_property
+    def _inferred(self) -> dict[str, TypeProto.Tensor]:
+        graph = onnx.shape_inference.infer_shapes(self.proto).graph
+        return {value.name: value.type.tensor_type for value in [*graph.value_info, *graph.input, *graph.output]}
+
+    @cached_property
+    def dims(self) -> dict[str, tuple[int | None, ...]]:
+        """The shape of each activation whose rank inference finds. A size that varies is None."""
+        return {
+            name: tuple(dim.dim_value if dim.dim_value > 0 else None for dim in tensor.shape.dim)
+            for name, tensor in self._inferred.items()
+            if tensor.HasField("shape")
+        }
+
+    @cached_property
     def types(self) -> dict[str, int]:
         """The element type of each tensor. Sequences, and results that inference cannot reach, are absent."""
-        graph = onnx.shape_inference.infer_shapes(self.proto).graph
-        values = [*graph.value_info, *graph.input, *graph.output]
-        types = {value.name: value.type.tensor_type.elem_type for value in values}
+        types = {name: tensor.elem_type for name, tensor in self._inferred.items()}
         types |= {name: tensor.data_type for name, tensor in self.constants.items()}
         return {name: element for name, element in types.items() if element}
 

@@ -1,4 +1,4 @@
-"""Raise a model's opset, as bf16 and very old models need."""
+"""Raise a model's opset, as bf16, INT8, fused norms and very old models need."""
 
 from dataclasses import replace
 
@@ -28,13 +28,11 @@ def raise_opset(model: Model, opset: int, needed_by: str) -> Model:
     return Model(proto, model.files)
 
 
-def raise_for_bf16(model: Model, plan: Plan) -> tuple[Model, Plan]:
+def raise_with_pins(model: Model, plan: Plan, opset: int, needed_by: str) -> tuple[Model, Plan]:
     """The converter may add nodes around an old one. Those beside a pinned node are pinned too."""
-    has_conv = any(node.op_type == "Conv" for node in model.nodes.values())
-    opset = _BF16_CONV_OPSET if has_conv else _BF16_OPSET
-    if plan.default != "bf16" or model.opset >= opset:
+    if model.opset >= opset:
         return model, plan
-    raised = raise_opset(model, opset, needed_by="bf16")
+    raised = raise_opset(model, opset, needed_by)
     helpers = {
         neighbour.name
         for name in plan.pinned & raised.nodes.keys()
@@ -45,3 +43,13 @@ def raise_for_bf16(model: Model, plan: Plan) -> tuple[Model, Plan]:
         if neighbour.name not in model.nodes
     }
     return raised, replace(plan, pinned=plan.pinned | helpers)
+
+
+def raise_for_bf16(model: Model, plan: Plan) -> tuple[Model, Plan]:
+    if not plan.uses_bf16:
+        return model, plan
+    has_conv = any(
+        node.op_type == "Conv" and (plan.default == "bf16" or name in plan.in_bf16)
+        for name, node in model.nodes.items()
+    )
+    return raise_with_pins(model, plan, _BF16_CONV_OPSET if has_conv else _BF16_OPSET, needed_by="bf16")

@@ -1,11 +1,13 @@
 """Find, by dataflow, the groups of nodes that only make sense pinned together."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import cached_property
 
 from onnx import NodeProto
 
-from precision_tuner.graph.model import COMPARISON_OPS, PRODUCT_OPS, RESHAPING_OPS, SHAPE_OPS, Model
+from precision_tuner.graph.model import COMPARISON_OPS, MOVEMENT_OPS, PRODUCT_OPS, RESHAPING_OPS, Model
+from precision_tuner.graph.norms import is_square
 
 _FUSED_NORMS = frozenset({
     "GroupNormalization", "InstanceNormalization", "LayerNormalization", "LpNormalization", "RMSNormalization",
@@ -18,7 +20,13 @@ _SOFTMAXES = frozenset({"LogSoftmax", "Softmax"})
 _SCORE_STEPS = frozenset({"Add", "Cast", "Div", "Max", "Mul", "Sub", "Tanh", "Where"})
 _NEED_EXACT_INPUT = COMPARISON_OPS | {"Ceil", "Cos", "Floor", "Mod", "Range", "Round", "Sin"}
 
-Region = frozenset[str]
+Nodes = frozenset[str]
+
+
+@dataclass(frozen=True)
+class Region:
+    kind: str
+    nodes: Nodes
 
 
 class Regions:
@@ -26,7 +34,7 @@ class Regions:
         self._model = model
 
     @cached_property
-    def norms(self) -> list[Region]:
+    def norms(self) -> list[Nodes]:
         """Each normalization, fused or spelled out, from its centring to its scale and bias."""
         norms = []
         for node in self._model.float_nodes.values():
@@ -37,57 +45,95 @@ class Regions:
         return norms
 
     @cached_property
-    def norm_nodes(self) -> Region:
+    def norm_nodes(self) -> Nodes:
         return frozenset().union(*self.norms)
 
-    def with_whole_norms(self, nodes: Iterable[str]) -> Region:
+    def with_whole_norms(self, nodes: Iterable[str]) -> Nodes:
         chosen = frozenset(nodes)
         return chosen.union(*(norm for norm in self.norms if not norm.isdisjoint(chosen)))
 
     @cached_property
-    def residuals(self) -> Region:
+    def residuals(self) -> Nodes:
         """The sums of two activations that feed a norm, and the Casts between them."""
         feeding_norms = [name for norm in self.norm_nodes for name in self._model.nodes[norm].input]
         return self._names(self._model.upstream(feeding_norms, self._is_residual_step)) - self.norm_nodes
 
     @cached_property
-    def softmaxes(self) -> Region:
-        return self._names(node for node in self._model.float_nodes.values() if node.op_type in _SOFTMAXES)
+    def attentions(self) -> list[Nodes]:
+        """Each Softmax, from the product of queries and keys to the product with the values."""
+        model, found = self._model, []
+        for softmax in (node for node in model.float_nodes.values() if node.op_type in _SOFTMAXES):
+            steps = model.upstream(softmax.input, lambda node: node.op_type in _SCORE_STEPS and self._is_scores(node))
+            before = [model.producers.get(name) for node in [softmax, *steps] for name in node.input]
+            weights = model.downstream(softmax.output, through=("Cast", "Dropout", "Identity"))
+            after = [node for name in weights for node in model.consumers(name)]
+            products = [node for node in [*before, *after] if node and node.op_type in PRODUCT_OPS]
+            found.append(self._names([*map(model.producers.__getitem__, weights), *steps, *products]))
+        return found
 
     @cached_property
-    def attention_scores(self) -> Region:
-        """Each Softmax with the arithmetic before it, back to the product of queries and keys."""
-        softmaxes = [self._model.nodes[name] for name in self.softmaxes]
-        steps = self._model.upstream([node.input[0] for node in softmaxes], lambda node: node.op_type in _SCORE_STEPS)
-        products = [
-            producer
-            for node in [*softmaxes, *steps]
-            for name in node.input
-            if (producer := self._model.producers.get(name)) and producer.op_type in PRODUCT_OPS
-        ]
-        return self._names([*softmaxes, *steps, *products])
+    def attention_nodes(self) -> Nodes:
+        return frozenset().union(*self.attentions)
 
     @cached_property
-    def heads(self) -> Region:
-        """Everything after the last matrix product on the way to an output."""
-        used = self._model.upstream(self._model.outputs, lambda node: node.op_type not in PRODUCT_OPS | SHAPE_OPS)
-        return self._names(used) - self._before_products
+    def partition(self) -> list[Region]:
+        """Every node that computes on floats, in exactly one region. Regions stand in the order of the graph."""
+        model = self._model
+        free = {name for name, node in model.float_nodes.items() if node.op_type not in MOVEMENT_OPS}
+        regions = []
+
+        def claim(kind: str, nodes: Iterable[str]) -> None:
+            if taken := frozenset(name for name in nodes if name in free):
+                free.difference_update(taken)
+                regions.append(Region(kind, taken))
+
+        for kind, groups in (("norms", self.norms), ("attention", self.attentions)):
+            for nodes in groups:
+                claim(kind, nodes)
+        for name, node in model.float_nodes.items():
+            if node.op_type in PRODUCT_OPS:
+                claim("matrix products", [name, *self._bias(node)])
+            elif name in self.residuals:
+                claim("residual sums", [name])
+        for name in model.float_nodes:
+            claim("elementwise steps", self._connected(name, free))
+        positions = {name: position for position, name in enumerate(model.nodes)}
+        return sorted(regions, key=lambda region: min(map(positions.__getitem__, region.nodes)))
+
+    def bridges(self, pinned: Nodes) -> Nodes:
+        """The nodes that only move values on their way from fp32 to fp32, and would round them unless pinned."""
+        model, fed = self._model, set(pinned)
+        for name, node in model.float_nodes.items():
+            sources = [model.producers.get(tensor) for tensor in node.input if model.is_float(tensor)]
+            if node.op_type in MOVEMENT_OPS and all(source is None or source.name in fed for source in sources):
+                fed.add(name)
+        kept = set(pinned)
+        for name, node in reversed(model.float_nodes.items()):
+            if name in fed and all(reader.name in kept for tensor in node.output for reader in model.consumers(tensor)):
+                kept.add(name)
+        return frozenset(kept - pinned)
+
+    def _is_scores(self, step: NodeProto) -> bool:
+        """Not a mask or bias, which many blocks share."""
+        return all(len(self._model.consumers(name)) == 1 for name in step.output)
+
+    def _bias(self, product: NodeProto) -> list[str]:
+        readers = self._model.consumers(product.output[0])
+        is_bias = len(readers) == 1 and readers[0].op_type == "Add" and not self._varying.issuperset(readers[0].input)
+        return [readers[0].name] if is_bias else []
+
+    def _connected(self, start: str, among: set[str]) -> set[str]:
+        model, found, pending = self._model, set(), [start]
+        while pending:
+            if (name := pending.pop()) in among and name not in found:
+                found.add(name)
+                node = model.nodes[name]
+                pending += [model.producers[tensor].name for tensor in node.input if tensor in model.producers]
+                pending += [reader.name for tensor in node.output for reader in model.consumers(tensor)]
+        return found
 
     @cached_property
-    def edge_products(self) -> Region:
-        """The matrix products with no other before them, or none after, and the steps from the inputs to them."""
-        after_a_product = self._model.downstream(node.output[0] for node in self._products)
-        first = [node for node in self._products if after_a_product.isdisjoint(node.input)]
-        stem = self._model.upstream([node.output[0] for node in first], lambda node: node.op_type not in SHAPE_OPS)
-        return self._names(stem) | (self._names(self._products) - self._before_products)
-
-    @cached_property
-    def _before_products(self) -> Region:
-        factors = [name for node in self._products for name in node.input]
-        return self._names(self._model.upstream(factors, lambda node: node.op_type not in SHAPE_OPS))
-
-    @cached_property
-    def index_arithmetic(self) -> Region:
+    def index_arithmetic(self) -> Nodes:
         """Float arithmetic on positions and lengths that ends in an integer, a comparison or an angle."""
         model = self._model
         embeddings = [
@@ -114,16 +160,12 @@ class Regions:
         ]
         return self._names(self._model.upstream([*sizes, *(node.output[0] for node in sinks)], is_index_step))
 
-    @cached_property
-    def _products(self) -> list[NodeProto]:
-        return [node for node in self._model.nodes.values() if node.op_type in PRODUCT_OPS]
-
     def _norm_head(self, reduction: NodeProto) -> list[NodeProto]:
         """A sum of squares with the squaring, centring and Cast before it; empty if it is not one."""
         head = [reduction]
         if reduction.op_type in _SUMS:
             square = self._model.producers.get(reduction.input[0])
-            if square is None or not self._is_square(square):
+            if square is None or not is_square(self._model, square):
                 return []
             head.append(square)
         elif reduction.op_type not in _SUMS_OF_SQUARES:
@@ -156,11 +198,6 @@ class Regions:
             tensor = node.output[0]
         return tail if applied else []
 
-    def _is_square(self, node: NodeProto) -> bool:
-        if node.op_type == "Pow" and node.input[1] in self._model.constants:
-            return bool((self._model.values(node.input[1]) == 2).all())
-        return node.op_type == "Mul" and node.input[0] == node.input[1]
-
     def _is_residual_step(self, node: NodeProto) -> bool:
         return node.op_type == "Cast" or (node.op_type == "Add" and self._varying.issuperset(node.input))
 
@@ -169,5 +206,5 @@ class Regions:
         """The tensors that depend on the values of the model's inputs."""
         return self._model.downstream(self._model.inputs)
 
-    def _names(self, nodes: Iterable[NodeProto]) -> Region:
+    def _names(self, nodes: Iterable[NodeProto]) -> Nodes:
         return frozenset(node.name for node in nodes if node.name in self._model.float_nodes)

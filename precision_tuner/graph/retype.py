@@ -11,7 +11,8 @@ from precision_tuner.errors import InputError
 from precision_tuner.graph.editor import Editor
 from precision_tuner.graph.model import MOVEMENT_OPS, PRODUCT_OPS, SHAPE_OPS, Array, Model
 from precision_tuner.graph.operators import ELEMENT_TYPES, Slots, half_slots
-from precision_tuner.graph.opset import raise_for_bf16
+from precision_tuner.graph.opset import raise_for_bf16, raise_with_pins
+from precision_tuner.graph.quantize import HALF_SCALE_OPSET, quantize
 from precision_tuner.graph.rewrite import rewritten
 from precision_tuner.plan import Plan, Precision
 
@@ -21,12 +22,19 @@ _TF32_DROPPED_BITS = 13
 
 def typed_graph(model: Model, plan: Plan) -> Model:
     """Weights and nodes in their planned types, with Casts between. Inputs and outputs keep their types."""
-    return _Retyper(*raise_for_bf16(*rewritten(model, plan))).run()
+    lowered, plan = raise_for_bf16(*rewritten(model, plan))
+    if plan.in_int8 and plan.is_half:
+        lowered, plan = raise_with_pins(lowered, plan, HALF_SCALE_OPSET, needed_by="INT8")
+    return quantize(_Retyper(lowered, plan).run(), model, plan)
 
 
 def emulated_graph(model: Model, plan: Plan) -> Model:
     """Every node computes in fp32, and its inputs and results are rounded to the planned type."""
-    return _Emulator(*raise_for_bf16(*rewritten(model, plan))).run()
+    return quantize(_Emulator(*raise_for_bf16(*rewritten(model, plan))).run(), model, plan)
+
+
+def cast_and_back(editor: Editor, tensor: str, element_type: int) -> str:
+    return editor.add("Cast", [editor.add("Cast", [tensor], to=element_type)], to=TensorProto.FLOAT)
 
 
 def nodes_without_half(model: Model, precision: Precision) -> frozenset[str]:
@@ -49,48 +57,69 @@ class _Retyper:
         self.model = model
         self.plan = plan
         self.editor = Editor(model)
-        self.half_type = ELEMENT_TYPES.get(plan.default, TensorProto.FLOAT)
-        self._half_forms: dict[str, str] = {}
-        self._made_in_half: set[str] = set()
+        self._half_forms: dict[tuple[str, Precision], str] = {}
+        self._made_in: dict[str, Precision] = {}
 
     def run(self) -> Model:
         for node in self.model.nodes.values():
-            slots = half_slots(self.model, node, self.plan.precision_of(node.name))
-            inputs = [self._input(node, index, slots) for index in range(len(node.input))]
+            precision = self.plan.precision_of(node.name)
+            slots = half_slots(self.model, node, precision)
+            inputs = [self._input(node, index, slots, precision) for index in range(len(node.input))]
             copy = self.editor.keep(node)
             copy.input[:] = inputs
+            if self._would_lose_fp32_weights(node):
+                self._keep_fp32_weights(copy)
             for index in sorted(slots.outputs):
                 tensor = node.output[index]
-                copy.output[index] = self.editor.names.fresh(f"{tensor}__{self.plan.default}")
-                self._half_forms[tensor] = self._finish_half_output(copy, copy.output[index])
-                self._made_in_half.add(tensor)
-                self._widen(self._half_forms[tensor], tensor)  # dropped again if nothing reads it
+                copy.output[index] = self.editor.names.fresh(f"{tensor}__{precision}")
+                half_form = self._finish_half_output(copy, copy.output[index], precision)
+                self._half_forms[tensor, precision], self._made_in[tensor] = half_form, precision
+                self._widen(half_form, tensor)  # dropped again if nothing reads it
         return self.editor.finish()
 
-    def _input(self, node: NodeProto, index: int, slots: Slots) -> str:
+    def _input(self, node: NodeProto, index: int, slots: Slots, precision: Precision) -> str:
         tensor = node.input[index]
-        takes_any_type = node.op_type == "Cast" or node.op_type in SHAPE_OPS
-        if index not in slots.inputs and not (takes_any_type and tensor in self._made_in_half):
+        if tensor in self._made_in and (node.op_type == "Cast" or node.op_type in SHAPE_OPS):
+            return self._half_forms[tensor, self._made_in[tensor]]  # these take any type
+        if index not in slots.inputs:
             return tensor
-        if tensor not in self._half_forms:
-            self._half_forms[tensor] = (self._narrow_constant if tensor in self.model.constants else self._narrow)(
-                tensor
+        if (tensor, precision) not in self._half_forms:
+            narrow = self._narrow_constant if tensor in self.model.constants else self._narrow
+            self._half_forms[tensor, precision] = narrow(tensor, precision)
+        return self._half_forms[tensor, precision]
+
+    def _would_lose_fp32_weights(self, node: NodeProto) -> bool:
+        """TensorRT compiles a lone fp32 product between Casts with half-precision weights, even ones that overflow."""
+        return (
+            node.name in self.plan.pinned
+            and node.op_type in PRODUCT_OPS
+            and any(name in self.model.constants for name in node.input[:2])
+            and any(name in self._made_in for name in node.input[:2])
+            and any(
+                self.plan.precision_of(reader.name) != "fp32" or reader.op_type in ("Identity", "Mul")
+                for reader in self.model.consumers(node.output[0])
             )
-        return self._half_forms[tensor]
+        )
 
-    def _narrow(self, tensor: str) -> str:
-        return self.editor.add("Cast", [tensor], to=self.half_type)
+    def _keep_fp32_weights(self, product: NodeProto) -> None:
+        """An Add before the Cast prevents that, where an Identity or a Mul does not."""
+        result, product.output[0] = product.output[0], self.editor.names.fresh(f"{product.output[0]}__fp32")
+        zero = self.editor.add_constant(f"{product.name}/zero", np.array(0, np.float32))
+        self.editor.add("Add", [product.output[0], zero], result)
 
-    def _narrow_constant(self, constant: str) -> str:
-        values = narrowed(self.model.values(constant), _NUMPY_TYPES[self.plan.default])
-        return self.editor.add_constant(f"{constant}__{self.plan.default}", self._stored(values))
+    def _narrow(self, tensor: str, precision: Precision) -> str:
+        return self.editor.add("Cast", [tensor], to=ELEMENT_TYPES[precision])
+
+    def _narrow_constant(self, constant: str, precision: Precision) -> str:
+        values = narrowed(self.model.values(constant), _NUMPY_TYPES[precision])
+        return self.editor.add_constant(f"{constant}__{precision}", self._stored(values))
 
     def _stored(self, values: Array) -> Array:
         return values
 
-    def _finish_half_output(self, node: NodeProto, output: str) -> str:
+    def _finish_half_output(self, node: NodeProto, output: str, precision: Precision) -> str:
         if node.op_type == "Cast":
-            next(entry for entry in node.attribute if entry.name == "to").i = self.half_type
+            next(entry for entry in node.attribute if entry.name == "to").i = ELEMENT_TYPES[precision]
         return output
 
     def _widen(self, half_form: str, tensor: str) -> None:
@@ -100,10 +129,11 @@ class _Retyper:
 class _Emulator(_Retyper):
     """A tensor's half form is an fp32 tensor of rounded values."""
 
-    def _input(self, node: NodeProto, index: int, slots: Slots) -> str:
-        tensor = super()._input(node, index, slots)
+    def _input(self, node: NodeProto, index: int, slots: Slots, precision: Precision) -> str:
+        tensor = super()._input(node, index, slots, precision)
         is_factor = node.op_type in PRODUCT_OPS and index < 2 and self.model.is_float(tensor)
-        return self._round_to_tf32(tensor) if self.plan.uses_tf32 and is_factor and not slots.inputs else tensor
+        in_tf32 = self.plan.uses_tf32 and is_factor and not slots.inputs and node.name not in self.plan.in_int8
+        return self._round_to_tf32(tensor) if in_tf32 else tensor
 
     def _round_to_tf32(self, tensor: str) -> str:
         """Veltkamp's splitting keeps the leading bits of a float by arithmetic alone."""
@@ -111,14 +141,14 @@ class _Emulator(_Retyper):
         scaled = self.editor.add("Mul", [tensor, splitter])
         return self.editor.add("Sub", [scaled, self.editor.add("Sub", [scaled, tensor])])
 
-    def _narrow(self, tensor: str) -> str:
-        return self.editor.add("Cast", [super()._narrow(tensor)], to=TensorProto.FLOAT)
+    def _narrow(self, tensor: str, precision: Precision) -> str:
+        return cast_and_back(self.editor, tensor, ELEMENT_TYPES[precision])
 
     def _stored(self, values: Array) -> Array:
         return values.astype(np.float32)
 
-    def _finish_half_output(self, node: NodeProto, output: str) -> str:
-        return output if node.op_type in MOVEMENT_OPS else self._narrow(output)
+    def _finish_half_output(self, node: NodeProto, output: str, precision: Precision) -> str:
+        return output if node.op_type in MOVEMENT_OPS else self._narrow(output, precision)
 
     def _widen(self, half_form: str, tensor: str) -> None:
         self.editor.add("Identity", [half_form], tensor)

@@ -109,11 +109,7 @@ def _errors(trial: Trial) -> list[str]:
 
 
 def _verdict(trial: Trial, goal: Goal) -> str:
-    if trial.failure:
-        return trial.failure
-    if trial.ratio() > 1:
-        return "fails on {}: {}".format(*trial.worst_case())
-    return "passes" if goal.meets_target(trial) else "too slow"
+    return "too slow" if trial.ratio() <= 1 and not goal.meets_target(trial) else trial.verdict
 
 
 def _shortfalls(trial: Trial, goal: Goal) -> Iterator[str]:
@@ -145,11 +141,15 @@ def _reason(goal: Goal, winner: Trial) -> str:
 
 def _rule_lines(rules: PrecisionRules, winner: Trial) -> Iterator[str]:
     for rule, group in zip(rules.layers, winner.candidate.groups, strict=True):
-        yield f"  {len(group.nodes)} node(s) in fp32, for {rule.why}"
+        yield f"  {len(group.nodes)} node(s) in {rule.precision} ({rule.why})"
         yield from (f"      {pattern}" for pattern in rule.nodes[:_PATTERNS_SHOWN])
         if rest := rule.nodes[_PATTERNS_SHOWN:]:
             yield f"      and {len(rest)} more in the policy"
     for rescale in rules.rescale or []:
         yield f"  {len(winner.plan.rescaled)} product(s) rescaled by {rescale.by}: {rescale.why}"
+    if rules.fuse_norms:
+        yield f"  {len(winner.plan.fused)} node(s) of spelled-out norms fused into LayerNormalization"
+    if rules.fp32_accumulation:
+        yield f"  {len(winner.plan.accumulated)} product(s) summed in fp32"
     if rules.masks:
         yield f"  {len(winner.plan.masks)} mask fill(s) set to {rules.masks.fill:g}"

@@ -60,7 +60,8 @@ def gather_evidence(setting: Setting, outcome: Outcome, winner: Trial, engine: E
             range_ends=range_ends,
         ),
         latency=_latency(outcome, winner),
-        limits={"tensor": reference.gate.limits.tensor_error, "row": reference.gate.limits.row_error},
+        limits={"tensor": reference.gate.limits.tensor_error, "row": reference.gate.limits.row_error}
+        | {f"{name} top1_agreement": own.top1_agreement for name, own in reference.gate.limits.outputs.items()},
         metrics=_metrics(winner),
         padding_left_out=list(reference.gate.padded_axes) or None,
         baselines={

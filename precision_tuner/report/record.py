@@ -65,6 +65,10 @@ def record(
     return policy, written
 
 
+def interrupted_path(policy: Path) -> Path:
+    return policy.with_name(f"{policy.stem.removesuffix('.policy')}.interrupted.policy.yaml")
+
+
 def relative_to_policy(path: Path, policy: Path) -> str:
     return Path(os.path.relpath(path.parent.resolve() / path.name, policy.parent.resolve())).as_posix()
 

@@ -2,14 +2,18 @@
 
 import math
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from precision_tuner.job import Job
+from precision_tuner.plan import Plan
 from precision_tuner.search.trial import Trial
 
 ACCURACY_TIE = 2.0
 LATENCY_TIE = 1.03  # rebuilding one policy moves its latency about this much
+REBUILD_NOISE = 2.0  # and its worst error up to this much
+_THIN_MARGIN = 0.8
+_THIN_MARGIN_HANDICAP = 1.1
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,12 @@ class Goal:
         pool = [trial for trial in trials if trial.ratio(cases) <= 1 and self.meets_target(trial)]
         if not pool:
             return None
-        criteria = [(self.cost, LATENCY_TIE), (lambda trial: trial.ratio(cases), ACCURACY_TIE)]
+
+        def handicapped_cost(trial: Trial) -> float:
+            """A candidate that barely passes must be clearly faster than one with a margin."""
+            return self.cost(trial) * (_THIN_MARGIN_HANDICAP if trial.ratio(cases) > _THIN_MARGIN else 1)
+
+        criteria = [(handicapped_cost, LATENCY_TIE), (lambda trial: trial.ratio(cases), ACCURACY_TIE)]
         for measure, tie in criteria if self.objective == "fastest" else reversed(criteria):
             best = min(map(measure, pool))
             pool = [trial for trial in pool if measure(trial) <= best * tie]
@@ -46,10 +55,27 @@ class Goal:
             key=lambda trial: (
                 len(trial.plan.pinned),
                 len(trial.plan.masks),
-                len(trial.plan.rescaled),
-                self.cost(trial),
+                len(trial.plan.rescaled) + len(trial.plan.fused) + len(trial.plan.accumulated),
+                handicapped_cost(trial),
             ),
         )
+
+    def could_end_with(self, plan: Plan) -> bool:
+        """Nothing is more accurate than true fp32, so it wins outright if it meets the target."""
+        has_median_target = self.target_ms is not None and self.statistic == "median"  # a few launches give no p99
+        return self.objective == "accurate" and has_median_target and plan == Plan("fp32")
+
+    def outdoes(self, trial: Trial, plan: Plan) -> bool:
+        """Whether a trial that is scored, but not yet timed alone, leaves `plan` no chance to win."""
+        if trial.ratio() > _THIN_MARGIN:
+            return False
+        if self.objective == "fastest":
+            has_fallen_back = trial.layers is not None and not trial.layers.reduced
+            return trial.plan.is_half and trial.plan.is_within(plan) and not has_fallen_back
+        # Outputs that are only right or wrong make every passing candidate as accurate, and then the faster wins.
+        is_graded = any(check.rule == "tensor" for checks in trial.checks.values() for check in checks)
+        bound = trial.latency_under_load
+        return is_graded and bound is not None and self.meets_target(replace(trial, latency=bound))
 
     def closest(self, trials: Iterable[Trial]) -> list[Trial]:
         """When none qualifies: the fastest that is accurate enough, and the most accurate that is fast enough."""

@@ -1,20 +1,19 @@
 """Build and score candidates side by side in workers, then time each one alone."""
 
 import math
-import queue
 import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from pathlib import Path
+from threading import Lock
 
 from precision_tuner.accuracy.checks import Check
-from precision_tuner.accuracy.gate import Gate
-from precision_tuner.accuracy.reference import Case, Reference
+from precision_tuner.accuracy.reference import Case, Reference, check_cases
 from precision_tuner.backends.machine import wait_for_quiet_gpu
-from precision_tuner.backends.protocol import Backend, Environment, Latency
+from precision_tuner.backends.protocol import Backend, EngineLayers, Environment, Latency
 from precision_tuner.backends.worker import Worker, WorkerError
 from precision_tuner.errors import InputError, MachineError, TunerError
 from precision_tuner.files import Workspace
@@ -24,9 +23,14 @@ from precision_tuner.samples.shapes import Profile
 from precision_tuner.search.trial import Candidate, Trial
 
 Progress = Callable[[str], None]
+Outdoes = Callable[[Trial, Plan], bool]  # whether a finished trial leaves a plan no chance to win
+
+_FIRST_WORKERS = 4  # enough for most models, and more slow each other's loading
+_TIMING_SECONDS = 0.5
+_BRIEF_TIMING_SECONDS = 0.1  # for an engine that fails the gate
 
 
-@dataclass(frozen=True)
+@dataclass
 class Clock:
     build_seconds: float
     deadline: float = math.inf  # on time.monotonic
@@ -39,95 +43,147 @@ class Clock:
         return max(0, min(self.build_seconds, self.deadline - time.monotonic()))
 
 
-class Evaluator:
-    """Owns the workers of one back end. They start at once, and load while the caller prepares the reference."""
+@dataclass
+class _Build:
+    trial: Trial
+    files: Workspace
+    worker: Worker | None = None  # while it runs
+    future: Future[None] = field(default_factory=Future)
 
-    def __init__(self, backend: Backend, model: Model, profile: Profile, clock: Clock, workers: int) -> None:
+
+class Evaluator:
+    """Owns the workers of one back end. The first start at once, and load while the caller prepares the reference."""
+
+    def __init__(
+        self, backend: Backend, model: Model, profile: Profile, clock: Clock, workers: int, progress: Progress
+    ) -> None:
         self.backend = backend
         self.model = model
         self.profile = profile
         self.clock = clock
-        self._workers = [Worker(backend) for _ in range(workers)]
+        self.progress = progress
+        self.width = workers
+        self._workers: list[Worker] = []
+        self._idle: list[Worker] = []
         self._threads = ThreadPoolExecutor(workers)
+        self._builds: list[_Build] = []
+        self._lock = Lock()
+        self.start_workers(_FIRST_WORKERS)
+
+    def start_workers(self, count: int) -> None:
+        with self._lock:
+            self._add_workers(count)
+
+    def _add_workers(self, count: int) -> None:
+        while len(self._workers) < min(count, self.width):
+            self._workers.append(Worker(self.backend))
+            self._idle.append(self._workers[-1])
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
+        self.stop("the run ended")
+        for worker in self._workers:
+            worker.kill(wait=False)  # each takes a moment to free the GPU
+        self._threads.shutdown()
         for worker in self._workers:
             worker.close()
-        self._threads.shutdown()
 
     @property
-    def width(self) -> int:
-        return len(self._workers)
+    def submitted(self) -> int:
+        return len(self._builds)
 
     @cached_property
     def environment(self) -> Environment:
         return self._workers[0].environment()
 
     def nodes_without_kernel(self, precision: Precision) -> frozenset[str]:
+        """Ask before anything is submitted."""
         model = Model(self.model.proto, self.model.files.subset())
         try:
+            self._workers[0].revive()
             return self._workers[0].call(self.clock.build_seconds, _nodes_without_kernel, model, precision)
         except (WorkerError, InputError):
             return frozenset()  # the build meets the same fault, and reports it
         finally:
             model.files.clear()
 
-    def evaluate(self, candidates: Sequence[Candidate], reference: Reference, progress: Progress) -> list[Trial]:
-        idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
-        for worker in self._workers:
-            idle.put(worker)
+    def submit(self, candidate: Candidate, reference: Reference, *, time_at_once: bool = False) -> None:
+        """Start as soon as a worker is free. `time_at_once` also takes an upper bound on its latency, under load."""
+        build = _Build(Trial(candidate), self.model.files.subset())
+        build.future = self._threads.submit(self._build, build, reference, time_at_once)
+        self._builds.append(build)
 
-        def attempt(candidate: Candidate, files: Workspace) -> Trial:
-            worker = idle.get()
-            try:
-                return self._score(worker, Model(self.model.proto, files), candidate, reference, progress)
-            finally:
-                idle.put(worker)
-                if not self.backend.uses_gpu:
-                    files.clear()  # nothing is left to time
+    def stop(self, reason: str, applies: Callable[[Plan], bool] = lambda _: True) -> None:
+        """Give up builds that have not finished."""
+        with self._lock:
+            for build in self._builds:
+                if not (build.trial.checks or build.trial.failure) and applies(build.trial.plan):
+                    build.trial.failure, build.trial.stopped = f"stopped: {reason}", True
+                    if build.worker is not None:
+                        build.worker.kill()
 
-        workspaces = [self.model.files.subset() for _ in candidates]
-        trials = list(self._threads.map(attempt, candidates, workspaces))
+    def collect(self, timed_case: Case, outdoes: Outdoes) -> list[Trial]:
+        """Wait for what was submitted, and time it. After an interruption, a second call goes on from there."""
+        running = {build.future: build.trial for build in self._builds}
+        while running:
+            for future in wait(running, return_when=FIRST_COMPLETED).done:
+                future.result()
+                trial = running.pop(future)
+                self.stop(f"it cannot beat {trial.candidate.label}", partial(outdoes, trial))
+        trials = [build.trial for build in self._builds]
         if self.backend.uses_gpu:
-            self._time([trial for trial in trials if not trial.failure], reference.timed_case, progress)
-        for trial, files in zip(trials, workspaces, strict=True):
-            files.clear(keep=trial.engine)
+            self._time([trial for trial in trials if not trial.failure and not trial.latency], timed_case)
+        for build in self._builds:
+            build.files.clear(keep=build.trial.engine)
+        self._builds = []
         return trials
 
-    def _score(
-        self, worker: Worker, model: Model, candidate: Candidate, reference: Reference, progress: Progress
-    ) -> Trial:
-        trial = Trial(candidate)
-        if self.clock.expired:
-            trial.failure = "not tried: the time limit came first"
-            return trial
-        progress(f"{candidate.label}: {'building' if self.backend.uses_gpu else 'emulating'}")
+    def _build(self, build: _Build, reference: Reference, time_at_once: bool) -> None:
+        trial, label = build.trial, build.trial.candidate.label
+        with self._lock:
+            if not trial.failure and self.clock.expired:
+                trial.failure, trial.stopped = "not tried: the time limit came first", True
+            if trial.failure:
+                return
+            self._add_workers(len(self._workers) + (not self._idle))
+            build.worker = worker = max(self._idle, key=lambda worker: worker.is_alive)
+            self._idle.remove(worker)
+            worker.revive()
+        self.progress(f"{label}: {'building' if self.backend.uses_gpu else 'emulating'}")
         try:
             worker.environment()
-            arguments = (model, candidate.plan, self.profile, reference.gate, reference.cases)
-            trial.built, trial.checks = worker.call(self.clock.allowance(), _build_and_score, *arguments)
+            arguments = (Model(self.model.proto, build.files), trial.plan, self.profile, reference, time_at_once)
+            result = worker.call(self.clock.allowance(), _build_and_score, *arguments)
         except (WorkerError, TunerError) as error:
-            trial.failure, trial.model_at_fault = str(error), isinstance(error, InputError)
-        progress(f"{candidate.label}: {trial.failure or ('passes' if trial.ratio() <= 1 else trial.worst_case()[1])}")
-        return trial
+            trial.failure, trial.model_at_fault = trial.failure or str(error), isinstance(error, InputError)
+        else:
+            trial.built, trial.checks, trial.layers, trial.latency_under_load = result
+        finally:
+            with self._lock:
+                build.worker = None
+                self._idle.append(worker)
+            if not self.backend.uses_gpu:
+                build.files.clear()  # nothing is left to time
+        self.progress(f"{label}: {trial.verdict}")
 
-    def _time(self, trials: list[Trial], case: Case, progress: Progress) -> None:
+    def _time(self, trials: list[Trial], case: Case) -> None:
         if not trials:
             return
         for worker in self._workers:
             if worker.is_alive:
                 with suppress(MachineError):
                     worker.environment()  # one that is still loading its builder uses the GPU too
+        gpu_is_busy = not wait_for_quiet_gpu()
         for trial in trials:
             worker = max(self._workers, key=lambda worker: worker.is_alive)
+            seconds = _TIMING_SECONDS if trial.ratio() <= 1 else _BRIEF_TIMING_SECONDS
             try:
-                worker.environment()
-                trial.gpu_was_busy = not wait_for_quiet_gpu()
-                trial.latency = worker.call(self.clock.build_seconds, _time, trial.built, trial.plan, case)
+                worker.revive()
+                trial.latency = worker.call(self.clock.build_seconds, _time, trial.built, trial.plan, case, seconds)
+                trial.gpu_was_busy = gpu_is_busy
             except (WorkerError, MachineError) as error:
                 trial.failure = f"while being timed: {error}"
-            progress(
+            self.progress(
                 f"{trial.candidate.label}: {f'{trial.latency.median_ms:.3f} ms' if trial.latency else trial.failure}"
             )
 
@@ -137,12 +193,15 @@ def _nodes_without_kernel(backend: Backend, model: Model, precision: Precision) 
 
 
 def _build_and_score(
-    backend: Backend, model: Model, plan: Plan, profile: Profile, gate: Gate, cases: list[Case]
-) -> tuple[Path, dict[str, list[Check]]]:
+    backend: Backend, model: Model, plan: Plan, profile: Profile, reference: Reference, time_at_once: bool
+) -> tuple[Path, dict[str, list[Check]], EngineLayers | None, Latency | None]:
     built = backend.build(model, plan, profile)
     runner = backend.load(built, plan)
-    return built, {case.name: case.check(gate, runner.run) for case in cases}
+    checks = check_cases(reference.cases, lambda case: case.check(reference.gate, runner.run))
+    # With no time to fill it takes a few launches only, too few to disturb the other builds.
+    latency = runner.time(reference.timed_case.inputs, seconds=0) if time_at_once else None
+    return built, checks, runner.layers(), latency
 
 
-def _time(backend: Backend, built: Path, plan: Plan, case: Case) -> Latency | None:
-    return backend.load(built, plan).time(case.inputs)
+def _time(backend: Backend, built: Path, plan: Plan, case: Case, seconds: float) -> Latency | None:
+    return backend.load(built, plan).time(case.inputs, seconds)

@@ -1,157 +1,187 @@
-"""An Optuna study over the candidate space, which spends builds only where they can change the result."""
+"""Spend builds only where they are likely to change the result."""
 
 import math
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import asdict
-from typing import cast
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 
-import optuna
-
-from precision_tuner.plan import Plan, Precision
+from precision_tuner.plan import Plan
 from precision_tuner.search.choice import ACCURACY_TIE, LATENCY_TIE, Goal
+from precision_tuner.search.cliffs import cliff
+from precision_tuner.search.forecast import Forecast
 from precision_tuner.search.space import Point, Space
-from precision_tuner.search.trial import Candidate, Trial
+from precision_tuner.search.trial import Trial
 
-# How far one engine's result may correct emulation's predictions for its relatives, in either direction.
-_MOST_CORRECTION = 1.5
-_WORST_RATIO = 1e6
-_MOST_SCREENINGS = 40
-
-Predict = Callable[[Candidate, str], float]  # the emulated ratio of error to limit, on one case
+LIKELY_TO_PASS = 0.7  # an emulated ratio below which no ranking is made until an engine fails
+_HOPELESS = 2.5
+_WORTH_A_BATCH = 0.04  # the expected share of latency saved; it doubles after each batch that saves nothing
+_WORTH_A_WORKER = 0.005
+_MOST_EXPLORED = 6
 
 
 class Proposer:
-    def __init__(
-        self, space: Space, goal: Goal, cases: Collection[str], trials: Mapping[Plan, Trial], predict: Predict
-    ) -> None:
+    def __init__(self, space: Space, goal: Goal, cases: Collection[str], trials: Mapping[Plan, Trial]) -> None:
         """`trials` is the caller's growing record, and `cases` are those that the search may look at."""
-        self._space = space
+        self.space = space
         self._goal = goal
         self._cases = cases
         self._trials = trials
-        self._predict = predict
-        self._ruled_out: set[Plan] = set()
-        self._asked: dict[Plan, optuna.Trial] = {}
-        optuna.logging.set_verbosity(optuna.logging.WARNING)
-        self._study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=0, n_startup_trials=4))
-        self._screenings_left = _MOST_SCREENINGS
-        self.gave_up = False  # whether candidates that might win were left unscreened
-        ladders = [step for half in space.halves for step in space.ladder(half)]
-        for point in [*space.seeds, *ladders]:
-            self._enqueue(point)
+        self._asked: dict[Plan, Point] = {}
+        self._explored = 0
+        self._fruitless = 0
+        self._last_winner: Trial | None = None
+        self.cliffs: dict[Plan, str] = {}
 
-    def seeds(self) -> list[Candidate]:
-        """The first batch, which needs no result."""
-        return self._new([self._ask() for _ in self._space.seeds])
+    @property
+    def results(self) -> dict[Point, Trial]:
+        return {point: self._trials[plan] for plan, point in self._asked.items() if plan in self._trials}
 
-    def next_batch(self, size: int) -> list[Candidate]:
+    def seeds(self, *, screen: bool) -> list[Point]:
+        """Each precision as it is, and with what the analysis requires unless `screen` finds that hopeless."""
+        guarded = list(map(self.space.root, self.space.halves))
+        if screen:
+            guarded = [point for point in guarded if not _HOPELESS < self.space.sensitivity(point).ratio < math.inf]
+        plain = list(map(Point, self.space.precisions))
+        return self._ask(plain) + self._ask(guarded)
+
+    def beside_seeds(self, size: int) -> list[Point]:
+        """Up to `size` candidates that emulation expects to be needed, to build before any result is in."""
+        forecast = self._forecast()
+        roots = self.space.roots()
+        if any(not root.int8 and forecast.ratio(root) <= LIKELY_TO_PASS for root in roots[:1]):
+            roots = [root for root in roots if root.int8 or root.bf16_for_range]
+        elif roots[:1] and roots[0].base == "fp16":
+            roots = [root for root in roots if root.base == "fp16"]  # bf16 has fewer digits still
+        pending = [point for point in self._asked.values() if point.guarded or point.base not in self.space.halves]
+        return self._ask(self._most_promising(self._rungs(roots, forecast), forecast, size, None, pending))
+
+    def next_batch(self, size: int) -> list[Point]:
         """Up to `size` untried candidates that might win. Empty when the search is over."""
-        self._tell()
-        batch: list[Candidate] = []
+        forecast, results = self._forecast(), self.results
         winner = self._goal.choose(self._trials.values(), self._cases)
-        hopeful = self._hopeful(winner)
-        while len(batch) < size and (untried := [point for point, one in hopeful.items() if self._is_open(one.plan)]):
-            if self._screenings_left <= 0:
-                self.gave_up = True
-                break
-            point, asked = self._ask()
-            if point in untried and self._is_promising(hopeful[point], winner):
-                batch += self._new([(point, asked)])
+        self._fruitless += winner is not None and winner.plan.is_half and winner is self._last_winner
+        self._last_winner = winner
+        if self._goal.objective == "accurate" and winner is not None:
+            return self._ask(self._more_accurate(winner, forecast))
+
+        def might_win(point: Point) -> bool:
+            cost = forecast.cost(point)
+            in_time = self._goal.target_ms is None or cost <= self._goal.target_ms * LATENCY_TIE
+            return in_time and (winner is None or cost * LATENCY_TIE < self._goal.cost(winner))
+
+        roots = [root for root in [*self.space.roots(), *self._remedies(forecast)] if self._builds(root.base)]
+        if winner is not None and winner.latency is None and winner.plan.is_half:
+            # Guessed work is too rough to prefer one half precision to the other.
+            roots = [root for root in roots if root.base == winner.plan.default]
+        points = filter(might_win, self._rungs(filter(might_win, roots), forecast))
+        batch = self._most_promising(points, forecast, size, winner, [])
+        if not batch and not (winner and winner.plan.is_half):
+            return self._explore(size, results, forecast, filter(might_win, roots))
+        return self._ask(batch)
+
+    def _forecast(self) -> Forecast:
+        return Forecast(self.space, self._goal, self._cases, self.results)
+
+    def _builds(self, precision: str) -> bool:
+        return any(trial.plan.default == precision and not trial.failure for trial in self._trials.values())
+
+    def _remedies(self, forecast: Forecast) -> list[Point]:
+        """Further ladders, each the nearest to one that went wrong."""
+        results, roots = self.results, []
+        for point, trial in results.items():
+            root = replace(point, depth=0, pin_attention=True)
+            if not point.guarded or point.int8 or trial.stopped:
                 continue
-            self._study.tell(asked, state=optuna.trial.TrialState.PRUNED)
-            if point not in untried and not self._study.get_trials(False, [optuna.trial.TrialState.WAITING]):
-                self._enqueue(min(untried, key=point.distance))  # the sampler repeats itself in so small a space
+            if forecast.was_surprised_by(point, trial):
+                roots += [replace(root, rewrites=False), replace(root, bridges=True)]
+            if reason := cliff(point, results, self._goal, forecast):
+                self.cliffs[trial.plan] = reason
+                roots.append(replace(root, pin_movement=False, bridges=False))
+            tf32 = results.get(Point("tf32"))
+            if trial.ratio(self._cases) > 1 and (tf32.ratio(self._cases) > 1 if tf32 else point.depth > 0):
+                roots.append(replace(root, allow_tf32=False))
+        return list(dict.fromkeys(roots))
+
+    def _rungs(self, roots: Iterable[Point], forecast: Forecast) -> list[Point]:
+        """A root that is untried and likely to pass needs no ranking."""
+        return [
+            rung
+            for root in roots
+            for rung in (
+                [root] if self._is_open(root) and forecast.ratio(root) <= LIKELY_TO_PASS else self.space.ladder(root)
+            )
+        ]
+
+    def _most_promising(
+        self, points: Iterable[Point], forecast: Forecast, size: int, winner: Trial | None, pending: list[Point]
+    ) -> list[Point]:
+        """Greedily, those that most lower the expected latency of the fastest one that passes."""
+        by_plan = {self.space.candidate(point).plan: point for point in reversed(list(points)) if self._is_open(point)}
+        if not by_plan:
+            return []
+        odds = {
+            point: (forecast.cost(point), forecast.chance(point) if point.guarded else 1.0)
+            for point in [*reversed(by_plan.values()), *pending]
+        }
+        fallback = self._goal.cost(winner) if winner else 10 * max(cost for cost, _ in odds.values())
+
+        def expected(batch: list[Point]) -> float:
+            latency = fallback
+            for cost, chance in sorted((odds[point] for point in [*pending, *batch]), reverse=True):
+                latency += chance * min(0, cost - latency)
+            return latency
+
+        batch: list[Point] = []
+        while len(batch) < size and (left := [point for point in odds if point not in (*pending, *batch)]):
+            best = min(left, key=lambda point: expected([*batch, point]))
+            if expected([*batch, best]) > expected(batch) * (1 - _WORTH_A_WORKER):
+                break
+            batch.append(best)
+        return batch if expected(batch) <= expected([]) * (1 - min(0.5, _WORTH_A_BATCH * 2**self._fruitless)) else []
+
+    def _more_accurate(self, winner: Trial, forecast: Forecast) -> list[Point]:
+        """With the target met, the rung that should gain most within it."""
+        if not winner.plan.is_half or winner.ratio(self._cases) == 0:
+            return []
+        target, root = self._goal.target_ms, self.space.root(winner.plan.default)
+        points = [
+            point
+            for point in self.space.ladder(root)
+            if self._is_open(point)
+            and (target is None or forecast.cost(point) <= target)
+            and forecast.ratio(point) * ACCURACY_TIE < winner.ratio(self._cases)
+        ]
+        tried = sum(point.depth > 0 for point in self.results)
+        return sorted(points, key=forecast.ratio)[: tried < _MOST_EXPLORED]
+
+    def _explore(
+        self, size: int, results: dict[Point, Trial], forecast: Forecast, roots: Iterable[Point]
+    ) -> list[Point]:
+        surprising = {
+            point.base
+            for point, trial in results.items()
+            if point.guarded and not trial.failure and forecast.was_surprised_by(point, trial)
+        }
+        root = next((root for root in roots if root.base in surprising and not root.int8), None)
+        if root is None or self._explored >= _MOST_EXPLORED:
+            return []
+        from precision_tuner.search.explore import suggestions  # Optuna takes half a second to import
+
+        points = suggestions(self.space, root, results, self._goal, self._cases)
+        batch = self._ask(points, most=min(size, _MOST_EXPLORED - self._explored))
+        self._explored += len(batch)
         return batch
 
-    def _hopeful(self, winner: Trial | None) -> dict[Point, Candidate]:
-        space = self._space
-        halves = [half for half in space.halves if self._might_win(space.candidate(space.cheapest(half)), winner)]
-        # With the target already met, more accuracy is worth a look along the ladder but not a search.
-        polishing = winner is not None and self._goal.objective == "accurate"
-        points = [point for half in halves for point in (space.ladder(half) if polishing else space.points(half))]
-        return {point: space.candidate(point) for point in points if self._might_win(space.candidate(point), winner)}
+    def _is_open(self, point: Point) -> bool:
+        plan = self.space.candidate(point).plan
+        if plan in self._trials:
+            self._asked.setdefault(plan, point)  # built before a new case changed the required pins
+        return plan not in self._asked
 
-    def _is_open(self, plan: Plan) -> bool:
-        return plan not in self._trials and plan not in self._asked and plan not in self._ruled_out
-
-    def _simpler_trials(self, plan: Plan) -> list[Trial]:
-        return [trial for trial in self._trials.values() if not trial.failure and _is_simpler(trial.plan, plan)]
-
-    def _might_win(self, candidate: Candidate, winner: Trial | None) -> bool:
-        """Pins cost time, so a candidate is at best as fast as the slowest one with a subset of its pins."""
-        simpler = self._simpler_trials(candidate.plan)
-        if not simpler:
-            return False  # not even the plain precision builds
-        floor = max(self._goal.cost(trial) if trial.latency else candidate.work for trial in simpler)
-        if self._goal.target_ms is not None and floor > self._goal.target_ms * LATENCY_TIE:
-            return False
-        if winner is None:
-            return True
-        if winner.latency is None and winner.plan.is_half and candidate.plan.default != winner.plan.default:
-            return False  # guessed work is too rough to prefer one half precision to the other
-        if self._goal.objective == "fastest":
-            return floor * LATENCY_TIE < self._goal.cost(winner)
-        return winner.plan.is_half and winner.ratio(self._cases) > 0
-
-    def _is_promising(self, candidate: Candidate, winner: Trial | None) -> bool:
-        """Ask emulation, first about the most pinned relative: where that fails, fewer pins fail too."""
-        if self._goal.objective == "accurate" and winner is not None:
-            case = winner.worst_case(self._cases)[0]
-            needed = self._predict(winner.candidate, case) / ACCURACY_TIE
-        else:
-            nearest = max(self._simpler_trials(candidate.plan), key=lambda trial: len(trial.plan.pinned))
-            case, measured = nearest.worst_case(self._cases)
-            predicted = self._predict(nearest.candidate, case)
-            correction = predicted / measured.ratio if 0 < measured.ratio < math.inf else 1
-            needed = min(max(correction, 1 / _MOST_CORRECTION), _MOST_CORRECTION)
-        self._screenings_left -= 1
-        relatives = list(map(self._space.candidate, self._space.points(candidate.plan.default)))
-        for probe in (self._space.candidate(self._space.most_pinned(candidate.plan.default)), candidate):
-            if self._predict(probe, case) > needed:
-                self._ruled_out.update(one.plan for one in relatives if _is_simpler(one.plan, probe.plan))
-                return False
-        return True
-
-    def _enqueue(self, point: Point) -> None:
-        families = {family: family in point.families for family in self._space.families}
-        self._study.enqueue_trial(asdict(point) | families)
-
-    def _ask(self) -> tuple[Point, optuna.Trial]:
-        asked = self._study.ask()
-
-        def switch(name: str) -> bool:
-            return asked.suggest_categorical(name, [False, True])
-
-        base = cast(Precision, asked.suggest_categorical("base", list(self._space.precisions)))
-        if base not in self._space.halves or not switch("guarded"):
-            return Point(base), asked
-        families = tuple(filter(switch, self._space.families))
-        return Point(base, True, families, switch("allow_tf32"), switch("rescale")), asked
-
-    def _new(self, asked: list[tuple[Point, optuna.Trial]]) -> list[Candidate]:
-        """The candidates among `asked` that need a build. Equal plans are built once."""
-        new = []
-        for point, trial in asked:
-            candidate = self._space.candidate(point)
-            if self._is_open(candidate.plan):
-                new.append(candidate)
-            if self._asked.setdefault(candidate.plan, trial) is not trial:
-                self._study.tell(trial, state=optuna.trial.TrialState.PRUNED)
+    def _ask(self, points: Iterable[Point], most: int | None = None) -> list[Point]:
+        """Those that need a build. Equal plans are built once."""
+        new: list[Point] = []
+        for point in points:
+            if len(new) != most and self._is_open(point):
+                self._asked[self.space.candidate(point).plan] = point
+                new.append(point)
         return new
-
-    def _tell(self) -> None:
-        for plan, asked in self._asked.items():
-            trial = self._trials.get(plan)
-            if trial is None or trial.failure:
-                self._study.tell(asked, state=optuna.trial.TrialState.FAIL)
-                continue
-            ratio, cost = min(trial.ratio(self._cases), _WORST_RATIO), self._goal.cost(trial)
-            asked.set_constraint("accuracy", ratio - 1)
-            if self._goal.target_ms is not None:
-                asked.set_constraint("latency", cost / self._goal.target_ms - 1)
-            self._study.tell(asked, cost if self._goal.objective == "fastest" else math.log1p(ratio))
-        self._asked.clear()
-
-
-def _is_simpler(plan: Plan, other: Plan) -> bool:
-    return plan.default == other.default and plan.pinned <= other.pinned and plan.allow_tf32 >= other.allow_tf32

@@ -1,23 +1,25 @@
 """Search on some cases, then confirm the winner on the rest."""
 
-from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import get_args
+import math
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 
 from precision_tuner.accuracy.reference import Case, Reference
 from precision_tuner.analysis.findings import Findings
-from precision_tuner.backends.emulate import EmulateBackend
+from precision_tuner.analysis.rankings import Rankings
 from precision_tuner.errors import InputError, MachineError
 from precision_tuner.job import Job
-from precision_tuner.plan import HALF_PRECISIONS, PinGroup, Plan, Precision
-from precision_tuner.search.choice import Goal
-from precision_tuner.search.evaluate import Evaluator, Progress
-from precision_tuner.search.propose import Proposer
-from precision_tuner.search.space import Space
-from precision_tuner.search.trial import Candidate, Trial
+from precision_tuner.plan import Plan
+from precision_tuner.search.choice import REBUILD_NOISE, Goal
+from precision_tuner.search.cliffs import fell_back
+from precision_tuner.search.evaluate import Evaluator
+from precision_tuner.search.offer import Offer, settle_offer, why_no_int8
+from precision_tuner.search.propose import LIKELY_TO_PASS, Proposer
+from precision_tuner.search.space import Point, Space
+from precision_tuner.search.trial import Trial
 
-_SAME_ENGINE = 1.1
+_MANY_CONVOLUTIONS = 8
 
 
 @dataclass(frozen=True)
@@ -28,78 +30,166 @@ class Outcome:
     unseen: list[Case]  # the cases that had no say in the choice
     notes: list[str]  # about the search
     risks: list[str]  # about the winner
+    interrupted: bool = False
 
 
-def run_search(job: Job, evaluator: Evaluator, reference: Reference, progress: Progress) -> Outcome:
-    with ExitStack() as cleanup:
-        return _Search(job, evaluator, reference, progress, cleanup).run()
+def run_search(job: Job, evaluator: Evaluator, reference: Reference) -> Outcome:
+    return _Search(job, evaluator, reference).run()
 
 
 class _Search:
-    def __init__(
-        self, job: Job, evaluator: Evaluator, reference: Reference, progress: Progress, cleanup: ExitStack
-    ) -> None:
+    def __init__(self, job: Job, evaluator: Evaluator, reference: Reference) -> None:
         self._job = job
         self._goal = Goal.of(job)
         self._evaluator = evaluator
+        self._clock = evaluator.clock
+        self._progress = evaluator.progress
         self._reference = reference
-        self._progress = progress
-        self._cleanup = cleanup
+        self._seen = [case for case in reference.cases if case.role == "search"]
+        self._names = [case.name for case in self._seen]
+        self._findings = Findings(evaluator.model, reference.gate, list(self._seen))
+        self._rankings = Rankings(
+            evaluator.model, list(self._seen), evaluator.backend.sums_in_half, lambda: self._clock.expired
+        )
+        self._offer: Offer | None = None
+        self._proposer: Proposer | None = None
         self._trials: dict[Plan, Trial] = {}
-        self._predictions: dict[tuple[Plan, str], float] = {}
         self._notes: list[str] = []
         self._rebuilt = False
 
     def run(self) -> Outcome:
         """Every engine is scored on every case while it is at hand, but only the search cases steer."""
-        seen = [case for case in self._reference.cases if case.role == "search"]
-        while True:
-            findings = Findings(self._evaluator.model, self._reference.gate, seen)
-            names = [case.name for case in seen]
-            self._explore(findings, names)
+        try:
+            self._open()
+            self._explore()
             self._require_a_build()
-            winner = self._goal.choose(self._trials.values(), names)
-            unseen = [case for case in self._reference.cases if case not in seen]
-            if winner is None or winner.ratio() <= 1:
-                risks = findings.risks(winner.plan) if winner else []
-                if not any(case.role == "held back" for case in unseen):
-                    risks.append("no sample stayed out of the search to confirm the winner; add more samples")
-                if any(trial.gpu_was_busy for trial in self._trials.values()):
-                    risks.append("another process was using the GPU, so the latencies may be too high")
-                notes = list(dict.fromkeys(self._notes))
-                return Outcome(self._goal, list(self._trials.values()), winner, unseen, notes, risks)
-            rejecting = winner.worst_case()[0]
-            self._progress(f"{rejecting} rejects {winner.candidate.label}, and joins the search")
-            seen = [*seen, *(case for case in unseen if case.name == rejecting)]
+            while rejected := self._rejected_winner():
+                self._take_in_new_cases(rejected)
+                self._explore()
+            return self._outcome()
+        except KeyboardInterrupt:
+            self._clock.deadline = -math.inf
+            self._progress("interrupted: finishing with the engines built so far; interrupt again to quit")
+            self._evaluator.stop("interrupted")
+            self._collect()
+            while self._rejected_winner():
+                pass
+            if self._winner is None:
+                raise
+            self._notes.append("the search was interrupted, so a faster policy may exist")
+            return self._outcome(interrupted=True)
 
-    def _explore(self, findings: Findings, cases: list[str]) -> None:
-        if "fp16" in self._job.precisions:
-            self._progress(f"measuring ranges on {len(cases)} sample(s)")
-            findings.required_pins("fp16")  # while the workers load
-        space = Space(findings, self._precisions, self._gaps)
-        proposer = Proposer(space, self._goal, cases, self._trials, self._predict)
-        batch = proposer.seeds()
-        while batch or (batch := proposer.next_batch(self._evaluator.width)):
-            room = self._job.max_trials - len(self._trials)
-            for trial in self._evaluator.evaluate(batch[:room], self._reference, self._progress):
+    @property
+    def _winner(self) -> Trial | None:
+        return self._goal.choose(self._trials.values(), self._names)
+
+    def _open(self) -> None:
+        """Analyse while the workers load, and rank in the background while the first builds start."""
+        timed = self._evaluator.backend.uses_gpu
+        fp16 = None
+        if not {"fp16", "best"}.isdisjoint(self._job.precisions):
+            self._progress(f"measuring ranges on {len(self._seen)} sample(s)")
+            fp16 = self._rankings.in_half(self._findings, "fp16")
+        needs_ranking = timed and fp16 is not None and fp16.ratio > LIKELY_TO_PASS
+        with ThreadPoolExecutor(1) as background:
+            try:
+                ranked = background.submit(self._rank, needs_ranking) if timed else None
+                proposer = self._start_proposing()
+                self._submit(proposer.seeds(screen=timed))
+                if ranked is not None:
+                    ranked.result()
+                    self._submit(proposer.beside_seeds(self._guesses))
+            except BaseException:
+                self._clock.deadline = -math.inf  # which ends the ranking
+                raise
+
+    def _rank(self, in_fp16: bool) -> None:
+        sensitivities = {"fp16": self._rankings.in_half(self._findings, "fp16")} if in_fp16 else {}
+        if "best" in self._job.precisions and not why_no_int8(self._job, self._evaluator):
+            sensitivities["int8"] = self._rankings.in_int8(self._findings)
+        for name, sensitivity in sensitivities.items():
+            if sensitivity.regions and sensitivity.ratio > LIKELY_TO_PASS:
+                self._evaluator.start_workers(self._batch_size)
+                self._progress(f"ranking {len(sensitivity.regions)} regions by their error in {name}")
+                self._progress(f"ranked them in {len(sensitivity.ranking)} groups")
+
+    def _start_proposing(self) -> Proposer:
+        if self._offer is None:
+            self._offer = settle_offer(self._job, self._evaluator)
+            self._notes += self._offer.notes
+        space = Space(self._findings, self._rankings, self._offer)
+        self._proposer = Proposer(space, self._goal, self._names, self._trials)
+        return self._proposer
+
+    @property
+    def _convolutions(self) -> int:
+        """Their kernels are chosen by timing, so such builds queue for the GPU until the timing cache is filled."""
+        return sum(node.op_type == "Conv" for node in self._evaluator.model.nodes.values())
+
+    @property
+    def _guesses(self) -> int:
+        """How many candidates are built beside the seeds."""
+        return min(self._batch_size, 2 if self._convolutions else 4)
+
+    @property
+    def _batch_size(self) -> int:
+        return min(self._evaluator.width, 2) if self._convolutions >= _MANY_CONVOLUTIONS else self._evaluator.width
+
+    def _submit(self, points: Iterable[Point]) -> None:
+        assert self._proposer is not None
+        for point in points:
+            if len(self._trials) + self._evaluator.submitted >= self._job.max_trials:
+                most = self._job.max_trials
+                self._notes.append(f"the search stopped after {most} trials; raise max_trials to try more")
+                return
+            candidate = self._proposer.space.candidate(point)
+            self._evaluator.submit(candidate, self._reference, time_at_once=self._goal.could_end_with(candidate.plan))
+
+    def _collect(self) -> None:
+        for trial in self._evaluator.collect(self._reference.timed_case, self._goal.outdoes):
+            if not trial.failure or trial.plan not in self._trials or self._trials[trial.plan].failure:
                 self._trials[trial.plan] = trial
-            if len(batch) > 1 and self._evaluator.width > 1:
-                self._rebuild_if_disturbed(cases)
-            if self._evaluator.clock.expired:
+
+    def _explore(self) -> None:
+        assert self._proposer is not None
+        while True:
+            side_by_side = min(self._evaluator.submitted, self._evaluator.width) > 1
+            self._collect()
+            if side_by_side and not self._clock.expired:
+                self._rebuild_if_disturbed(self._proposer)
+            if self._clock.expired:
                 self._notes.append("the search stopped at its time limit; raise --time-limit to try more")
                 return
-            if len(batch) > room:
-                self._notes.append(
-                    f"the search stopped after {self._job.max_trials} trials; raise max_trials to try more"
-                )
+            self._submit(self._proposer.next_batch(self._batch_size))
+            if not self._evaluator.submitted and self._winner is None:  # what stopped them did not qualify after all
+                for trial in filter(lambda trial: trial.stopped, self._trials.values()):
+                    self._evaluator.submit(trial.candidate, self._reference)
+            if not self._evaluator.submitted:
                 return
-            batch = []
-        if proposer.gave_up:
-            self._notes.append("the search left some combinations of pins unscreened")
+
+    def _rebuild_if_disturbed(self, proposer: Proposer) -> None:
+        """A weakly typed builder picks fp32 or half by timing both, and other builds on the GPU can mislead it."""
+        passing = [trial for trial in self._trials.values() if trial.plan.is_half and trial.ratio(self._names) <= 1]
+        if (
+            self._rebuilt
+            or self._evaluator.environment.lowering != "builder-constraints"
+            or not passing
+            or not all(fell_back(trial, proposer.results, self._goal) for trial in passing)
+        ):
+            return
+        self._rebuilt = True
+        suspect = min(passing, key=lambda trial: len(trial.plan.pinned))
+        self._progress(f"{suspect.candidate.label} behaves like fp32, so it is built again alone")
+        self._evaluator.model.files.timing_caches.clear()
+        self._evaluator.submit(suspect.candidate, self._reference)
+        self._collect()
+        again = self._trials[suspect.plan]
+        if again.ratio(self._names) > 1 or self._goal.cost(again) >= self._goal.cost(suspect):
+            self._trials[suspect.plan] = suspect
 
     def _require_a_build(self) -> None:
         trials = list(self._trials.values())
-        if self._evaluator.clock.expired or not all(trial.failure for trial in trials):
+        if self._clock.expired or not all(trial.failure for trial in trials):
             return
         if all(trial.model_at_fault for trial in trials):
             raise InputError(trials[0].failure)
@@ -108,67 +198,44 @@ class _Search:
             " --workers, a longer build_time_limit, another version of the back end, or another --backend."
         )
 
-    def _rebuild_if_disturbed(self, cases: list[str]) -> None:
-        """A weakly typed builder picks fp32 or half by timing both, and other builds on the GPU can mislead it.
+    def _rejected_winner(self) -> Trial | None:
+        """The case that rejects it joins the search, with all those that share a count of agreement with it."""
+        winner = self._winner
+        if winner is None or winner.ratio() <= 1:
+            return None
+        (rejecting,) = (case for case in self._reference.cases if case.name == winner.worst_case()[0])
+        is_pooled = any(check.rows for check in winner.checks[rejecting.name])
+        self._progress(f"{rejecting.name} rejects {winner.candidate.label}, and joins the search")
+        for case in self._reference.cases:
+            if case == rejecting or (is_pooled and case.pool == rejecting.pool):
+                self._seen.append(case)
+                self._names.append(case.name)
+        return winner
 
-        The sign is a half-precision engine with TF32's speed and error. One such is built again, alone.
-        """
-        full = self._trials.get(Plan("tf32"))
-        if (
-            self._rebuilt
-            or full is None
-            or full.failure
-            or self._evaluator.environment.lowering != "builder-constraints"
+    def _take_in_new_cases(self, rejected: Trial) -> None:
+        """After a near miss that calls for no new pins, the rankings and what was learned along them still hold."""
+        assert self._offer is not None
+        before, self._findings = self._findings, Findings(self._evaluator.model, self._reference.gate, list(self._seen))
+        if rejected.ratio() > REBUILD_NOISE or any(
+            self._findings.guards(half).plan != before.guards(half).plan for half in self._offer.halves
         ):
-            return
-        passing = [trial for trial in self._trials.values() if trial.plan.is_half and trial.ratio(cases) <= 1]
-        if not passing or any(self._goal.cost(trial) * _SAME_ENGINE < self._goal.cost(full) for trial in passing):
-            return
-        suspect = min(passing, key=lambda trial: len(trial.plan.pinned))
-        if suspect.ratio(cases) <= full.ratio(cases) * _SAME_ENGINE:
-            self._rebuilt = True
-            self._progress(f"{suspect.candidate.label} behaves like tf32, so it is built again alone")
-            (again,) = self._evaluator.evaluate([suspect.candidate], self._reference, self._progress)
-            if again.ratio(cases) <= 1 and self._goal.cost(again) < self._goal.cost(suspect):
-                self._trials[again.plan] = again
+            self._submit(self._start_proposing().seeds(screen=False))
 
-    @cached_property
-    def _precisions(self) -> list[Precision]:
-        lacks: dict[str, str] = {"best": "this release does not search INT8 or mix fp16 with bf16"}
-        lacks.update(self._evaluator.environment.lacks.items())
-        skipped = [f"{name} skipped: {lacks[name]}" for name in self._job.precisions if name in lacks]
-        precisions = [name for name in get_args(Precision) if name in self._job.precisions and name not in lacks]
-        if not precisions:
-            raise InputError(f"No precision is left to try ({'; '.join(skipped)}). Add fp16 or fp32 to --precisions.")
-        self._notes += skipped
-        return precisions
-
-    @cached_property
-    def _gaps(self) -> dict[Precision, PinGroup]:
-        gaps = {}
-        for precision in filter(HALF_PRECISIONS.__contains__, self._precisions):
-            if nodes := self._evaluator.nodes_without_kernel(precision):
-                operators = ", ".join(sorted({self._evaluator.model.nodes[name].op_type for name in nodes}))
-                why = f"{self._evaluator.backend.name} has no {precision} kernel for {operators}"
-                gaps[precision] = PinGroup(nodes, why)
-                self._notes.append(f"{why}: those nodes stay in fp32")
-        return gaps
-
-    @cached_property
-    def _emulator(self) -> Evaluator:
-        real = self._evaluator
-        if not real.backend.uses_gpu:
-            return real
-        return self._cleanup.enter_context(
-            closing(Evaluator(EmulateBackend(), real.model, real.profile, real.clock, 1))
-        )
-
-    def _predict(self, candidate: Candidate, case: str) -> float:
-        """An emulation that fails to run rules nothing out."""
-        key = (candidate.plan, case)
-        if key not in self._predictions:
-            self._progress(f"{candidate.label}: screening by emulation")
-            one_case = replace(self._reference, cases=[one for one in self._reference.cases if one.name == case])
-            (trial,) = self._emulator.evaluate([candidate], one_case, lambda _: None)
-            self._predictions[key] = 0 if trial.failure else trial.ratio()
-        return self._predictions[key]
+    def _outcome(self, *, interrupted: bool = False) -> Outcome:
+        winner, unseen = self._winner, [case for case in self._reference.cases if case not in self._seen]
+        risks = self._findings.risks(winner.plan) if winner else []
+        if winner and winner.engine and winner.ratio() * REBUILD_NOISE > 1:
+            risks.append(
+                f"its worst error is {winner.ratio():.0%} of the limit, so other inputs or a rebuild may exceed it;"
+                " add samples, and ship the engine that was measured"
+            )
+        if not any(case.role == "held back" for case in unseen):
+            risks.append("no sample stayed out of the search to confirm the winner; add more samples")
+        if any(trial.gpu_was_busy for trial in self._trials.values()):
+            risks.append("another process was using the GPU, so the latencies may be too high")
+        if self._offer and self._offer.mixes_int8 and not any(plan.in_int8 for plan in self._trials):
+            self._notes.append("INT8 was not built: no set of layers seemed likely both to pass and to be faster")
+        cliffs = self._proposer.cliffs if self._proposer else {}
+        notes = [*self._notes, *(f"{self._trials[plan].candidate.label}: {why}" for plan, why in cliffs.items())]
+        trials = list(self._trials.values())
+        return Outcome(self._goal, trials, winner, unseen, list(dict.fromkeys(notes)), risks, interrupted)

@@ -1,115 +1,163 @@
 """The candidates that the search may try, as a few parameters."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import combinations, product
 
 from precision_tuner.analysis.findings import Findings
+from precision_tuner.analysis.rankings import Rankings
+from precision_tuner.analysis.sensitivity import Culprit, Sensitivity
 from precision_tuner.graph.model import MOVEMENT_OPS, PRODUCT_OPS
-from precision_tuner.graph.retype import nodes_without_half
-from precision_tuner.plan import HALF_PRECISIONS, PinGroup, Plan, Precision
+from precision_tuner.plan import PinGroup, Plan, Precision
+from precision_tuner.search.offer import Offer
 from precision_tuner.search.trial import Candidate
-
-MOST_SEEDS = {"fp16": 3, "bf16": 2}  # other precisions have one
-_PRODUCT_WORK = 10
-_TRUE_FP32_PRODUCT_WORK = 40
 
 
 @dataclass(frozen=True)
 class Point:
     base: Precision
     guarded: bool = False  # with safe masks and the pins that the ranges require
-    families: tuple[str, ...] = ()
+    rewrites: bool = True  # norms are fused, and overflowing products rescaled
+    depth: int = 0  # how many entries of the ranking are pinned or, with `int8`, left in float
+    int8: bool = False
+    accumulate: bool = False  # fp16 products sum in fp32
+    bf16_for_range: bool = False  # products that overflow fp16 run in bf16
     allow_tf32: bool = True
-    rescale: bool = False  # overflowing products are rescaled instead of pinned
-
-    def distance(self, other: "Point") -> int:
-        switches = ("base", "guarded", "allow_tf32", "rescale")
-        return sum(getattr(self, name) != getattr(other, name) for name in switches) + len(
-            set(self.families) ^ set(other.families)
-        )
+    pin_attention: bool = True
+    pin_movement: bool = True  # where the ranges require it
+    bridges: bool = False  # movement between nodes that are pinned against rounding is pinned too
 
 
 class Space:
-    def __init__(self, findings: Findings, precisions: Sequence[Precision], gaps: Mapping[Precision, PinGroup]) -> None:
-        """`gaps` holds the nodes that the back end cannot run in each precision."""
-        self.precisions = precisions
-        self.halves = [precision for precision in precisions if precision in HALF_PRECISIONS]
-        self.families = list(findings.families) if self.halves else []
-        self._findings = findings
-        self._gaps = gaps
-        self._required = {half: findings.required_pins(half) for half in self.halves}
-        self._rescalings = {precision: findings.rescaling(precision) for precision in self.halves}
-        self._always_fp32 = {half: nodes_without_half(findings.model, half) for half in self.halves}
+    def __init__(self, findings: Findings, rankings: Rankings, offer: Offer) -> None:
+        self.findings = findings
+        self.precisions = offer.precisions
+        self.halves = offer.halves
+        self._rankings = rankings
+        self._offer = offer
+        self._gaps = offer.gaps
         self._candidates: dict[Point, Candidate] = {}
 
-    @property
-    def seeds(self) -> list[Point]:
-        """Always built: each precision as it is, then with what the analysis requires."""
-        guarded = [Point(half, True, rescale=rescale) for half in self.halves for rescale in self._rescales(half)]
-        return [*map(Point, self.precisions), *guarded]
+    def root(self, half: Precision) -> Point:
+        """Under builder constraints a pinned Transpose can cost a whole fused region, so bridges are a last resort."""
+        return Point(half, guarded=True, bridges=self._offer.lowering != "builder-constraints")
 
-    def cheapest(self, half: Precision) -> Point:
-        return Point(half, True, rescale=self._rescales(half)[0])
+    def roots(self) -> list[Point]:
+        """The foot of each ladder, whose rungs go ever deeper along a ranking."""
+        roots = list(map(self.root, self.halves))
+        if "fp16" in self.halves:
+            fp16 = self.root("fp16")
+            if self._offer.lowering == "typed-graph" and self.sensitivity(fp16).drifts:
+                roots.append(replace(fp16, accumulate=True))  # elsewhere it costs as much as a pin, or is the default
+            if self._offer.mixes_bf16:
+                roots.append(replace(fp16, bf16_for_range=True))
+            if self._offer.mixes_int8 and self._rankings.in_int8(self.findings).regions:
+                roots.append(replace(fp16, int8=True))
+        return roots
 
-    def most_pinned(self, half: Precision) -> Point:
-        return Point(half, True, tuple(self.families), allow_tf32=False)
+    def ladder(self, root: Point) -> list[Point]:
+        depths = range(len(self.sensitivity(root).ranking) + (not root.int8))
+        rungs = [replace(root, depth=depth) for depth in depths]
+        return rungs if root.int8 else rungs + [replace(rung, pin_attention=False) for rung in rungs]
 
-    def ladder(self, half: Precision) -> list[Point]:
-        """One more family at each step."""
-        steps = [tuple(self.families[: depth + 1]) for depth in range(len(self.families))]
-        return [replace(self.cheapest(half), families=step) for step in steps]
+    def sensitivity(self, point: Point) -> Sensitivity:
+        return (
+            self._rankings.in_int8(self.findings) if point.int8 else self._rankings.in_half(self.findings, point.base)
+        )
 
-    def points(self, half: Precision) -> list[Point]:
-        subsets = [subset for size in range(len(self.families) + 1) for subset in combinations(self.families, size)]
-        return [Point(half, True, *rest) for rest in product(subsets, (True, False), self._rescales(half))]
-
-    def _rescales(self, half: Precision) -> tuple[bool, ...]:
-        return (True, False) if self._rescalings[half] else (False,)
+    def culprits(self, point: Point) -> list[Culprit]:
+        """Those that the point takes out of its lowest precision."""
+        ranked = self.sensitivity(point).ranking[: point.depth] if point.depth else []
+        return [culprit for culprit in ranked if point.pin_attention or culprit.kind != "attention"]
 
     def candidate(self, point: Point) -> Candidate:
         if point not in self._candidates:
-            found = (
-                self._half_candidate(point) if point.base in self.halves else Candidate(point.base, Plan(point.base))
-            )
-            self._candidates[point] = replace(found, work=self._work(found.plan))
+            found = Candidate(point.base, Plan(point.base))
+            if point.base in self.halves:
+                found = self._in_int8(point) if point.int8 else self._in_half(point)
+            # Without a half precision there is nothing to weigh, and no need to measure shapes.
+            work = self.findings.costs.of_plan(found.plan) if self.halves else 1 + (not found.plan.uses_tf32)
+            self._candidates[point] = replace(found, work=work)
         return self._candidates[point]
 
-    def _half_candidate(self, point: Point) -> Candidate:
-        rescaling = self._rescalings[point.base] if point.rescale else None
-        spared = rescaling.nodes if rescaling else frozenset()
+    def _in_half(self, point: Point) -> Candidate:
+        findings, nodes = self.findings, self.findings.model.nodes
         named = [("", self._gaps[point.base])] if point.base in self._gaps else []
+        plan, rescaling = Plan(point.base), None
         if point.guarded:
-            named += [
-                ("range pins", replace(group, nodes=group.nodes - spared)) for group in self._required[point.base]
-            ]
-        named += [(family, self._findings.families[family]) for family in point.families]
+            guards = findings.guards(point.base, rewrites=point.rewrites)
+            plan, rescaling = guards.plan, guards.rescaling
+            named += [("bf16 products", group) for group in self._in_bf16(guards.groups) if point.bf16_for_range]
+            named += [("range pins", group) for group in guards.groups]
+            named += [("rounding pins", group) for group in self._rounding_pins(point, guards.plan.pinned)]
 
-        pinned: frozenset[str] = frozenset()
+        taken = {name for name in nodes if not point.pin_movement and nodes[name].op_type in MOVEMENT_OPS}
         groups, parts = [], [str(point.base)]
-        for name, group in named:
-            if added := group.nodes - pinned:
-                pinned |= added
-                groups.append(PinGroup(added, group.why))
-                parts.append(name)
-        masks = self._findings.masks if point.guarded else frozenset()
-        if masks and "range pins" not in parts:
-            parts.append("safe masks")
-        rescaling = replace(rescaling, nodes=spared - pinned) if rescaling and spared - pinned else None
-        rescaled = frozenset((name, rescaling.factor) for name in rescaling.nodes) if rescaling else frozenset()
-        nodes = self._findings.model.nodes
-        allow_tf32 = point.allow_tf32 or not any(nodes[name].op_type in PRODUCT_OPS for name in pinned)
-        label = " + ".join(dict.fromkeys(filter(None, parts)))
-        label += (", rescaled" if rescaled else "") + ("" if allow_tf32 else ", TF32 off")
-        plan = Plan(point.base, pinned, allow_tf32, masks, rescaled=rescaled)
-        return Candidate(label, plan, tuple(groups), rescaling)
+        for part, group in named:
+            if added := group.nodes - taken:
+                taken |= added
+                groups.append(replace(group, nodes=added))
+                parts.append(part)
+        pinned, in_bf16 = (
+            frozenset(name for group in groups if group.precision == precision for name in group.nodes)
+            for precision in ("fp32", "bf16")
+        )
+        rescaling = replace(rescaling, nodes=rescaling.nodes - pinned) if rescaling else None
+        plan = replace(
+            plan,
+            pinned=pinned,
+            in_bf16=in_bf16,
+            allow_tf32=point.allow_tf32 or not any(nodes[name].op_type in PRODUCT_OPS for name in pinned),
+            rescaled=rescaling.factors if rescaling else frozenset(),
+            accumulated=findings.accumulable - pinned if point.accumulate else frozenset(),
+        )
+        return Candidate(_label(parts, plan), plan, tuple(groups), rescaling if plan.rescaled else None)
 
-    def _work(self, plan: Plan) -> float:
-        work = 1.0 + len(plan.rescaled)
-        for name, node in self._findings.model.float_nodes.items():
-            width = 2 if plan.precision_of(name) == "fp32" or name in self._always_fp32[plan.default] else 1
-            if node.op_type in PRODUCT_OPS:
-                work += _TRUE_FP32_PRODUCT_WORK if width == 2 and not plan.uses_tf32 else _PRODUCT_WORK * width
-            elif node.op_type not in MOVEMENT_OPS:
-                work += width
-        return work
+    def _in_bf16(self, groups: Sequence[PinGroup]) -> list[PinGroup]:
+        """bf16 has fp32's range at fp16's speed, which only a product gains much from."""
+        products = self.findings.costs.terms.keys() - self.findings.regions.index_arithmetic
+        products -= self._gaps["bf16"].nodes if "bf16" in self._gaps else set()
+        return [PinGroup(group.nodes & products, group.why, "bf16") for group in groups]
+
+    def _rounding_pins(self, point: Point, required: frozenset[str]) -> list[PinGroup]:
+        by_kind: dict[str, list[Culprit]] = {}
+        for culprit in self.culprits(point):
+            by_kind.setdefault(culprit.kind, []).append(culprit)
+        groups = [
+            PinGroup(
+                frozenset().union(*(culprit.nodes for culprit in culprits)),
+                f"rounding: these {kind} cause {sum(culprit.share for culprit in culprits):.1%} of the squared error"
+                " in emulation",
+            )
+            for kind, culprits in by_kind.items()
+        ]
+        if groups and point.bridges:
+            bridges = self.findings.regions.bridges(required.union(*(group.nodes for group in groups)))
+            groups.append(PinGroup(bridges, "rounding: these carry values between fp32 nodes"))
+        return groups
+
+    def _in_int8(self, point: Point) -> Candidate:
+        floats = self.candidate(self.root(point.base))
+        sensitive = self.culprits(point)
+        nodes = self.sensitivity(point).plan.in_int8.difference(*(culprit.nodes for culprit in sensitive))
+        why = "calibrated on the samples"
+        if sensitive:
+            share = sum(culprit.share for culprit in sensitive)
+            why += f"; the layers left in float would cause {share:.1%} of the squared error in emulation"
+        plan = replace(floats.plan, in_int8=nodes, int8_ranges=self._rankings.int8_ranges(nodes))
+        layers = len(nodes & self.findings.costs.terms.keys())
+        label = f"best: {layers} layers in int8 + {floats.label}"
+        return replace(floats, label=label, plan=plan, groups=(*floats.groups, PinGroup(nodes, why, "int8")))
+
+
+def _label(parts: list[str], plan: Plan) -> str:
+    if plan.masks and "range pins" not in parts:
+        parts = [*parts, "safe masks"]
+    options = {
+        "rescaled": plan.rescaled,
+        "norms fused": plan.fused,
+        "fp32 sums": plan.accumulated,
+        "TF32 off": not plan.allow_tf32,
+    }
+    name = " + ".join(dict.fromkeys(filter(None, parts)))
+    name = name.replace("rounding pins", f"rounding pins ({len(plan.pinned)} in all)")
+    return ", ".join([name, *(option for option, applies in options.items() if applies)])

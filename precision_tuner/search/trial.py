@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from precision_tuner.accuracy.checks import Check, worst
-from precision_tuner.backends.protocol import Latency
+from precision_tuner.backends.protocol import EngineLayers, Latency
 from precision_tuner.plan import PinGroup, Plan, Rescaling
 
 
@@ -14,7 +14,7 @@ from precision_tuner.plan import PinGroup, Plan, Rescaling
 class Candidate:
     label: str
     plan: Plan
-    groups: tuple[PinGroup, ...] = ()  # the plan's pins, each node in one group
+    groups: tuple[PinGroup, ...] = ()  # the nodes outside the default precision, each in one group
     rescaling: Rescaling | None = None
     work: float = 0.0  # a guess at its relative cost, which orders drafts and is never reported
 
@@ -25,8 +25,11 @@ class Trial:
     built: Path | None = None
     failure: str | None = None  # why it could not be built or run
     model_at_fault: bool = False
+    stopped: bool = False  # by the search, so the failure says nothing about the candidate
     checks: dict[str, list[Check]] = field(default_factory=dict)  # by case
+    layers: EngineLayers | None = None
     latency: Latency | None = None
+    latency_under_load: Latency | None = None  # beside other builds, so only an upper bound
     gpu_was_busy: bool = False
 
     @property
@@ -37,6 +40,10 @@ class Trial:
     def engine(self) -> Path | None:
         """The built file, if it is an engine and might be shipped."""
         return self.built if self.built and self.built.suffix == ".engine" and self.ratio() <= 1 else None
+
+    @property
+    def verdict(self) -> str:
+        return self.failure or ("passes" if self.ratio() <= 1 else "fails on {}: {}".format(*self.worst_case()))
 
     def worst_case(self, cases: Iterable[str] | None = None) -> tuple[str, Check]:
         """The worst check on the given cases, or on all."""

@@ -8,6 +8,7 @@ from precision_tuner.backends.protocol import Environment
 from precision_tuner.backends.tensorrt.builder import Builder
 from precision_tuner.backends.tensorrt.library import Library, import_tensorrt
 from precision_tuner.backends.tensorrt.runner import EngineRunner
+from precision_tuner.backends.tensorrt.timing_cache import shared_timings
 from precision_tuner.errors import MachineError, summary
 from precision_tuner.graph.model import Model
 from precision_tuner.plan import Plan, Precision
@@ -17,6 +18,8 @@ from precision_tuner.samples.shapes import Profile
 class TensorRTBackend:
     name: ClassVar[str] = "tensorrt"
     uses_gpu: ClassVar[bool] = True
+    runs_int8: ClassVar[bool] = True
+    sums_in_half: ClassVar[bool] = True
 
     def start(self) -> Environment:
         self._library = library = Library(import_tensorrt())
@@ -38,9 +41,16 @@ class TensorRTBackend:
     def nodes_without_kernel(self, model: Model, precision: Precision) -> frozenset[str]:
         return frozenset()  # the typed graph already keeps TensorRT's gaps in fp32
 
-    def build(self, model: Model, plan: Plan, profile: Profile) -> Path:
+    def build(self, model: Model, plan: Plan, profile: Profile, *, insist: bool = True) -> Path:
         path = model.files.new_file(".engine")
-        path.write_bytes(self._builder.build(self._builder.prepare(model, plan, profile)))
+        prepared = self._builder.prepare(model, plan, profile, insist=insist)
+        try:
+            with shared_timings(self._library, prepared.config, model.files, plan):
+                path.write_bytes(self._builder.build(prepared))
+        except RuntimeError:
+            if not prepared.insists_on_half:
+                raise
+            return self.build(model, plan, profile, insist=False)  # some layer has no half kernel after all
         return path
 
     def load(self, built: Path, plan: Plan) -> EngineRunner:

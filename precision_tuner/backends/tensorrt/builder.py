@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
-from precision_tuner.backends.tensorrt.constraints import constrain, layers_of
+from precision_tuner.backends.tensorrt.constraints import can_insist_on_half, constrain, layers_of
 from precision_tuner.backends.tensorrt.library import Library, for_input
 from precision_tuner.errors import InputError, summary
 from precision_tuner.graph.model import Model
+from precision_tuner.graph.norms import spell_out_pinned_norms
+from precision_tuner.graph.quantize import quantize
 from precision_tuner.graph.retype import typed_graph
 from precision_tuner.graph.rewrite import rewritten
 from precision_tuner.graph.spelled import spell_out_constants
@@ -19,6 +21,7 @@ class PreparedNetwork:
     network: Any
     config: Any
     parser: Any  # owns the weights until the build ends
+    insists_on_half: bool
 
 
 class Builder:
@@ -28,25 +31,29 @@ class Builder:
         self._library = library
         self._builder = library.trt.Builder(library.logger)
 
-    def prepare(self, model: Model, plan: Plan, profile: Profile) -> PreparedNetwork:
+    def prepare(self, model: Model, plan: Plan, profile: Profile, *, insist: bool = True) -> PreparedNetwork:
+        """Without `insist`, a weakly typed builder may keep unpinned layers in fp32."""
         library, trt = self._library, self._library.trt
         library.problems()
         weakly_typed = library.lowering == "builder-constraints"
         if weakly_typed:
-            lowered, plan = spell_out_constants(*rewritten(model, plan))
+            lowered, plan = spell_out_constants(*spell_out_pinned_norms(*rewritten(model, plan)))
+            lowered = quantize(lowered, model, plan)
         else:
             lowered = typed_graph(model, plan)
+        insist = insist and weakly_typed and can_insist_on_half(lowered, plan)
         network, parser = self._parse(lowered)
 
         config = self._builder.create_builder_config()
+        config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED  # for the inspector
         if not plan.uses_tf32:
             config.clear_flag(trt.BuilderFlag.TF32)
         if not any("PLUGIN" in layer.type.name for layer in layers_of(network)):
             library.drop_external_tactics(config)
         if weakly_typed:
-            constrain(trt, network, config, lowered, plan)
+            constrain(trt, network, config, lowered, plan, insist=insist)
         self._add_profile(network, config, profile)
-        return PreparedNetwork(network, config, parser)
+        return PreparedNetwork(network, config, parser, insist)
 
     def _parse(self, model: Model) -> tuple[Any, Any]:
         library = self._library

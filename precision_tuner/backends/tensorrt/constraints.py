@@ -1,77 +1,140 @@
-"""Lower a plan to per-layer constraints, for the weakly typed builders of TensorRT 8.6 and 10."""
+"""Lower a plan to per-layer constraints, for the weakly typed builders of TensorRT 8.6 and 10.
 
+The builder compiles a fused region once with fp32 and once with half precision as its default, and keeps the faster.
+Inside it, Shuffle and Normalization layers always take that default. So asking either for fp32, or asking that of the
+tensor that a Shuffle reads, leaves only the fp32 version, and asking them for half precision leaves only the other.
+"""
+
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from precision_tuner.graph.model import Model, inner_nodes
-from precision_tuner.plan import Plan
+from precision_tuner.graph.model import MOVEMENT_OPS, Model, inner_nodes
+from precision_tuner.graph.operators import Slots, half_slots
+from precision_tuner.plan import Plan, Precision
 
 # These route values between scopes, compute nothing, and refuse a precision.
 _STRUCTURAL_LAYERS = frozenset({
     "ASSERTION", "CONDITION", "CONDITIONAL_INPUT", "CONDITIONAL_OUTPUT", "DEQUANTIZE", "ITERATOR", "LOOP_OUTPUT",
     "QUANTIZE", "RECURRENCE", "SHAPE", "TRIP_LIMIT",
 })  # fmt: skip
+_ALWAYS_HAVE_HALF_KERNELS = frozenset({
+    "ACTIVATION", "CONVOLUTION", "ELEMENTWISE", "MATRIX_MULTIPLY", "NORMALIZATION", "REDUCE", "SHUFFLE", "SOFTMAX",
+    "UNARY",
+})  # fmt: skip
+_DATA_TYPES = {"fp32": "FLOAT", "fp16": "HALF", "bf16": "BF16"}
+_WIDEST_FIRST = ("fp32", None, "bf16", "fp16")
 
 
 @dataclass(frozen=True)
 class LayerLinks:
     name: str
+    kind: str
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
 
 
-def layers_to_pin(layers: list[LayerLinks], model: Model, plan: Plan) -> set[int]:
-    """The positions of the layers that belong to fp32 nodes.
+@dataclass(frozen=True)
+class Constraint:
+    precision: Precision
+    binds_outputs: bool = True
+
+
+def can_insist_on_half(model: Model, plan: Plan) -> bool:
+    """Whether the unpinned layers can be held to half precision too, which spares the builder the fp32 version."""
+    moves_in_fp32 = any(model.nodes[name].op_type in MOVEMENT_OPS for name in plan.pinned & model.nodes.keys())
+    return bool(plan.pinned) and not (moves_in_fp32 or plan.in_int8 or plan.in_bf16 or plan.accumulated)
+
+
+def layer_constraints(layers: list[LayerLinks], model: Model, plan: Plan, *, insist: bool) -> dict[int, Constraint]:
+    """By position. Only with `insist` do the layers in the plan's default precision get one."""
+    planned = _planned_precisions(layers, model, plan)
+    producers = {tensor: index for index, layer in enumerate(layers) for tensor in layer.outputs}
+    convolved = {layer.inputs[0] for layer in layers if layer.kind == "CONVOLUTION"}
+    moved = {name for node in model.nodes.values() if node.op_type in MOVEMENT_OPS for name in node.output}
+
+    def must_stay_free(index: int, shuffle: LayerLinks) -> bool:
+        source = producers.get(shuffle.inputs[0])
+        if planned.get(index) != "fp32":
+            return source is not None and planned.get(source) == "fp32"
+        is_constant = source is not None and layers[source].kind == "CONSTANT"
+        return not (is_constant or shuffle.outputs[0] in convolved or shuffle.outputs[0] in moved)
+
+    free = {index for index, layer in enumerate(layers) if layer.kind == "SHUFFLE" and must_stay_free(index, layer)}
+    read_freely = {layers[index].inputs[0] for index in free}
+    return {
+        index: Constraint(precision, layers[index].kind == "CONSTANT" or read_freely.isdisjoint(layers[index].outputs))
+        for index, precision in planned.items()
+        if index not in free
+        and (precision != plan.default or (insist and layers[index].kind in _ALWAYS_HAVE_HALF_KERNELS))
+    }
+
+
+def _planned_precisions(layers: list[LayerLinks], model: Model, plan: Plan) -> dict[int, Precision]:
+    """For the layers of each node that is pinned or can run in half precision.
 
     The parser gives a node's name to one layer, and its output's name to one tensor. Its other layers (constants,
     broadcasts, steps of a composite operator) have unpredictable names, so they follow the layers that they feed.
     """
-    by_layer_name, by_tensor_name = {}, {}
+    by_layer_name: dict[str, Precision | None] = {}
+    by_tensor_name: dict[str, Precision | None] = {}
     for outer in model.nodes.values():
+        planned = plan.precision_of(outer.name)
+        has_no_half = planned != "fp32" and half_slots(model, outer, planned) == Slots()
         for node in (outer, *inner_nodes(outer)):
-            by_layer_name[node.name] = plan.precision_of(outer.name) == "fp32"
+            by_layer_name[node.name] = None if has_no_half else planned
             by_tensor_name.update(dict.fromkeys(node.output, by_layer_name[node.name]))
 
-    pinned: set[int] = set()
-    read_in_fp32: set[str] = set()
+    precisions: dict[int, Precision] = {}
+    read_in: dict[str, list[Precision | None]] = defaultdict(list)
     for index, layer in reversed(list(enumerate(layers))):
         claims = [by_tensor_name[tensor] for tensor in layer.outputs if tensor in by_tensor_name]
         claims += [by_layer_name[layer.name]] if layer.name in by_layer_name else []
-        if any(claims) if claims else not read_in_fp32.isdisjoint(layer.outputs):
-            pinned.add(index)
-            read_in_fp32.update(layer.inputs)
-    return pinned
+        claims = claims or [precision for tensor in layer.outputs for precision in read_in[tensor]]
+        precision = min(claims, key=_WIDEST_FIRST.index, default=None)
+        for tensor in layer.inputs:
+            read_in[tensor].append(precision)
+        if precision is not None:
+            precisions[index] = precision
+    return precisions
 
 
 def layer_links(layer: Any) -> LayerLinks:
-    inputs, outputs = _tensors_of(layer)
-    return LayerLinks(layer.name, tuple(tensor.name for tensor in inputs), tuple(tensor.name for tensor in outputs))
+    inputs, outputs = ([tensor.name for tensor in side] for side in _tensors_of(layer))
+    return LayerLinks(layer.name, layer.type.name, tuple(inputs), tuple(outputs))
 
 
-def constrain(trt: Any, network: Any, config: Any, model: Model, plan: Plan) -> None:
-    """Allow the plan's precision, and make the builder obey its pins or fail."""
+def constrain(trt: Any, network: Any, config: Any, model: Model, plan: Plan, *, insist: bool) -> None:
+    """Allow the plan's precisions, and make the builder obey its pins or fail."""
     if any(node.op_type == "DequantizeLinear" for node in model.nodes.values()):
         config.set_flag(trt.BuilderFlag.INT8)
     if not plan.is_half:
         return
     config.set_flag(getattr(trt.BuilderFlag, plan.default.upper()))
-    if not plan.pinned:
+    if plan.in_bf16:
+        config.set_flag(trt.BuilderFlag.BF16)
+    if not plan.pinned and not plan.in_bf16:
         return
     config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
     layers = layers_of(network)
-    for index in layers_to_pin(list(map(layer_links, layers)), model, plan):
-        _pin(trt, layers[index])
+    for index, constraint in layer_constraints(list(map(layer_links, layers)), model, plan, insist=insist).items():
+        _apply(getattr(trt.DataType, _DATA_TYPES[constraint.precision]), layers[index], constraint)
 
 
-def _pin(trt: Any, layer: Any) -> None:
+def _apply(data_type: Any, layer: Any, constraint: Constraint) -> None:
     inputs, outputs = _tensors_of(layer)
     if layer.type.name in _STRUCTURAL_LAYERS or any(tensor.is_shape_tensor for tensor in outputs):
         return
-    float_outputs = [index for index, tensor in enumerate(outputs) if tensor.dtype == trt.float32]
-    if any(tensor.dtype == trt.float32 for tensor in inputs) or (float_outputs and not inputs):
-        layer.precision = trt.float32
+    float_outputs = [index for index, tensor in enumerate(outputs) if _is_float(tensor)]
+    if any(map(_is_float, inputs)) or (float_outputs and not inputs):
+        layer.precision = data_type
     for index in float_outputs:
-        layer.set_output_type(index, trt.float32)
+        if constraint.binds_outputs and (constraint.precision == "fp32" or not outputs[index].is_network_output):
+            layer.set_output_type(index, data_type)
+
+
+def _is_float(tensor: Any) -> bool:
+    return tensor.dtype.name in _DATA_TYPES.values()
 
 
 def layers_of(network: Any) -> list[Any]:

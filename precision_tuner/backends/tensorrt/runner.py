@@ -8,7 +8,8 @@ import numpy as np
 
 from precision_tuner import cuda
 from precision_tuner.backends import timing
-from precision_tuner.backends.protocol import Latency
+from precision_tuner.backends.protocol import EngineLayers, Latency
+from precision_tuner.backends.tensorrt.inspector import count_layers
 from precision_tuner.backends.tensorrt.library import Library, for_input
 from precision_tuner.graph.model import Array, Tensors
 
@@ -38,12 +39,19 @@ class EngineRunner:
         cuda.synchronize()
         return {name: held.buffer.read(held.shape, self._dtypes[name]) for name, held in self._outputs.items()}
 
-    def time(self, inputs: Tensors) -> Latency:
+    def time(self, inputs: Tensors, seconds: float) -> Latency:
         self._bind(inputs)
         if self._library.is_rtx or self._sized_by_data:  # RTX captures its own graph
-            return timing.measure(self._launch, cuda_graph=not self._sized_by_data)
+            return timing.measure(self._launch, seconds, cuda_graph=not self._sized_by_data)
         with timing.captured(self._launch) as replay:
-            return timing.measure(replay or self._launch, cuda_graph=replay is not None)
+            return timing.measure(replay or self._launch, seconds, cuda_graph=replay is not None)
+
+    def layers(self) -> EngineLayers | None:
+        inspector = self._engine.create_engine_inspector()
+        try:
+            return count_layers(inspector.get_engine_information(self._library.trt.LayerInformationFormat.JSON))
+        except ValueError:
+            return None  # a quote in a node's name can break the report, which only explains slow engines
 
     def _bind(self, inputs: Tensors) -> None:
         context = self._context

@@ -1,0 +1,55 @@
+"""The sensitivity of a model in each precision, worked out once for each set of cases."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from precision_tuner.accuracy.reference import Case
+from precision_tuner.analysis.calibration import calibrate
+from precision_tuner.analysis.findings import Findings
+from precision_tuner.analysis.sensitivity import Sensitivity
+from precision_tuner.graph.model import Model
+from precision_tuner.graph.quantize import int8_inputs, int8_layers
+from precision_tuner.graph.regions import Region
+from precision_tuner.plan import Plan, Precision
+
+
+@dataclass
+class Rankings:
+    model: Model
+    calibration_cases: list[Case]
+    sums_in_half: bool  # whether the back end may sum an fp16 product in fp16
+    out_of_time: Callable[[], bool]
+    _known: dict[Hashable, Sensitivity] = field(default_factory=dict)
+
+    def in_half(self, findings: Findings, precision: Precision) -> Sensitivity:
+        plan = findings.guards(precision).plan
+        regions = [replace(region, nodes=region.nodes - plan.pinned) for region in findings.regions.partition]
+        return self._sensitivity(findings, plan, [region for region in regions if region.nodes])
+
+    def in_int8(self, findings: Findings) -> Sensitivity:
+        """Of the layers that need no pin or rescaling, and whose inputs could be calibrated."""
+        plan = findings.guards("fp16").plan
+        needs_range = plan.pinned.union(dict(plan.rescaled))
+        layers = [
+            layer
+            for layer in int8_layers(self.model)
+            if needs_range.isdisjoint(layer) and self._int8_ranges.keys() >= set(layer.values())
+        ]
+        nodes = frozenset(name for layer in layers for name in layer)
+        plan = replace(plan, in_int8=nodes, int8_ranges=self.int8_ranges(nodes))
+        return self._sensitivity(findings, plan, [Region("layers", frozenset(layer)) for layer in layers])
+
+    def int8_ranges(self, nodes: frozenset[str]) -> frozenset[tuple[str, float]]:
+        tensors = {tensor for name, tensor in int8_inputs(self.model).items() if name in nodes}
+        return frozenset((tensor, self._int8_ranges[tensor]) for tensor in tensors)
+
+    @cached_property
+    def _int8_ranges(self) -> dict[str, float]:
+        return calibrate(self.model, dict.fromkeys(int8_inputs(self.model).values()), self.calibration_cases)
+
+    def _sensitivity(self, findings: Findings, plan: Plan, regions: list[Region]) -> Sensitivity:
+        drifts = self.sums_in_half and plan.default == "fp16"  # tensor cores always sum bf16 in fp32
+        return self._known.setdefault(
+            (plan, len(regions), len(findings.cases)), Sensitivity(findings, plan, regions, drifts, self.out_of_time)
+        )

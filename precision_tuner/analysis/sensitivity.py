@@ -1,0 +1,157 @@
+"""Which regions cause the rounding error, from one session whose rounding is switched region by region."""
+
+import math
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from precision_tuner.accuracy.checks import Check, worst
+from precision_tuner.accuracy.fp32 import Fp32Runner
+from precision_tuner.accuracy.gate import Gate
+from precision_tuner.accuracy.reference import Case, check_cases
+from precision_tuner.analysis.findings import Findings
+from precision_tuner.errors import InputError
+from precision_tuner.graph.editor import with_outputs
+from precision_tuner.graph.model import Tensors
+from precision_tuner.graph.opset import raise_for_bf16
+from precision_tuner.graph.regions import Region
+from precision_tuner.graph.rewrite import rewritten
+from precision_tuner.graph.switched import SwitchedGraph, switched_graph
+from precision_tuner.plan import Plan
+from precision_tuner.runtime import usable_cores
+
+_MOST_SPLITS = 16
+_NEGLIGIBLE = 0.05  # of the squared error that the gate allows
+LARGEST_ERROR = 1e3  # times the limit, which also stands for NaN
+_TERMS_PER_ROUNDING = 32  # tensor cores round a partial sum every 16 terms, and it is on average half grown
+_CORES_PER_PASS = 4
+_MOST_AT_ONCE = 4
+
+Group = tuple[int, ...]  # positions among the regions
+_Session = tuple[SwitchedGraph, Fp32Runner]
+
+
+@dataclass(frozen=True)
+class Culprit:
+    """Regions of one kind, and their share of the squared error."""
+
+    kind: str
+    nodes: frozenset[str]
+    share: float
+
+
+@dataclass
+class Sensitivity:
+    """Errors from separate regions are taken to be independent, so their squares add up."""
+
+    findings: Findings
+    plan: Plan
+    regions: list[Region]
+    drifts: bool  # whether products are summed in half precision
+    out_of_time: Callable[[], bool]
+
+    @property
+    def ratio(self) -> float:
+        """Of error to limit, with every region rounded."""
+        return self._all_rounded[0]
+
+    @cached_property
+    def ratio_with_fp32_sums(self) -> float:
+        return self._round_all(drift=False)[0]
+
+    @cached_property
+    def ranking(self) -> list[Culprit]:
+        """Most error per cost first. Each kind is measured, and then only the worst groups are halved."""
+        kinds: dict[str, list[int]] = {}
+        for index, region in enumerate(self.regions):
+            kinds.setdefault(region.kind, []).append(index)
+        # A few rows of one sample can decide a half-precision error, so two samples are averaged.
+        cases = self._all_rounded[1][: 1 if self.plan.in_int8 else 2]
+
+        def squared_errors(groups: list[Group]) -> dict[Group, float]:
+            passes = [(case, group, True) for group in groups for case in cases]
+            errors = np.array([error for error, _ in self._emulate_all(passes)]).reshape(len(groups), -1)
+            return dict(zip(groups, np.square(errors).sum(axis=1).tolist(), strict=True))
+
+        squares = squared_errors(list(map(tuple, kinds.values()))) if kinds else {}
+        allowed = sum(squares.values()) / max(1, min(self.ratio, LARGEST_ERROR)) ** 2
+        for _ in range(_MOST_SPLITS):
+            group = max((group for group in squares if len(group) > 1), key=squares.__getitem__, default=None)
+            if group is None or squares[group] <= _NEGLIGIBLE * allowed or self.out_of_time():
+                break
+            del squares[group]
+            squares |= squared_errors([group[: len(group) // 2], group[len(group) // 2 :]])
+        total = sum(squares.values())
+        culprits = [
+            Culprit(
+                self.regions[group[0]].kind,
+                frozenset().union(*(self.regions[index].nodes for index in group)),
+                square / total if total else 1 / len(squares),
+            )
+            for group, square in squares.items()
+        ]
+        return sorted(culprits, key=lambda culprit: -culprit.share / (1 + self.findings.costs.of_nodes(culprit.nodes)))
+
+    @cached_property
+    def _all_rounded(self) -> tuple[float, list[Case]]:
+        return self._round_all(drift=True)
+
+    def _round_all(self, *, drift: bool) -> tuple[float, list[Case]]:
+        """The gate's worst ratio, and the cases with the largest errors first."""
+        cases, everything = self.findings.cases, tuple(range(len(self.regions)))
+        results = dict(zip(cases, self._emulate_all([(case, everything, drift) for case in cases]), strict=True))
+        ratio = max(worst(checks).ratio for checks in check_cases(cases, lambda case: results[case][1]).values())
+        return ratio, sorted(cases, key=lambda case: -results[case][0])
+
+    def _emulate_all(self, passes: list[tuple[Case, Group, bool]]) -> list[tuple[float, list[Check]]]:
+        """One pass cannot keep many cores busy, so a large machine runs a few side by side."""
+        session = self._session
+        with ThreadPoolExecutor(min(_MOST_AT_ONCE, max(1, usable_cores() // _CORES_PER_PASS))) as threads:
+            return list(threads.map(lambda arguments: self._emulate(session, *arguments), passes))
+
+    def _emulate(self, session: _Session | None, case: Case, rounded: Group, drift: bool) -> tuple[float, list[Check]]:
+        """A graded error, and the gate's checks. Rounding can break a run, as with an index that leaves its table."""
+        results: Tensors = {}
+        if session is not None:
+            graph, runner = session
+            switches = np.isin(np.arange(len(self.regions)), rounded)
+            with suppress(Exception):
+                results = runner.run(case.inputs | {graph.switches: switches, graph.drift: np.array(drift, np.float32)})
+        graded = _graded_error(case.check(self._graded_gate, lambda _: results)) if results else LARGEST_ERROR
+        return graded, case.check(self.findings.gate, lambda _: results)
+
+    @cached_property
+    def _session(self) -> _Session | None:
+        """None for a model that cannot take this precision's opset, which its build reports."""
+        terms = self.findings.costs.terms if self.drifts else {}
+        drifts = {name: math.sqrt(1 + count / _TERMS_PER_ROUNDING) - 1 for name, count in terms.items()}
+        try:
+            model, plan = raise_for_bf16(*rewritten(with_outputs(self.findings.model, self._scores), self.plan))
+            graph = switched_graph(model, plan, self.regions, drifts)
+            return graph, Fp32Runner(graph.model, fold=False)
+        except InputError:
+            return None
+
+    @cached_property
+    def _scores(self) -> list[str]:
+        """The floats behind integer and boolean outputs, whose error grows smoothly."""
+        tensors = [name for decision in self.findings.gate.decisions.values() for name in decision.tensors]
+        return [name for name in dict.fromkeys(tensors) if name in self.findings.model.producers]
+
+    @cached_property
+    def _graded_gate(self) -> Gate:
+        gate = self.findings.gate.strict
+        outputs = [name for name in gate.outputs if name not in gate.decisions]
+        return replace(gate, outputs=list(dict.fromkeys([*outputs, *self._scores])), selections=[])
+
+
+def _graded_error(checks: list[Check]) -> float:
+    """The worst row is what fails, but it is one noisy draw, so it is blended with the whole tensor's error."""
+    whole = max((check.ratio for check in checks if check.rule == "tensor"), default=0)
+    graded = max((check.ratio for check in checks if check.limit), default=0)
+    wrong_values = sum(check.error for check in checks if not check.limit)
+    return math.sqrt(min(whole, LARGEST_ERROR) * min(graded, LARGEST_ERROR) + wrong_values)

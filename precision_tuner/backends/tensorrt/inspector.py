@@ -1,0 +1,21 @@
+"""Read the engine inspector's report."""
+
+import json
+import re
+
+from precision_tuner.backends.protocol import EngineLayers
+
+# Types are named in a word or in prose, under `Format/Datatype` up to TensorRT 10 and under `Datatype` from 11.
+_REDUCED = re.compile(r"half|fp16|bf16|bfloat16|int8|fp8", re.IGNORECASE)
+
+
+def count_layers(report: str) -> EngineLayers:
+    layers = json.loads(report, strict=False)["Layers"]  # 8.6 leaves control characters unescaped
+    reduced = sum(
+        any(
+            _REDUCED.search(tensor.get("Datatype") or tensor.get("Format/Datatype", ""))
+            for tensor in [*layer.get("Inputs", []), *layer.get("Outputs", [])]
+        )
+        for layer in layers
+    )
+    return EngineLayers(len(layers), reduced)

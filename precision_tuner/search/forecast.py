@@ -1,0 +1,87 @@
+"""What a candidate's error and latency will be, from emulation as corrected by the engines built so far."""
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from statistics import NormalDist
+
+import numpy as np
+
+from precision_tuner.analysis.sensitivity import LARGEST_ERROR
+from precision_tuner.search.choice import Goal
+from precision_tuner.search.space import Point, Space
+from precision_tuner.search.trial import Trial
+
+_SPREAD = 0.4  # of the logarithm of measured over forecast error
+_LEAST_RATIO, _LARGEST_RATIO = 1e-2, 30.0  # beyond these, an error no longer grows in step with its causes
+_SURPRISE = 4
+
+
+class Forecast:
+    def __init__(self, space: Space, goal: Goal, cases: Collection[str], results: Mapping[Point, Trial]) -> None:
+        """`cases` are those that the search may look at."""
+        self._space = space
+        self._goal = goal
+        self._cases = cases
+        self._results = {point: trial for point, trial in results.items() if not trial.failure}
+
+    def ratio(self, point: Point) -> float:
+        """Of error to limit. Engines from the same ladder correct it, the nearest rungs most."""
+        relatives = {other: trial for other, trial in self._results.items() if _ladder(other) == _ladder(point)}
+        if not relatives:
+            return self.emulated_ratio(point)
+        logarithms = [
+            math.log(_bounded(trial.ratio(self._cases)) / self.emulated_ratio(other))
+            for other, trial in relatives.items()
+        ]
+        weights = [1 / (1 + abs(other.depth - point.depth)) ** 2 for other in relatives]
+        return self.emulated_ratio(point) * math.exp(np.average(logarithms, weights=weights))
+
+    def emulated_ratio(self, point: Point) -> float:
+        sensitivity = self._space.sensitivity(point)
+        whole = min(sensitivity.ratio_with_fp32_sums if point.accumulate else sensitivity.ratio, LARGEST_ERROR)
+        share = max(0, 1 - sum(culprit.share for culprit in self._space.culprits(point)))
+        tf32 = self._results.get(Point("tf32")) if point.allow_tf32 else None
+        beyond_pins = tf32.ratio(self._cases) if tf32 else 0
+        return _bounded(math.hypot(whole * math.sqrt(share), beyond_pins))
+
+    def chance(self, point: Point) -> float:
+        """That it passes the gate."""
+        return NormalDist().cdf(-math.log(self.ratio(point)) / _SPREAD)
+
+    def was_surprised_by(self, point: Point, trial: Trial) -> bool:
+        """Whether it failed for a reason that emulation does not show."""
+        return trial.ratio(self._cases) > max(1, _SURPRISE * self.emulated_ratio(point))
+
+    def cost(self, point: Point) -> float:
+        """In the units of `Goal.cost` once anything is timed, and in guessed work before."""
+        candidate = self._space.candidate(point)
+        timed = {other: trial for other, trial in self._results.items() if trial.latency}
+        if not timed:
+            return candidate.work
+        comparable = [
+            trial
+            for other, trial in timed.items()
+            if not other.guarded or _kind_of_engine(other) == _kind_of_engine(point)
+        ]
+        # Pins cost time, so it is no faster than any candidate with a subset of its pins.
+        floors = [self._goal.cost(trial) for trial in timed.values() if trial.plan.is_within(candidate.plan)]
+        return max([*floors, self.interpolated(candidate.work, comparable or list(timed.values()))])
+
+    def interpolated(self, work: float, anchors: list[Trial]) -> float:
+        """Between the anchors' latencies by guessed work, and in proportion to it beyond them."""
+        works, costs = zip(*sorted((trial.candidate.work, self._goal.cost(trial)) for trial in anchors), strict=True)
+        return float(np.interp(work, works, costs)) * work / min(max(work, works[0]), works[-1])
+
+
+def _kind_of_engine(point: Point) -> tuple[bool, ...]:
+    """A cliff in one kind says nothing about the latency of another."""
+    return point.int8, point.pin_movement, point.bridges
+
+
+def _ladder(point: Point) -> Point:
+    return replace(point, depth=0, pin_attention=True, pin_movement=True)
+
+
+def _bounded(ratio: float) -> float:
+    return min(max(ratio, _LEAST_RATIO), _LARGEST_RATIO)

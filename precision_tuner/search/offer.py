@@ -1,0 +1,50 @@
+"""What is left of the job's precisions on this back end, GPU and data."""
+
+from dataclasses import dataclass
+from typing import get_args
+
+from precision_tuner.backends.protocol import Lowering
+from precision_tuner.errors import InputError
+from precision_tuner.job import Job
+from precision_tuner.plan import HALF_PRECISIONS, PinGroup, Precision
+from precision_tuner.search.evaluate import Evaluator
+
+
+@dataclass(frozen=True)
+class Offer:
+    lowering: Lowering
+    precisions: list[Precision]
+    gaps: dict[Precision, PinGroup]  # the nodes that the back end cannot run in each half precision
+    mixes_bf16: bool
+    mixes_int8: bool
+    notes: list[str]
+
+    @property
+    def halves(self) -> list[Precision]:
+        return [precision for precision in self.precisions if precision in HALF_PRECISIONS]
+
+
+def why_no_int8(job: Job, evaluator: Evaluator) -> str | None:
+    if not evaluator.backend.runs_int8:
+        return f"the {evaluator.backend.name} back end only simulates it"
+    return None if job.data else "it is calibrated on real samples only, so pass --data"
+
+
+def settle_offer(job: Job, evaluator: Evaluator) -> Offer:
+    environment, best = evaluator.environment, "best" in job.precisions
+    wanted = [name for name in get_args(Precision) if name in job.precisions or (best and name in HALF_PRECISIONS)]
+    notes = [f"{name} skipped: {environment.lacks[name]}" for name in wanted if name in environment.lacks]
+    precisions = [name for name in wanted if name not in environment.lacks]
+    if not precisions:
+        raise InputError(f"No precision is left to try ({'; '.join(notes)}). Add fp16 or fp32 to --precisions.")
+    if no_int8 := best and why_no_int8(job, evaluator):
+        notes.append(f"INT8 skipped: {no_int8}")
+
+    gaps = {}
+    for precision in filter(HALF_PRECISIONS.__contains__, precisions):
+        if nodes := evaluator.nodes_without_kernel(precision):
+            operators = ", ".join(sorted({evaluator.model.nodes[name].op_type for name in nodes}))
+            why = f"{evaluator.backend.name} has no {precision} kernel for {operators}"
+            gaps[precision] = PinGroup(nodes, why)
+            notes.append(f"{why}: those nodes stay in fp32")
+    return Offer(environment.lowering, precisions, gaps, best and "bf16" in precisions, best and not no_int8, notes)
