@@ -1,75 +1,131 @@
-"""Export the benchmark models and write samples of real text for them.
+"""Export the benchmark models, and write samples and a job file for each.
 
     python benchmarks/make_models.py FOLDER [NAME ...]
 
-Needs the `benchmarks` extra. The text is the Python language reference that ships with CPython.
+Needs the `benchmarks` extra, and Debian's espeak-ng and tuxpaint-stamps-default.
 """
 
 import argparse
 import shutil
+from itertools import islice
 from pathlib import Path
-from pydoc_data.topics import topics
 
 import numpy as np
 import torch
+import transformers
+import yaml
+from data import SPEECH_RATE, passages, photographs, utterances
 from huggingface_hub import hf_hub_download
-from transformers import AutoTokenizer, T5EncoderModel
 
 SAMPLES = 8
+TOKENS = 256
 
 
-def passages():
-    """Prose of mixed length, so that every batch holds both full and padded rows."""
-    words = " ".join(topics[key] for key in sorted(topics)).split()
-    words = [word for word in words if any(letter.isalpha() for letter in word)]
-    random = np.random.default_rng(0)
-    while True:
-        start = random.integers(len(words) - 256)
-        yield " ".join(words[start : start + random.integers(30, 256)])
-
-
-def write_samples(folder, tokenizer, batch_sizes, length):
-    folder.mkdir(exist_ok=True)
-    text = passages()
-    for index, batch_size in enumerate(batch_sizes):
-        batch = [next(text) for _ in range(batch_size)]
-        arrays = tokenizer(batch, padding="max_length", truncation=True, max_length=length, return_tensors="np")
-        np.savez(folder / f"{index}.npz", **arrays)
-
-
-class HiddenStates(torch.nn.Module):
-    def __init__(self, model):
+class OneOutput(torch.nn.Module):
+    def __init__(self, model, input_names, output_name):
         super().__init__()
-        self.model = model
+        self.model, self.input_names, self.output_name = model, input_names, output_name
 
-    def forward(self, input_ids, attention_mask):
-        return self.model(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state
+    def forward(self, *inputs):
+        return self.model(**dict(zip(self.input_names, inputs, strict=True)))[self.output_name]
 
 
-def t5(folder):
-    """The flan-t5-small encoder, static at 8x256. Plain fp16 silently zeroes its rows."""
-    name = "google/flan-t5-small"
-    write_samples(folder / "t5-samples", AutoTokenizer.from_pretrained(name), [8] * SAMPLES, 256)
-    sample = dict(np.load(folder / "t5-samples" / "0.npz"))
+def write_job(path, samples, **job):
+    folder = path.with_name(f"{path.stem}-samples")
+    folder.mkdir(exist_ok=True)
+    for index, sample in enumerate(samples):
+        np.savez(folder / f"{index}.npz", **sample)
+    path.with_suffix(".yaml").write_text(yaml.safe_dump({"model": path.name, "data": folder.name} | job))
+
+
+def export(path, model, samples, *, opset=17, output="last_hidden_state", **job):
+    """With the static shapes of the samples."""
+    write_job(path, samples, **job)
+    names = list(samples[0])
     torch.onnx.export(
-        HiddenStates(T5EncoderModel.from_pretrained(name)).eval(),
-        (torch.from_numpy(sample["input_ids"]), torch.from_numpy(sample["attention_mask"])),
-        folder / "t5.onnx",
-        input_names=["input_ids", "attention_mask"],
-        output_names=["last_hidden_state"],
-        opset_version=17,
+        OneOutput(model.float(), names, output).eval(),
+        tuple(map(torch.from_numpy, samples[0].values())),
+        path,
+        input_names=names,
+        output_names=[output],
+        opset_version=opset,
         dynamo=False,
     )
 
 
-def minilm(folder):
-    """all-MiniLM-L6-v2 as published, with batches of 1 to 16 and 256 tokens. It is healthy in fp16."""
-    shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), folder / "minilm.onnx")
-    tokenizer = AutoTokenizer.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
-    write_samples(folder / "minilm-samples", tokenizer, [8, 1, 16, 8, 8, 4, 8, 2], 256)
+def pretrained(name, **options):
+    return transformers.AutoModel.from_pretrained(name, attn_implementation="eager", **options)
 
 
-MAKERS = {maker.__name__: maker for maker in (t5, minilm)}
+def token_samples(name, batch_sizes=(8,) * SAMPLES):
+    tokenizer, text = transformers.AutoTokenizer.from_pretrained(name), passages()
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    options = {"padding": "max_length", "truncation": True, "max_length": TOKENS, "return_tensors": "np"}
+    return [dict(tokenizer(list(islice(text, size)), **options)) for size in batch_sizes]
+
+
+def causal_samples(name):
+    """Causal models export only when given a ready additive mask."""
+    samples = token_samples(name)
+    for sample in samples:
+        keep = np.tri(TOKENS, dtype=bool) & (sample["attention_mask"][:, None, None] > 0)
+        sample["attention_mask"] = np.where(keep, 0, np.finfo(np.float32).min).astype(np.float32)
+    return samples
+
+
+def image_samples(name, batch_size):
+    processor, pictures = transformers.AutoImageProcessor.from_pretrained(name), photographs()
+    return [dict(processor(list(islice(pictures, batch_size)), return_tensors="np")) for _ in range(SAMPLES)]
+
+
+def t5(path):
+    name = "google/flan-t5-small"
+    export(path, transformers.T5EncoderModel.from_pretrained(name), token_samples(name))
+
+
+def whisper(path):
+    """Opset 14 has no LayerNormalization, so each norm is spelled out."""
+    name = "openai/whisper-tiny"
+    features, speech = transformers.WhisperFeatureExtractor.from_pretrained(name), utterances()
+    options = {"sampling_rate": SPEECH_RATE, "return_tensors": "np"}
+    samples = [dict(features(list(islice(speech, 2)), **options)) for _ in range(SAMPLES)]
+    export(path, pretrained(name).encoder, samples, opset=14)
+
+
+def smollm2(path, **options):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    export(path, pretrained(name, use_cache=False, **options), causal_samples(name))
+
+
+def smollm2_12(path):
+    """Its first 12 of 30 layers."""
+    smollm2(path, num_hidden_layers=12)
+
+
+def minilm(path):
+    """As published, with batches of 1 to 16."""
+    shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), path)
+    write_job(path, token_samples("sentence-transformers/all-MiniLM-L6-v2", [8, 1, 16, 8, 8, 4, 8, 2]))
+
+
+def resnet50(path):
+    name = "microsoft/resnet-50"
+    model = transformers.AutoModelForImageClassification.from_pretrained(name)
+    accuracy = {"outputs": {"logits": {"top1_agreement": 0.9}}}
+    export(path, model, image_samples(name, 32), output="logits", precisions="tf32,fp16,best", accuracy=accuracy)
+
+
+def distilgpt2(path):
+    name = "distilbert/distilgpt2"
+    export(path, pretrained(name, use_cache=False), causal_samples(name), opset=14)
+
+
+def dinov2(path):
+    name = "facebook/dinov2-small"
+    export(path, pretrained(name), image_samples(name, 8), opset=14)
+
+
+MAKERS = {maker.__name__: maker for maker in (t5, whisper, smollm2, smollm2_12, minilm, resnet50, distilgpt2, dinov2)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
@@ -78,4 +134,4 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
     for model_name in arguments.names:
-        MAKERS[model_name](arguments.folder)
+        MAKERS[model_name](arguments.folder / f"{model_name}.onnx")

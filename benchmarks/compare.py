@@ -1,0 +1,95 @@
+"""Run precision-tuner beside its peers on a GPU, and judge every engine by the same gate.
+
+    python benchmarks/compare.py MODELS RESULTS [NAME ...] [--tools LIST]
+
+MODELS comes from make_models.py. Each tool leaves its engines and wall time in RESULTS, and the table covers all that
+is there, so tools may be run one at a time. Needs TensorRT 8.6 or 10, and polygraphy.
+"""
+
+import argparse
+import json
+import pickle
+import shutil
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from peers import PEERS, Subject, worst_ratios
+
+from precision_tuner.backends.machine import wait_for_quiet_gpu
+from precision_tuner.backends.tensorrt.library import Library, import_tensorrt
+from precision_tuner.backends.tensorrt.runner import EngineRunner
+from precision_tuner.policy import read_policy
+
+TUNER = "precision-tuner"
+
+
+def tuner(subject, folder):
+    command = [sys.executable, "-m", "precision_tuner", subject.job_file, "-o", folder / "tuned.policy.yaml"]
+    subprocess.run(command, check=False)
+
+
+def run_tool(tool, subject):
+    folder = subject.folder / tool
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    if tool != TUNER:
+        subject.prepare()  # a peer is not charged for the reference
+    start = time.monotonic()
+    (tuner if tool == TUNER else PEERS[tool])(subject, folder)
+    (folder / "seconds.json").write_text(json.dumps(time.monotonic() - start))
+
+
+def judged(library, subject, engine):
+    """Whether it fails, its latency, and its worst share of a limit on the search and the held-back samples."""
+    reference, runner = pickle.loads(subject.prepare().read_bytes()), EngineRunner(library, engine)
+    ratios = worst_ratios(reference, runner)
+    return max(ratios.values()) > 1, runner.time(reference.timed_case.inputs, 0.5).median_ms, ratios
+
+
+def rows(library, subject):
+    for policy in subject.folder.glob(f"{TUNER}/*.policy.yaml"):
+        for name, plain in read_policy(policy).evidence.baselines.items():
+            yield f"plain {name}", plain.median_ms, "passes" if plain.passes else "fails", plain.error_to_limit, "", ""
+    for record in sorted(subject.folder.glob("*/seconds.json")):
+        tool, seconds = record.parent.name, f"{json.loads(record.read_text()):.0f}"
+        engines = [path for path in record.parent.rglob("*.engine") if path.parent.name != "bad"]
+        if not engines:
+            yield tool, "", "no engine", "", "", seconds
+            continue
+        fails, latency, ratios = min((judged(library, subject, engine) for engine in engines), key=lambda row: row[:2])
+        verdict = "fails" if fails else "passes"
+        yield tool, f"{latency:.3f}", verdict, f"{max(ratios.values()):.2g}", f"{ratios['held back']:.2g}", seconds
+
+
+def print_table(subjects):
+    library = Library(import_tensorrt())
+    quiet = wait_for_quiet_gpu()
+    print("| Model | Tool | ms | Gate | Worst of limit | Held back | Wall s |\n" + "|---" * 7 + "|")
+    for subject in subjects:
+        for row in rows(library, subject):
+            print("|", " | ".join(map(str, [subject.folder.name, *row])), "|", flush=True)
+    if not quiet:
+        print("Another process was using the GPU.")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("models", type=Path)
+    parser.add_argument("results", type=Path)
+    parser.add_argument("names", nargs="*")
+    parser.add_argument("--tools", nargs="*", choices=[TUNER, *PEERS], default=[TUNER, *PEERS])
+    parser.add_argument("--at-once", type=int, default=1, help="runs side by side, which skews their wall times")
+    parser.add_argument("--no-table", action="store_true")
+    arguments = parser.parse_args()
+    names = arguments.names or sorted(path.stem for path in arguments.models.glob("*.onnx"))
+    chosen = [
+        Subject(arguments.models.resolve() / f"{name}.yaml", arguments.results.resolve() / name) for name in names
+    ]
+    with ThreadPoolExecutor(arguments.at_once) as pool:
+        for run in [pool.submit(run_tool, tool, subject) for subject in chosen for tool in arguments.tools]:
+            run.result()
+    if not arguments.no_table:
+        print_table(chosen)

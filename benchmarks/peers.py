@@ -1,0 +1,111 @@
+"""How each peer is run. As a program, this is the check that Polygraphy calls on each engine.
+
+python benchmarks/peers.py REFERENCE.pickle ENGINE
+"""
+
+import json
+import pickle
+import subprocess
+import sys
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from threading import Lock
+
+from precision_tuner.accuracy.checks import worst
+from precision_tuner.accuracy.reference import check_cases, make_reference
+from precision_tuner.backends.tensorrt import TensorRTBackend
+from precision_tuner.backends.tensorrt.library import Library, import_tensorrt
+from precision_tuner.backends.tensorrt.runner import EngineRunner
+from precision_tuner.backends.worker import Worker
+from precision_tuner.graph.load import load_model
+from precision_tuner.graph.norms import spelled_norms
+from precision_tuner.job import load_job
+from precision_tuner.plan import Plan
+from precision_tuner.samples.read import read_sample, sample_files
+from precision_tuner.samples.shapes import Profile, settle_profile
+
+HOUR = 3600
+
+
+@dataclass
+class Subject:
+    job_file: Path
+    folder: Path
+    _lock: Lock = field(default_factory=Lock)
+
+    def prepare(self):
+        """Make the reference once, and return the file that holds it."""
+        work = self.folder / "reference"
+        with self._lock:
+            if not (work / "reference.pickle").exists():
+                work.mkdir(parents=True, exist_ok=True)
+                job = load_job(self.job_file, {})
+                model = load_model(Path(job.model), work)[0]
+                samples = {file.name: read_sample(file, model.inputs, ()) for file in sample_files(job.data)}
+                profile = settle_profile(model.inputs, Profile({}, {}, {}), samples)
+                reference = make_reference(model, samples, profile, job.accuracy)
+                (work / "model.pickle").write_bytes(pickle.dumps((model, profile)))
+                (work / "reference.pickle").write_bytes(pickle.dumps(reference))
+        return work / "reference.pickle"
+
+    def model_and_profile(self):
+        return pickle.loads(self.prepare().with_name("model.pickle").read_bytes())
+
+
+def worst_ratios(reference, runner):
+    """Of error to limit, for each role of case."""
+    checks = check_cases(reference.cases, lambda case: case.check(reference.gate, runner.run))
+    roles = {case.role for case in reference.cases}
+    return {
+        role: max(worst(checks[case.name]).ratio for case in reference.cases if case.role == role) for role in roles
+    }
+
+
+def polygraphy(options, subject, folder):
+    """Its check sees the samples that the tuner searches on. It keeps each passing engine under `good`."""
+    command = [sys.executable, Path(sys.executable).with_name("polygraphy"), "debug", "precision"]
+    command += [subject.job_file.with_suffix(".onnx"), "--fp16", "--mode", "bisect", *options]
+    profile = subject.model_and_profile()[1]
+    for part, shapes in profile.parts().items() if profile.min != profile.max else ():
+        command += [f"--trt-{part}-shapes", *(f"{name}:{list(shape)}" for name, shape in shapes.items())]
+    command += ["--tactic-sources", "edge_mask_convolutions", "jit_convolutions"]  # the tuner's
+    command += ["--artifacts", "polygraphy_debug.engine", "--art-dir", "."]
+    command += ["--check", sys.executable, Path(__file__).resolve(), subject.prepare(), "polygraphy_debug.engine"]
+    with (folder / "log").open("w") as log:
+        subprocess.run(command, cwd=folder, stdout=log, stderr=log, check=False)
+
+
+def autocast(subject, folder):
+    """AutoCast's own graph needs strong typing, so its choice of nodes is built as pins. Run autocast.py first."""
+    choice = json.loads(subject.job_file.with_suffix(".autocast.json").read_text())
+    model, profile = subject.model_and_profile()
+    norms = spelled_norms(model) if choice["fuses_norms"] else []
+    pinned = set(choice["fp32_nodes"]) & model.float_nodes.keys()
+    pinned.update(norm.steps[-1].name for norm in norms if norm.steps[-1].output[0] in choice["fp32_tensors"])
+    for name, node in model.float_nodes.items():  # it removes the model's own Casts
+        if (
+            node.op_type == "Cast"
+            and node.input[0] in model.producers
+            and model.producers[node.input[0]].name in pinned
+        ):
+            pinned.add(name)
+    plan = Plan("fp16", frozenset(pinned), True, fused=frozenset().union(*(norm.nodes for norm in norms)))
+    with closing(Worker(TensorRTBackend())) as worker:
+        worker.call(HOUR, TensorRTBackend.build, model, plan, profile).rename(folder / "autocast.engine")
+
+
+PEERS = {
+    f"polygraphy-{direction}-{wide}": partial(polygraphy, ["--dir", direction, *flags])
+    for direction in ("forward", "reverse")
+    for wide, flags in (("tf32", ["--tf32"]), ("fp32", []))
+}
+PEERS["autocast"] = autocast
+
+if __name__ == "__main__":
+    whole = pickle.loads(Path(sys.argv[1]).read_bytes())
+    searched = replace(whole, cases=[case for case in whole.cases if case.role == "search"])
+    ratio = worst_ratios(searched, EngineRunner(Library(import_tensorrt()), Path(sys.argv[2])))["search"]
+    print(f"{ratio:.2g} of the limit")
+    sys.exit(ratio > 1)
