@@ -27,6 +27,7 @@ from precision_tuner.search.evaluate import Clock, Evaluator, Progress
 from precision_tuner.search.run import Outcome, run_search
 
 _FIRST_BATCH = {"fp16": 4, "bf16": 2, "best": 4}  # other precisions have one candidate
+_MANY_CONVOLUTIONS = 16
 _MOST_WORKERS = 6  # builds take turns on the GPU, so more gain little
 
 
@@ -87,5 +88,7 @@ def _workers(job: Job, backend: Backend, model: Model) -> int:
     """Emulation uses every core in one process. Builds get a process each, up to the size of a first batch."""
     if job.workers or not backend.uses_gpu:
         return job.workers or 1
+    if sum(node.op_type == "Conv" for node in model.nodes.values()) >= _MANY_CONVOLUTIONS:
+        return 1  # their builds mostly time kernels, so they would queue for the GPU and share no timings
     first_batch = sum(_FIRST_BATCH.get(precision, 1) for precision in job.precisions)
     return min(first_batch, _MOST_WORKERS, parallel_builds(model.weight_bytes))

@@ -150,6 +150,14 @@ def test_fp32_sums_are_tried_only_where_they_cost_less_than_pins(search):
         assert any(trial.plan.accumulated for trial in trials) == is_tried
 
 
+def test_a_failure_starts_further_builds_while_a_slow_one_is_still_running(search):
+    backend, messages = ScriptedBackend({"fp32": "hang"}, broken="x3"), []
+    options = {"precisions": "fp32,fp16", "accuracy": {"tensor_error": 1.5e-3}, "build_time_limit": "6s", "workers": 2}
+    search(chain(6, culprit=None), backend, progress=messages.append, **options)
+    order = [message for message in messages if "time limit" in message or "rounding pins" in message]
+    assert order[0].endswith("building")
+
+
 def test_builds_that_cannot_win_are_stopped(search):
     near_overflow = Example(OVERFLOW.model, lambda seed: dict.fromkeys("ab", with_outlier(seed, 100)))
     result = search(near_overflow, ScriptedBackend({"pinned": "hang"}), precisions="fp16", workers=2)

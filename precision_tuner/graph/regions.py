@@ -20,6 +20,7 @@ _SOFTMAXES = frozenset({"LogSoftmax", "Softmax"})
 _SCORE_STEPS = frozenset({"Add", "Cast", "Div", "Max", "Mul", "Sub", "Tanh", "Where"})
 _NEED_EXACT_INPUT = COMPARISON_OPS | {"Ceil", "Cos", "Floor", "Mod", "Range", "Round", "Sin"}
 
+ATTENTION = "attention cores"
 Nodes = frozenset[str]
 
 
@@ -87,7 +88,7 @@ class Regions:
                 free.difference_update(taken)
                 regions.append(Region(kind, taken))
 
-        for kind, groups in (("norms", self.norms), ("attention", self.attentions)):
+        for kind, groups in (("norms", self.norms), (ATTENTION, self.attentions)):
             for nodes in groups:
                 claim(kind, nodes)
         for name, node in model.float_nodes.items():

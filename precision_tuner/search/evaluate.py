@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from threading import Lock
 
@@ -23,7 +23,6 @@ from precision_tuner.samples.shapes import Profile
 from precision_tuner.search.trial import Candidate, Trial
 
 Progress = Callable[[str], None]
-Outdoes = Callable[[Trial, Plan], bool]  # whether a finished trial leaves a plan no chance to win
 
 _FIRST_WORKERS = 4  # enough for most models, and more slow each other's loading
 _TIMING_SECONDS = 0.5
@@ -49,6 +48,7 @@ class _Build:
     files: Workspace
     worker: Worker | None = None  # while it runs
     future: Future[None] = field(default_factory=Future)
+    is_reported: bool = False
 
 
 class Evaluator:
@@ -89,8 +89,13 @@ class Evaluator:
             worker.close()
 
     @property
-    def submitted(self) -> int:
-        return len(self._builds)
+    def submitted(self) -> list[Plan]:
+        """Those that are not yet collected."""
+        return [build.trial.plan for build in self._builds]
+
+    @property
+    def unfinished(self) -> int:
+        return sum(not build.future.done() for build in self._builds)
 
     @cached_property
     def environment(self) -> Environment:
@@ -122,14 +127,16 @@ class Evaluator:
                     if build.worker is not None:
                         build.worker.kill()
 
-    def collect(self, timed_case: Case, outdoes: Outdoes) -> list[Trial]:
-        """Wait for what was submitted, and time it. After an interruption, a second call goes on from there."""
-        running = {build.future: build.trial for build in self._builds}
-        while running:
+    def collect(self, timed_case: Case, on_scored: Callable[[Trial], None]) -> list[Trial]:
+        """Wait for what was submitted, and time it. `on_scored` may submit or stop more.
+
+        After an interruption, a second call goes on from there.
+        """
+        while running := {build.future: build for build in self._builds if not build.is_reported}:
             for future in wait(running, return_when=FIRST_COMPLETED).done:
                 future.result()
-                trial = running.pop(future)
-                self.stop(f"it cannot beat {trial.candidate.label}", partial(outdoes, trial))
+                running[future].is_reported = True
+                on_scored(running[future].trial)
         trials = [build.trial for build in self._builds]
         if self.backend.uses_gpu:
             self._time([trial for trial in trials if not trial.failure and not trial.latency], timed_case)

@@ -15,6 +15,7 @@ LIKELY_TO_PASS = 0.7  # an emulated ratio below which no ranking is made until a
 _HOPELESS = 2.5
 _WORTH_A_BATCH = 0.04  # the expected share of latency saved; it doubles after each batch that saves nothing
 _WORTH_A_WORKER = 0.005
+_LONG_SHOT = 0.3  # a candidate with less chance would pass by luck, and fail on other inputs
 _MOST_EXPLORED = 6
 
 
@@ -25,7 +26,7 @@ class Proposer:
         self._goal = goal
         self._cases = cases
         self._trials = trials
-        self._asked: dict[Plan, Point] = {}
+        self._asked: dict[Point, Plan] = {}  # several points may share a plan
         self._explored = 0
         self._fruitless = 0
         self._last_winner: Trial | None = None
@@ -33,26 +34,27 @@ class Proposer:
 
     @property
     def results(self) -> dict[Point, Trial]:
-        return {point: self._trials[plan] for plan, point in self._asked.items() if plan in self._trials}
+        return {point: self._trials[plan] for point, plan in self._asked.items() if plan in self._trials}
 
     def seeds(self, *, screen: bool) -> list[Point]:
-        """Each precision as it is, and with what the analysis requires unless `screen` finds that hopeless."""
-        guarded = list(map(self.space.root, self.space.halves))
-        if screen:
-            guarded = [point for point in guarded if not _HOPELESS < self.space.sensitivity(point).ratio < math.inf]
-        plain = list(map(Point, self.space.precisions))
-        return self._ask(plain) + self._ask(guarded)
+        """Each precision as it is, and with what the analysis requires unless `screen` finds fp16 hopeless."""
+        points = self._ask(map(Point, self.space.precisions))
+        for root in map(self.space.root, self.space.halves):
+            needs_screening = screen and root.base == "fp16" and self._is_open(root)
+            if not (needs_screening and _HOPELESS < self.space.sensitivity(root).ratio < math.inf):
+                points += self._ask([root])
+        return points
 
-    def beside_seeds(self, size: int) -> list[Point]:
-        """Up to `size` candidates that emulation expects to be needed, to build before any result is in."""
-        forecast = self._forecast()
-        roots = self.space.roots()
-        if any(not root.int8 and forecast.ratio(root) <= LIKELY_TO_PASS for root in roots[:1]):
+    def while_building(self, size: int, winner: Trial | None) -> list[Point]:
+        """Up to `size` candidates that are likely to be needed whatever comes of the builds under way."""
+        forecast, roots = self._forecast(), self.space.roots()
+        if not roots or size <= 0:
+            return []
+        if forecast.ratio(roots[0]) <= LIKELY_TO_PASS:
             roots = [root for root in roots if root.int8 or root.bf16_for_range]
-        elif roots[:1] and roots[0].base == "fp16":
-            roots = [root for root in roots if root.base == "fp16"]  # bf16 has fewer digits still
-        pending = [point for point in self._asked.values() if point.guarded or point.base not in self.space.halves]
-        return self._ask(self._most_promising(self._rungs(roots, forecast), forecast, size, None, pending))
+        else:  # bf16 has fewer digits still, so it waits for fp16's results
+            roots = [root for root in [*roots, *self._remedies(forecast)] if root.base == roots[0].base]
+        return self._ask(self._most_promising(self._rungs(roots, forecast), forecast, size, winner))
 
     def next_batch(self, size: int) -> list[Point]:
         """Up to `size` untried candidates that might win. Empty when the search is over."""
@@ -73,7 +75,7 @@ class Proposer:
             # Guessed work is too rough to prefer one half precision to the other.
             roots = [root for root in roots if root.base == winner.plan.default]
         points = filter(might_win, self._rungs(filter(might_win, roots), forecast))
-        batch = self._most_promising(points, forecast, size, winner, [])
+        batch = self._most_promising(points, forecast, size, winner)
         if not batch and not (winner and winner.plan.is_half):
             return self._explore(size, results, forecast, filter(might_win, roots))
         return self._ask(batch)
@@ -96,9 +98,10 @@ class Proposer:
             if reason := cliff(point, results, self._goal, forecast):
                 self.cliffs[trial.plan] = reason
                 roots.append(replace(root, pin_movement=False, bridges=False))
-            tf32 = results.get(Point("tf32"))
-            if trial.ratio(self._cases) > 1 and (tf32.ratio(self._cases) > 1 if tf32 else point.depth > 0):
+            if trial.ratio(self._cases) > 1 and point.depth > 0 and "tf32" not in self.space.precisions:
                 roots.append(replace(root, allow_tf32=False))
+        if (tf32 := results.get(Point("tf32"))) and not tf32.failure and tf32.ratio(self._cases) > 1:
+            roots += [replace(self.space.root(half), allow_tf32=False) for half in self.space.halves]
         return list(dict.fromkeys(roots))
 
     def _rungs(self, roots: Iterable[Point], forecast: Forecast) -> list[Point]:
@@ -112,22 +115,29 @@ class Proposer:
         ]
 
     def _most_promising(
-        self, points: Iterable[Point], forecast: Forecast, size: int, winner: Trial | None, pending: list[Point]
+        self, points: Iterable[Point], forecast: Forecast, size: int, winner: Trial | None
     ) -> list[Point]:
         """Greedily, those that most lower the expected latency of the fastest one that passes."""
         by_plan = {self.space.candidate(point).plan: point for point in reversed(list(points)) if self._is_open(point)}
         if not by_plan:
             return []
-        odds = {
-            point: (forecast.cost(point), forecast.chance(point) if point.guarded else 1.0)
-            for point in [*reversed(by_plan.values()), *pending]
-        }
+        results = self.results
+        pending = [point for point in self._asked if point not in results or not results[point].latency]
+
+        def chance(point: Point) -> float:
+            if point in results:
+                return results[point].ratio(self._cases) <= 1
+            return forecast.chance(point) if point.guarded else point.base not in self.space.halves
+
+        odds = {point: (forecast.cost(point), chance(point)) for point in [*reversed(by_plan.values()), *pending]}
+        if winner is not None and winner.plan.is_half:
+            odds = {point: pair for point, pair in odds.items() if pair[1] >= _LONG_SHOT or point in pending}
         fallback = self._goal.cost(winner) if winner else 10 * max(cost for cost, _ in odds.values())
 
         def expected(batch: list[Point]) -> float:
             latency = fallback
-            for cost, chance in sorted((odds[point] for point in [*pending, *batch]), reverse=True):
-                latency += chance * min(0, cost - latency)
+            for cost, share in sorted((odds[point] for point in [*pending, *batch]), reverse=True):
+                latency += share * min(0, cost - latency)
             return latency
 
         batch: list[Point] = []
@@ -173,15 +183,13 @@ class Proposer:
 
     def _is_open(self, point: Point) -> bool:
         plan = self.space.candidate(point).plan
-        if plan in self._trials:
-            self._asked.setdefault(plan, point)  # built before a new case changed the required pins
-        return plan not in self._asked
+        return plan not in self._trials and plan not in self._asked.values()
 
     def _ask(self, points: Iterable[Point], most: int | None = None) -> list[Point]:
         """Those that need a build. Equal plans are built once."""
         new: list[Point] = []
         for point in points:
-            if len(new) != most and self._is_open(point):
-                self._asked[self.space.candidate(point).plan] = point
-                new.append(point)
+            if len(new) != most:
+                new += [point] * self._is_open(point)
+                self._asked[point] = self.space.candidate(point).plan
         return new

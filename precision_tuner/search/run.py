@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 
 from precision_tuner.accuracy.reference import Case, Reference
 from precision_tuner.analysis.findings import Findings
@@ -19,7 +20,7 @@ from precision_tuner.search.propose import LIKELY_TO_PASS, Proposer
 from precision_tuner.search.space import Point, Space
 from precision_tuner.search.trial import Trial
 
-_MANY_CONVOLUTIONS = 8
+_FIRST_GUESSES = 2  # more would slow the seeds, whose results make later guesses better
 
 
 @dataclass(frozen=True)
@@ -84,32 +85,33 @@ class _Search:
         return self._goal.choose(self._trials.values(), self._names)
 
     def _open(self) -> None:
-        """Analyse while the workers load, and rank in the background while the first builds start."""
-        timed = self._evaluator.backend.uses_gpu
-        fp16 = None
-        if not {"fp16", "best"}.isdisjoint(self._job.precisions):
+        """Ranges are measured while the workers load, and emulation goes on while the first builds start."""
+        tries_fp16 = not {"fp16", "best"}.isdisjoint(self._job.precisions)
+        if tries_fp16:
             self._progress(f"measuring ranges on {len(self._seen)} sample(s)")
-            fp16 = self._rankings.in_half(self._findings, "fp16")
-        needs_ranking = timed and fp16 is not None and fp16.ratio > LIKELY_TO_PASS
+            self._findings.guards("fp16")
+        if not tries_fp16 or not self._evaluator.backend.uses_gpu:
+            self._submit(self._start_proposing().seeds(screen=False))
+            return
+        fp16 = self._rankings.in_half(self._findings, "fp16")
         with ThreadPoolExecutor(1) as background:
             try:
-                ranked = background.submit(self._rank, needs_ranking) if timed else None
+                emulated, ranked = background.submit(lambda: fp16.ratio), background.submit(self._rank)
                 proposer = self._start_proposing()
-                self._submit(proposer.seeds(screen=timed))
-                if ranked is not None:
-                    ranked.result()
-                    self._submit(proposer.beside_seeds(self._guesses))
+                self._submit(proposer.seeds(screen=emulated.done()))
+                ranked.result()
             except BaseException:
                 self._clock.deadline = -math.inf  # which ends the ranking
                 raise
+        self._submit(proposer.while_building(min(self._evaluator.width, _FIRST_GUESSES), None))
 
-    def _rank(self, in_fp16: bool) -> None:
-        sensitivities = {"fp16": self._rankings.in_half(self._findings, "fp16")} if in_fp16 else {}
+    def _rank(self) -> None:
+        sensitivities = {"fp16": self._rankings.in_half(self._findings, "fp16")}
         if "best" in self._job.precisions and not why_no_int8(self._job, self._evaluator):
             sensitivities["int8"] = self._rankings.in_int8(self._findings)
         for name, sensitivity in sensitivities.items():
             if sensitivity.regions and sensitivity.ratio > LIKELY_TO_PASS:
-                self._evaluator.start_workers(self._batch_size)
+                self._evaluator.start_workers(self._evaluator.width)
                 self._progress(f"ranking {len(sensitivity.regions)} regions by their error in {name}")
                 self._progress(f"ranked them in {len(sensitivity.ranking)} groups")
 
@@ -121,24 +123,10 @@ class _Search:
         self._proposer = Proposer(space, self._goal, self._names, self._trials)
         return self._proposer
 
-    @property
-    def _convolutions(self) -> int:
-        """Their kernels are chosen by timing, so such builds queue for the GPU until the timing cache is filled."""
-        return sum(node.op_type == "Conv" for node in self._evaluator.model.nodes.values())
-
-    @property
-    def _guesses(self) -> int:
-        """How many candidates are built beside the seeds."""
-        return min(self._batch_size, 2 if self._convolutions else 4)
-
-    @property
-    def _batch_size(self) -> int:
-        return min(self._evaluator.width, 2) if self._convolutions >= _MANY_CONVOLUTIONS else self._evaluator.width
-
     def _submit(self, points: Iterable[Point]) -> None:
         assert self._proposer is not None
         for point in points:
-            if len(self._trials) + self._evaluator.submitted >= self._job.max_trials:
+            if len({*self._trials, *self._evaluator.submitted}) >= self._job.max_trials:
                 most = self._job.max_trials
                 self._notes.append(f"the search stopped after {most} trials; raise max_trials to try more")
                 return
@@ -146,21 +134,35 @@ class _Search:
             self._evaluator.submit(candidate, self._reference, time_at_once=self._goal.could_end_with(candidate.plan))
 
     def _collect(self) -> None:
-        for trial in self._evaluator.collect(self._reference.timed_case, self._goal.outdoes):
-            if not trial.failure or trial.plan not in self._trials or self._trials[trial.plan].failure:
-                self._trials[trial.plan] = trial
+        timed_winner = self._winner
+
+        def on_scored(trial: Trial) -> None:
+            self._keep(trial)
+            evaluator = self._evaluator
+            evaluator.stop(f"it cannot beat {trial.candidate.label}", partial(self._goal.outdoes, trial))
+            # A failure says enough to use the free workers, without waiting for the rest to be built and timed.
+            is_urgent = trial.ratio(self._names) > 1 and self._goal.objective == "fastest" and not self._clock.expired
+            if is_urgent and evaluator.unfinished and evaluator.backend.uses_gpu and self._proposer:
+                self._submit(self._proposer.while_building(evaluator.width - evaluator.unfinished, timed_winner))
+
+        for trial in self._evaluator.collect(self._reference.timed_case, on_scored):
+            self._trials[trial.plan] = self._trials.pop(trial.plan, trial)  # listed as submitted, not as finished
+
+    def _keep(self, trial: Trial) -> None:
+        if not trial.failure or trial.plan not in self._trials or self._trials[trial.plan].failure:
+            self._trials[trial.plan] = trial
 
     def _explore(self) -> None:
         assert self._proposer is not None
         while True:
-            side_by_side = min(self._evaluator.submitted, self._evaluator.width) > 1
+            side_by_side = min(len(self._evaluator.submitted), self._evaluator.width) > 1
             self._collect()
             if side_by_side and not self._clock.expired:
                 self._rebuild_if_disturbed(self._proposer)
             if self._clock.expired:
                 self._notes.append("the search stopped at its time limit; raise --time-limit to try more")
                 return
-            self._submit(self._proposer.next_batch(self._batch_size))
+            self._submit(self._proposer.next_batch(self._evaluator.width))
             if not self._evaluator.submitted and self._winner is None:  # what stopped them did not qualify after all
                 for trial in filter(lambda trial: trial.stopped, self._trials.values()):
                     self._evaluator.submit(trial.candidate, self._reference)

@@ -7,6 +7,7 @@ from precision_tuner.analysis.findings import Findings
 from precision_tuner.analysis.rankings import Rankings
 from precision_tuner.analysis.sensitivity import Culprit, Sensitivity
 from precision_tuner.graph.model import MOVEMENT_OPS, PRODUCT_OPS
+from precision_tuner.graph.regions import ATTENTION
 from precision_tuner.plan import PinGroup, Plan, Precision
 from precision_tuner.search.offer import Offer
 from precision_tuner.search.trial import Candidate
@@ -67,7 +68,7 @@ class Space:
     def culprits(self, point: Point) -> list[Culprit]:
         """Those that the point takes out of its lowest precision."""
         ranked = self.sensitivity(point).ranking[: point.depth] if point.depth else []
-        return [culprit for culprit in ranked if point.pin_attention or culprit.kind != "attention"]
+        return [culprit for culprit in ranked if point.pin_attention or culprit.kind != ATTENTION]
 
     def candidate(self, point: Point) -> Candidate:
         if point not in self._candidates:
