@@ -20,7 +20,7 @@ from precision_tuner.analysis.findings import Findings
 from precision_tuner.analysis.rankings import Rankings
 from precision_tuner.graph.load import load_model
 from precision_tuner.graph.retype import typed_graph
-from precision_tuner.job import Limits
+from precision_tuner.limits import Limits
 from precision_tuner.policy import PrecisionRules
 from precision_tuner.samples.shapes import Profile, settle_profile
 

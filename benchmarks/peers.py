@@ -23,8 +23,7 @@ from precision_tuner.graph.load import load_model
 from precision_tuner.graph.norms import spelled_norms
 from precision_tuner.job import load_job
 from precision_tuner.plan import Plan
-from precision_tuner.samples.read import read_sample, sample_files
-from precision_tuner.samples.shapes import Profile, settle_profile
+from precision_tuner.samples.load import load_samples
 
 HOUR = 3600
 
@@ -43,10 +42,9 @@ class Subject:
                 work.mkdir(parents=True, exist_ok=True)
                 job = load_job(self.job_file, {})
                 model = load_model(Path(job.model), work)[0]
-                samples = {file.name: read_sample(file, model.inputs, ()) for file in sample_files(job.data)}
-                profile = settle_profile(model.inputs, Profile({}, {}, {}), samples)
-                reference = make_reference(model, samples, profile, job.accuracy)
-                (work / "model.pickle").write_bytes(pickle.dumps((model, profile)))
+                samples = load_samples(model, job.data, job.stated_profile)
+                reference = make_reference(model, samples.by_name, samples.profile, job.accuracy)
+                (work / "model.pickle").write_bytes(pickle.dumps((model, samples.profile)))
                 (work / "reference.pickle").write_bytes(pickle.dumps(reference))
         return work / "reference.pickle"
 

@@ -7,15 +7,24 @@ from typing import TYPE_CHECKING, Any
 # ONNX Runtime reads this once, on import.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
-__version__ = "0.1.0"
-__all__ = ["InputError", "MachineError", "TunerError", "export", "tune"]
+__version__ = "0.2.0"
+__all__ = ["InputError", "MachineError", "TunerError", "build", "diagnose", "export", "tune", "verify"]
 
 if TYPE_CHECKING:
+    from precision_tuner.building import build
+    from precision_tuner.diagnosing import diagnose
     from precision_tuner.errors import InputError, MachineError, TunerError
     from precision_tuner.exporting import export
     from precision_tuner.tuning import tune
+    from precision_tuner.verifying import verify
 
-_MODULES = {"export": "exporting", "tune": "tuning"}
+_MODULES = {
+    "build": "building",
+    "diagnose": "diagnosing",
+    "export": "exporting",
+    "tune": "tuning",
+    "verify": "verifying",
+}
 
 
 def __getattr__(name: str) -> Any:

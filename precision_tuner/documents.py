@@ -46,6 +46,7 @@ def _supported_format(value: Any) -> int:
 
 AnyCase = BeforeValidator(_lowered)
 Format = Annotated[int, BeforeValidator(_supported_format)]
+Patterns = Annotated[list[str], BeforeValidator(lambda one: [one] if isinstance(one, str) else one, str | list[str])]
 Document = TypeVar("Document", bound=BaseModel)
 
 

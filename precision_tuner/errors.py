@@ -20,12 +20,18 @@ class MachineError(TunerError):
     exit_code = 3
 
 
-def suggestion(wrong: str, known: Iterable[str]) -> str:
-    """A sentence naming the nearest known word, or nothing."""
-    return "".join(f" Did you mean {match!r}?" for match in get_close_matches(wrong, list(known), n=1))
+def suggestion(wrong: str, known: Iterable[str], most: int = 1) -> str:
+    """A sentence naming the nearest known words, or nothing."""
+    nearest = get_close_matches(wrong, list(known), n=most)
+    return f" Did you mean {' or '.join(map(repr, nearest))}?" if nearest else ""
 
 
 def summary(error: BaseException | str, limit: int = 400) -> str:
     """A library's error message as one line of bounded length."""
     text = " ".join(str(error).split()) or type(error).__name__
     return text if len(text) <= limit else f"{text[:limit]}..."
+
+
+def printable(text: str) -> str:
+    """Names come from users' files, and must not steer a terminal."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)

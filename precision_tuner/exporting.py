@@ -1,6 +1,7 @@
-"""`tune export`: from a policy to a typed ONNX model."""
+"""`tune export`: from a policy to a typed ONNX model, a trtexec command or ONNX Runtime options."""
 
-import os
+import json
+import shlex
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,59 +10,102 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from precision_tuner.errors import InputError
-from precision_tuner.files import require_writable
-from precision_tuner.graph.load import load_model
+from precision_tuner.exports.ort_tensorrt import provider_options
+from precision_tuner.exports.trtexec import trtexec_options
+from precision_tuner.files import staged
+from precision_tuner.graph.model import Model
 from precision_tuner.graph.retype import typed_graph
 from precision_tuner.graph.save import save_model
-from precision_tuner.graph.source import fetch, resolve_source
 from precision_tuner.plan import Plan
-from precision_tuner.policy import Evidence, read_policy
+from precision_tuner.policy import Evidence
+from precision_tuner.stored import StoredPolicy
 
 _EVIDENCE_KEY = "precision_tuner.evidence"
+_SUFFIXES = {"onnx": ".typed.onnx", "trtexec": ".trtexec.sh", "ort-tensorrt": ".ort-tensorrt.json"}
+_TRT_VERSIONS = (8, 10, 11)
+_HEADING_BYTES = 200
 
 
 @dataclass(frozen=True)
 class ExportResult:
     path: Path
-    standing: str  # whether the policy's evidence covers this graph
+    standing: str  # whether the policy's evidence covers this export
     uses_tf32: bool  # a builder setting, which ONNX cannot hold
+    graph: Path  # `path` itself, or the model that it refers to
+    text: str | None = None  # the command or the options
 
 
-def export(policy: str | Path, output: str | Path | None = None, *, force: bool = False) -> ExportResult:
-    """Write the policy's model with its types and Casts in the graph, for a strongly typed build or ONNX Runtime."""
-    if not isinstance(policy, str | os.PathLike):
-        raise InputError(f"Give export the path of a policy file, not a {type(policy).__name__}.")
-    policy_path = Path(policy)
-    if policy_path.suffix.lower() == ".onnx":
-        raise InputError(f"{policy_path} is a model. Run `tune` on it first, and export the policy that it writes.")
-    document = read_policy(policy_path)
-    path = Path(output or policy_path.with_name(f"{policy_path.stem.removesuffix('.policy')}.typed.onnx"))
-    require_writable(path)
-    source = fetch(resolve_source(document.model.path, policy_path.parent), f"Correct `model.path` in {policy_path}.")
+def export(
+    policy: str | Path,
+    output: str | Path | None = None,
+    *,
+    format: str = "onnx",
+    trt_version: int | None = None,
+    force: bool = False,
+) -> ExportResult:
+    """Write a policy as a typed `onnx` graph, or as a graph with a `trtexec` script or `ort-tensorrt` options."""
+    if format not in _SUFFIXES:
+        raise InputError(f"--format: expected onnx, trtexec or ort-tensorrt, not {format!r}.")
+    if trt_version is not None and (format != "trtexec" or trt_version not in _TRT_VERSIONS):
+        raise InputError("--trt-version takes 8, 10 or 11, and goes with `--format trtexec`.")
     with tempfile.TemporaryDirectory(prefix="precision-tuner-") as folder:
-        model, files = load_model(source, Path(folder))
-        if path.exists() and any(path.samefile(own) for own in (source, policy_path, *files.weight_files)):
-            raise InputError(f"{path} is one of the export's own inputs. Choose another file with -o.")
-        if path.exists() and not force and not _is_an_export(path):
-            raise InputError(f"{path} exists and is not an earlier export. Choose another -o, or pass --force.")
-        if (files.sha256, files.weights_sha256) != (document.model.sha256, document.model.weights_sha256):
-            raise InputError(f"{source} has changed since {policy_path} was made. Tune it again, or restore the model.")
-        plan = document.precision.resolve(model)
-        standing = _standing(document.evidence, plan)
-        save_model(typed_graph(model, plan), path, {_EVIDENCE_KEY: standing})
-    return ExportResult(path, standing, plan.uses_tf32)
+        stored = StoredPolicy.open(policy, Path(folder))
+        path = Path(output or stored.beside(_SUFFIXES[format]))
+        graph_path = path if format == "onnx" else path.with_name(f"{path.name}.typed.onnx")
+        for file in (path, graph_path):
+            stored.require_free(file)
+            if file.exists() and not force and not _is_an_export(file):
+                raise InputError(f"{file} exists and is not an earlier export. Choose another -o, or pass --force.")
+        stored.require_same_model()
+        plan, text = stored.plan, None
+        if format == "onnx":
+            graph, standing = typed_graph(stored.model, plan), _standing(stored.evidence, plan)
+        elif format == "trtexec":
+            graph, standing, text = _trtexec(stored, plan, graph_path.name, trt_version)
+        else:
+            graph, standing, text = _ort_tensorrt(stored, plan, graph_path.name)
+        save_model(graph, graph_path, {_EVIDENCE_KEY: standing})
+        if text is not None:
+            with staged(path) as stand_in:
+                stand_in.write_bytes(text.encode())
+                stand_in.chmod(0o755 if format == "trtexec" else 0o644)
+    return ExportResult(path, standing, plan.uses_tf32, graph_path, text)
+
+
+def _trtexec(stored: StoredPolicy, plan: Plan, graph_name: str, version: int | None) -> tuple[Model, str, str]:
+    """TensorRT 10 takes either lowering, and gets the one that was measured."""
+    evidence = stored.evidence
+    measured = (evidence.versions or {}).get("tensorrt", "").partition(".")[0]
+    version = version or next((major for major in _TRT_VERSIONS if str(major) == measured), _TRT_VERSIONS[-1])
+    weak = version == 8 or (version == 10 and evidence.lowering == "builder-constraints")
+    graph, options = trtexec_options(stored.model, plan, stored.dynamic_profile, version, weak=weak)
+    standing = "unverified: check the engine that trtexec builds with `tune verify --engine`"
+    words = [f"--onnx={graph_name}", f"--saveEngine={stored.beside('.engine').name}", *options]
+    command = " \\\n  ".join(["trtexec", *map(shlex.quote, words), '"$@"'])
+    heading = f"#!/bin/sh\n# For TensorRT {version}. {_EVIDENCE_KEY}: {standing}"
+    return graph, standing, f'{heading}\ncd -- "$(dirname -- "$0")" || exit\nexec {command}\n'
+
+
+def _ort_tensorrt(stored: StoredPolicy, plan: Plan, graph_name: str) -> tuple[Model, str, str]:
+    graph, options = provider_options(stored.model, plan, stored.dynamic_profile)
+    standing = "unverified: ONNX Runtime builds an engine of its own, which was not measured"
+    settings = {_EVIDENCE_KEY: standing, "model": graph_name, "provider_options": options}
+    return graph, standing, json.dumps(settings, indent=2) + "\n"
 
 
 def _is_an_export(path: Path) -> bool:
+    with path.open("rb") as stream:
+        if _EVIDENCE_KEY.encode() in (heading := stream.read(_HEADING_BYTES)) or not heading:
+            return True
     try:
         proto = onnx.load(path, format="protobuf", load_external_data=False)
     except DecodeError:
         return False
-    return path.stat().st_size == 0 or any(entry.key == _EVIDENCE_KEY for entry in proto.metadata_props)
+    return any(entry.key == _EVIDENCE_KEY for entry in proto.metadata_props)
 
 
-def _standing(evidence: Evidence | None, plan: Plan) -> str:
-    if evidence is None or evidence.plan is None:
+def _standing(evidence: Evidence, plan: Plan) -> str:
+    if evidence.plan is None:
         return "unverified: the policy records no measurement"
     if evidence.plan != plan.fingerprint():
         return "unverified: the policy's rules were edited after they were measured"

@@ -48,6 +48,12 @@ def require_writable(path: Path) -> None:
         raise InputError(f"The folder {path.parent} is not writable. Choose another place with -o.")
 
 
+def require_report_path(path: Path, flag: str, suffix: str) -> None:
+    """A report is replaced without asking, so its name must not be that of anything else."""
+    if path.suffix.lower() != suffix or path.is_dir() or not path.parent.is_dir():
+        raise InputError(f"{flag}: {path} must end in {suffix}, and lie in a folder that exists.")
+
+
 @contextmanager
 def staged(path: Path) -> Iterator[Path]:
     """Yield a stand-in for `path`. On success it, and any file written beside it, is renamed into place."""

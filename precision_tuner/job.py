@@ -6,13 +6,17 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, ValidationError
+from pydantic import BeforeValidator, Field, PositiveInt, ValidationError
 
-from precision_tuner.documents import FORMAT, AnyCase, Format, Section, explain, read_document
+from precision_tuner.documents import FORMAT, AnyCase, Format, Patterns, Section, explain, read_document
 from precision_tuner.errors import InputError
 from precision_tuner.graph.source import is_on_hub, resolve_source
+from precision_tuner.limits import EVERY_OUTPUT, Limits
+from precision_tuner.samples.shapes import Profile
+from precision_tuner.spellings import TOLERANCE
 
 DEFAULT_JOB_FILE = "tune.yaml"
+BUILD_SECONDS = 30 * 60
 _SECONDS = {"us": 1e-6, "µs": 1e-6, "μs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "min": 60, "h": 3600}
 _DURATION = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*(\D*)")
 _DIMENSIONS = re.compile(r"\d+(\s*x\s*\d+)*")
@@ -57,22 +61,12 @@ def _listed(value: Any) -> Any:
     return value.split(",") if isinstance(value, str) else value
 
 
-Milliseconds = Annotated[float, BeforeValidator(lambda value: round(1000 * _seconds(value, "5ms or 800us"), 9))]
-Seconds = Annotated[float, BeforeValidator(lambda value: _seconds(value, "90s, 20m or 2h")), Field(le=30 * 86400)]
-Shape = Annotated[tuple[Annotated[int, Field(ge=0)], ...], BeforeValidator(_shape)]
-Shapes = Annotated[dict[str, Shape], BeforeValidator(_shapes)]
+Milliseconds = Annotated[float, BeforeValidator(lambda value: round(1000 * _seconds(value, "5ms or 800us"), 9), str)]
+Seconds = Annotated[float, Field(le=30 * 86400), BeforeValidator(lambda value: _seconds(value, "90s, 20m or 2h"), str)]
+Shape = Annotated[tuple[Annotated[int, Field(ge=0)], ...], BeforeValidator(_shape, str | int | list[int])]
+Shapes = Annotated[dict[str, Shape], BeforeValidator(_shapes, str | dict[str, Shape])]
 RequestedPrecision = Annotated[Literal["fp32", "tf32", "fp16", "bf16", "best"], AnyCase]
-
-
-class OutputLimits(Section):
-    top1_agreement: Annotated[float, Field(gt=0, le=1)]
-
-
-class Limits(Section):
-    tensor_error: PositiveFloat = 0.01
-    row_error: PositiveFloat = 0.15
-    expect_nan: bool = False
-    outputs: dict[str, OutputLimits] = {}  # noqa: RUF012
+_Listed = BeforeValidator(_listed, str | list[RequestedPrecision])
 
 
 class Job(Section):
@@ -83,7 +77,7 @@ class Job(Section):
     target_latency: Milliseconds | None = None
     latency_statistic: Annotated[Literal["median", "p99"], AnyCase] = "median"
     objective: Annotated[Literal["accurate", "fastest"], AnyCase] | None = None
-    precisions: Annotated[tuple[RequestedPrecision, ...], BeforeValidator(_listed), Field(min_length=1)] = (
+    precisions: Annotated[tuple[RequestedPrecision, ...], Field(min_length=1), _Listed] = (
         "fp32", "tf32", "fp16", "bf16",
     )  # fmt: skip
     backend: Annotated[Literal["tensorrt", "onnxruntime", "emulate"], AnyCase] | None = None
@@ -91,10 +85,18 @@ class Job(Section):
     opt_shapes: Shapes = {}  # noqa: RUF012
     max_shapes: Shapes = {}  # noqa: RUF012
     accuracy: Limits = Limits()
+    always_fp32: Patterns = []  # noqa: RUF012
+    never_int8: Patterns = []  # noqa: RUF012
+    start_from: Path | None = None
+    report: Annotated[Path, BeforeValidator(_file_name)] | None = None
     time_limit: Seconds | None = None
-    build_time_limit: Seconds = 30 * 60
+    build_time_limit: Seconds = BUILD_SECONDS
     max_trials: PositiveInt = 24
     workers: PositiveInt | None = None
+
+    @property
+    def stated_profile(self) -> Profile:
+        return Profile(self.min_shapes, self.opt_shapes, self.max_shapes)
 
     @property
     def policy_path(self) -> Path:
@@ -109,21 +111,44 @@ def load_job(source: str | Path | None, options: dict[str, Any]) -> Job:
     source = os.fspath(source or _only_job_here())
     if source.endswith(".policy.yaml"):
         raise InputError(f"{source} is a policy, not a job. Use `tune export {source}`, or tune its model.")
-    job = _read_job(Path(source)) if source.lower().endswith((".yaml", ".yml")) else Job(model=source)
+    job = read_job(Path(source)) if source.lower().endswith((".yaml", ".yml")) else Job(model=source)
+    options = dict(options)
+    tolerances = {key: options.pop(key, None) for key in ("atol", "rtol")}
     try:
         overrides = Job.model_validate({"model": job.model} | options)
     except ValidationError as error:
         keys, problem = explain(error)
         raise InputError(f"--{str(keys[0]).replace('_', '-')}: {problem}") from error
-    return job.model_copy(update={key: getattr(overrides, key) for key in overrides.model_fields_set})
+    job = job.model_copy(update={key: getattr(overrides, key) for key in overrides.model_fields_set})
+    return job.model_copy(update={"accuracy": with_tolerances(job.accuracy, tolerances)})
 
 
-def _read_job(path: Path) -> Job:
+def with_tolerances(limits: Limits, tolerances: dict[str, Any]) -> Limits:
+    """Add `atol` and `rtol` as Polygraphy spells them: a number for all outputs, `NAME:number` for one, or several."""
+    changes: dict[str, dict[str, float]] = {}
+    for key, given in tolerances.items():
+        for entry in [] if given is None else given if isinstance(given, list | tuple) else [given]:
+            name, _, number = str(entry).rpartition(":")
+            if not TOLERANCE.fullmatch(str(entry)):
+                raise InputError(f"--{key}: {entry!r} is not a tolerance. Write it like 1e-3, or logits:1e-3.")
+            changes.setdefault(name or EVERY_OUTPUT, {})[key] = float(number)
+    if common := changes.get(EVERY_OUTPUT):
+        named = [*changes, *(name for name, own in limits.outputs.items() if not own.ignore)]
+        changes = {name: common | changes.get(name, {}) for name in named}
+    return limits.with_outputs_changed({name: new | {"ignore": None} for name, new in changes.items()})
+
+
+def read_job(path: Path) -> Job:
     job, base = read_document(path, Job), path.parent
     paths = {
         "model": resolve_source(job.model, base),
         "data": job.data and base / job.data.expanduser(),
         "output": base / job.output.expanduser() if job.output else _policy_beside(path),
+        "start_from": job.start_from and base / job.start_from.expanduser(),
+        "report": job.report and base / job.report.expanduser(),
+        "accuracy": job.accuracy.with_outputs_changed(
+            {name: {"function": str(base / str(own.function))} for name, own in job.accuracy.with_functions.items()}
+        ),
     }
     return job.model_copy(update=paths)
 

@@ -5,22 +5,22 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import yaml
-from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat
+from pydantic import AfterValidator, Field, PositiveFloat
 
-from precision_tuner.documents import AnyCase, Format, Section, read_document
-from precision_tuner.errors import InputError, suggestion
+from precision_tuner.documents import AnyCase, Format, Patterns, Section, read_document
+from precision_tuner.errors import InputError
 from precision_tuner.files import staged
 from precision_tuner.graph.accumulate import matrix_products
 from precision_tuner.graph.masks import mask_sources
 from precision_tuner.graph.model import Model
 from precision_tuner.graph.norms import spelled_norms
-from precision_tuner.graph.patterns import escaped, matching, patterns_for
+from precision_tuner.graph.patterns import patterns_for, select
 from precision_tuner.graph.quantize import int8_inputs
 from precision_tuner.graph.rescale import can_rescale
+from precision_tuner.limits import Limits
 from precision_tuner.plan import HALF_PRECISIONS, MASK_FILL, PinGroup, Plan, Precision, Rescaling
 
 Status = Literal["verified", "synthetic", "emulated"]
-Patterns = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 _LINE_WIDTH = 120
 
 
@@ -28,6 +28,7 @@ class ModelIdentity(Section):
     path: str
     sha256: Annotated[str, AnyCase]
     weights_sha256: Annotated[str, AnyCase] | None = None
+    graph: Annotated[str, AnyCase] | None = None  # a fingerprint without the weights' values
 
 
 class LayerRule(Section):
@@ -104,31 +105,41 @@ class PrecisionRules(Section):
         factors = {
             name: rule.by
             for rule in self.rescale or []
-            for name in _select(rule.nodes, _rescalable(model), "matrix product with constant weights")
+            for name in select(rule.nodes, _rescalable(model), "matrix product with constant weights")
         }
         return Plan(
             self.default,
             pinned,
             bool(self.allow_tf32) and self.default in HALF_PRECISIONS,
-            _select(self.masks.tensors if self.masks else [], mask_sources(model), "mask tensor"),
+            select(self.masks.tensors if self.masks else [], mask_sources(model), "mask tensor"),
             self.masks.fill if self.masks else MASK_FILL,
             frozenset(factors.items()),
             self._fused(model),
-            _select(self.fp32_accumulation or [], matrix_products(model), "MatMul"),
+            select(self.fp32_accumulation or [], matrix_products(model), "MatMul"),
             in_bf16,
             in_int8,
             frozenset(map(self._int8_range, (activations[name] for name in sorted(in_int8)))),
         )
 
+    def groups(self, model: Model) -> list[PinGroup]:
+        """The layer rules with their reasons, each node in the first rule that gives it its type."""
+        plan, groups = self.resolve(model), []
+        left = {"fp32": plan.pinned, "bf16": plan.in_bf16, "int8": plan.in_int8}
+        for rule in self.layers:
+            if nodes := select(rule.nodes, model.nodes, "node") & left[rule.precision]:
+                left[rule.precision] -= nodes
+                groups.append(PinGroup(nodes, rule.why or "kept from the earlier policy", rule.precision))
+        return groups
+
     def _nodes_in(self, precision: str, names: Collection[str], kind: str) -> frozenset[str]:
         patterns = [pattern for rule in self.layers if rule.precision == precision for pattern in rule.nodes]
-        return _select(patterns, names, kind)
+        return select(patterns, names, kind)
 
     def _fused(self, model: Model) -> frozenset[str]:
         if not self.fuse_norms:
             return frozenset()
         norms = [norm.nodes for norm in spelled_norms(model)]
-        fused = _select(self.fuse_norms, frozenset().union(*norms), "node of a spelled-out layer norm")
+        fused = select(self.fuse_norms, frozenset().union(*norms), "node of a spelled-out layer norm")
         return frozenset().union(*(nodes for nodes in norms if not nodes.isdisjoint(fused)))
 
     def _int8_range(self, tensor: str) -> tuple[str, float]:
@@ -142,18 +153,6 @@ class PrecisionRules(Section):
 
 def _rescalable(model: Model) -> list[str]:
     return [name for name, node in model.float_nodes.items() if can_rescale(model, node)]
-
-
-def _select(patterns: list[str], names: Collection[str], kind: str) -> frozenset[str]:
-    selected: set[str] = set()
-    for pattern in patterns:
-        if not (found := list(matching(pattern, names))):
-            raise InputError(
-                f"The policy's pattern {pattern!r} matches no {kind} of the model."
-                f"{suggestion(pattern, map(escaped, names))} Correct it, or tune again."
-            )
-        selected.update(found)
-    return frozenset(selected)
 
 
 class DataEvidence(Section):
@@ -206,7 +205,15 @@ class Policy(Section):
     format: Format
     model: ModelIdentity
     precision: PrecisionRules
+    accuracy: Limits | None = None  # where the job changed the default gate
     evidence: Evidence | None = None
+
+    @property
+    def gate(self) -> Limits:
+        recorded = (self.evidence and self.evidence.limits) or {}
+        return self.accuracy or Limits().model_copy(
+            update={f"{rule}_error": recorded[rule] for rule in ("tensor", "row") if rule in recorded}
+        )
 
     @property
     def is_verified(self) -> bool:
@@ -232,8 +239,37 @@ class _Dumper(yaml.SafeDumper):
         return node
 
 
-def write_policy(policy: Policy, path: Path, heading: str) -> None:
+def _dump(fields: dict[str, Any]) -> str:
+    return yaml.dump(fields, Dumper=_Dumper, sort_keys=False, default_flow_style=None, width=10**6, allow_unicode=True)
+
+
+def _fields(policy: Policy) -> dict[str, Any]:
     fields = policy.model_dump(exclude_none=True)
-    text = yaml.dump(fields, Dumper=_Dumper, sort_keys=False, default_flow_style=None, width=10**6, allow_unicode=True)
+    if policy.accuracy:
+        fields["accuracy"] = policy.accuracy.model_dump(exclude_defaults=True)
+    return fields
+
+
+def write_policy(policy: Policy, path: Path, heading: str) -> None:
     with staged(path) as stand_in:
-        stand_in.write_bytes(f"# {heading}\n{text}".encode())
+        stand_in.write_bytes(f"# {heading}\n{_dump(_fields(policy))}".encode())
+
+
+def update_policy(policy: Policy, path: Path, heading: str) -> None:
+    """Write all but the rules, whose text stays as it is, comments included."""
+    content = path.read_bytes()
+    lines = content.decode(str(yaml.reader.Reader(content).encoding)).lstrip("\ufeff").splitlines(keepends=True)
+    root = yaml.compose("".join(lines), yaml.SafeLoader)
+    if not isinstance(root, yaml.MappingNode) or root.flow_style or root.start_mark.column:
+        write_policy(policy, path, heading)
+        return
+    new = {key: _dump({key: value}) for key, value in _fields(policy).items() if key not in ("format", "precision")}
+    for key, value in reversed(root.value):
+        while isinstance(value, yaml.CollectionNode) and not value.flow_style:
+            value = value.value[-1][1] if isinstance(value, yaml.MappingNode) else value.value[-1]
+        if key.value not in ("format", "precision"):
+            lines[key.start_mark.line : value.end_mark.line + bool(value.end_mark.column)] = [new.pop(key.value, "")]
+    body = "".join(lines[lines[0].startswith(("# DRAFT (", "# Verified with ")) :]).rstrip()
+    text = f"# {heading}\n{body}\n{''.join(new.values())}"
+    with staged(path) as stand_in:
+        stand_in.write_bytes(text.replace("\r\n", "\n").encode())

@@ -12,19 +12,19 @@ from precision_tuner.accuracy.reference import make_reference
 from precision_tuner.backends.machine import parallel_builds
 from precision_tuner.backends.protocol import Backend
 from precision_tuner.backends.select import select_backend
-from precision_tuner.files import sha256
+from precision_tuner.files import require_report_path
 from precision_tuner.graph.load import load_model
 from precision_tuner.graph.model import Model
 from precision_tuner.graph.source import fetch
 from precision_tuner.job import Job, load_job
 from precision_tuner.policy import Policy, Status
 from precision_tuner.report.evidence import Setting
+from precision_tuner.report.html import write_report
 from precision_tuner.report.record import interrupted_path, record, relative_to_policy, require_replaceable
-from precision_tuner.samples.read import read_sample, sample_files
-from precision_tuner.samples.shapes import Profile, settle_profile
-from precision_tuner.samples.synthesize import synthesize
+from precision_tuner.samples.load import load_samples
 from precision_tuner.search.evaluate import Clock, Evaluator, Progress
 from precision_tuner.search.run import Outcome, run_search
+from precision_tuner.search.wishes import Wishes
 
 _FIRST_BATCH = {"fp16": 4, "bf16": 2, "best": 4}  # other precisions have one candidate
 _MANY_CONVOLUTIONS = 16
@@ -52,33 +52,36 @@ def tune(
 ) -> TuneResult:
     """Tune a model or run a job file, and write the winning policy.
 
-    `options` are keys of the job file, and override it. `force` allows a draft to replace a verified policy.
+    `options` are keys of the job file, or `atol` and `rtol`, and override it.
+    `force` allows a draft to replace a verified policy.
     """
     job = load_job(source, options)
     clock = Clock(job.build_time_limit, time.monotonic() + (job.time_limit or math.inf))
+    if job.report:
+        require_report_path(job.report, "--report", ".html")
     with tempfile.TemporaryDirectory(prefix="precision-tuner-") as folder:
         model, model_files = load_model(fetch(job.model), Path(folder))
-        stated = Profile(job.min_shapes, job.opt_shapes, job.max_shapes)
-        data_files = sample_files(job.data) if job.data else []
-        samples = {file.name: read_sample(file, model.inputs, model.constants) for file in data_files}
-        samples = samples or synthesize(model, stated)
-        profile = settle_profile(model.inputs, stated, samples)
+        wishes, samples = Wishes.of(job, model), load_samples(model, job.data, job.stated_profile)
         backend = select_backend(job)
         status: Status = "synthetic" if not job.data else "verified" if backend.uses_gpu else "emulated"
         require_replaceable(job.policy_path, status, force)
-        data = (relative_to_policy(job.data, job.policy_path), sha256(*data_files)) if job.data else (None, None)
+        data = relative_to_policy(job.data, job.policy_path) if job.data else None, samples.sha256
 
-        with closing(Evaluator(backend, model, profile, clock, _workers(job, backend, model), progress)) as evaluator:
-            progress(f"{job.model}: {len(model.nodes)} nodes; fp32 reference on {len(samples)} sample(s)")
-            reference = make_reference(model, samples, profile, job.accuracy)
-            outcome = run_search(job, evaluator, reference)
-            setting = Setting(backend.name, evaluator.environment, profile, reference, status, *data)
-        if outcome.winner is None:
-            return TuneResult(setting, outcome)
-        if outcome.interrupted and job.policy_path.exists():  # which may well be better
-            job = job.model_copy(update={"output": interrupted_path(job.policy_path)})
-        require_replaceable(job.policy_path, status, force)  # another run may have written it since
-        result = TuneResult(setting, outcome, *record(job, model, model_files, setting, outcome, outcome.winner))
+        workers = _workers(job, backend, model)
+        with closing(Evaluator(backend, model, samples.profile, clock, workers, progress)) as evaluator:
+            progress(f"{job.model}: {len(model.nodes)} nodes; fp32 reference on {len(samples.by_name)} sample(s)")
+            reference = make_reference(model, samples.by_name, samples.profile, job.accuracy)
+            outcome = run_search(job, wishes, evaluator, reference)
+            setting = Setting(backend.name, evaluator.environment, samples.profile, reference, status, *data)
+        result = TuneResult(setting, outcome)
+        if outcome.winner is not None:
+            if outcome.interrupted and job.policy_path.exists():  # which may well be better
+                job = job.model_copy(update={"output": interrupted_path(job.policy_path)})
+            require_replaceable(job.policy_path, status, force)  # another run may have written it since
+            result = TuneResult(setting, outcome, *record(job, model, model_files, setting, outcome, outcome.winner))
+        if job.report:
+            write_report(setting, outcome, result.policy, Path(job.model).name, job.report)
+            result.written.append(job.report)
     if outcome.interrupted:
         raise Interrupted(result)
     return result

@@ -5,6 +5,8 @@ import signal
 import time
 from dataclasses import dataclass, field, replace
 
+import onnx
+
 from precision_tuner.backends.emulate import EmulateBackend, EmulatedRunner
 from precision_tuner.backends.protocol import EngineLayers, Environment, Latency
 from precision_tuner.plan import Plan
@@ -63,3 +65,27 @@ class ScriptedBackend(EmulateBackend):
         plan = Plan("tf32") if built.suffix == ".tf32" else plan
         milliseconds = MILLISECONDS[plan.default] + MILLISECONDS_PER_PIN * len(plan.pinned)
         return ScriptedRunner(built, milliseconds, plan.is_half)
+
+
+@dataclass
+class ScriptedTensorRT(ScriptedBackend):
+    """Its engines are files that stand on their own, so that they can be kept and loaded elsewhere."""
+
+    gpu: str = "a scripted GPU"
+    version: str = "8.6.0"
+    slowdown: float = 1
+    name = "tensorrt"
+
+    def start(self):
+        return Environment(self.lowering, {"tensorrt": self.version}, self.gpu)
+
+    def build(self, model, plan, profile):
+        graph, engine = onnx.load(super().build(model, plan, profile)), model.files.new_file(".engine")
+        graph.doc_string = engine.name  # no two builds are the same
+        engine.write_bytes(graph.SerializeToString())
+        return engine
+
+    def load(self, built, plan):
+        runner = super().load(built, plan)
+        runner.milliseconds *= self.slowdown
+        return runner

@@ -26,7 +26,7 @@ from precision_tuner.accuracy.reference import make_reference
 from precision_tuner.analysis.findings import Findings
 from precision_tuner.backends.select import BACKENDS
 from precision_tuner.graph.regions import Regions
-from precision_tuner.job import Limits
+from precision_tuner.limits import Limits
 from precision_tuner.plan import Plan
 from precision_tuner.samples.shapes import Profile, settle_profile
 

@@ -1,13 +1,23 @@
+import json
 import re
+import shlex
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
+import jsonschema
+import numpy as np
 import onnx
 import pytest
+import yaml
+from graphs import Example, normal, parse
 from onnx import TensorProto
 
+from precision_tuner import tune
 from precision_tuner.job import Job, load_job
-from precision_tuner.policy import Evidence, read_policy
+from precision_tuner.limits import BoxLimits, OutputLimits
+from precision_tuner.policy import Evidence, PrecisionRules, read_policy
 
 ROOT = Path(__file__).parents[1]
 
@@ -28,17 +38,147 @@ def test_the_readmes_job_gives_a_labelled_draft_that_exports(cli, tmp_path):
     assert TensorProto.FLOAT not in types
 
 
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)
+
+
 def example_in(page, folder):
-    (folder / "example.yaml").write_text(re.search(r"```yaml\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)[1])
+    (folder / "example.yaml").write_text(blocks(ROOT / "docs" / page, "yaml")[0])
     return folder / "example.yaml"
 
 
 def test_the_yaml_examples_are_valid(tmp_path):
     assert load_job(example_in("usage.md", tmp_path), {}).target_latency == 5
     assert read_policy(example_in("policy.md", tmp_path)).is_verified
+    assert Job(model="m", **yaml.safe_load(example_in("accuracy.md", tmp_path).read_text())).accuracy.outputs
 
 
-@pytest.mark.parametrize(("page", "schema"), [("usage.md", Job), ("policy.md", Evidence)])
+@pytest.mark.parametrize(
+    ("page", "schema"),
+    [
+        ("usage.md", Job),
+        ("policy.md", Evidence),
+        ("policy.md", PrecisionRules),
+        ("accuracy.md", OutputLimits),
+        ("accuracy.md", BoxLimits),
+    ],
+)
 def test_every_key_is_documented(page, schema):
     text = (ROOT / "docs" / page).read_text()
-    assert [key for key in schema.model_fields if f"`{key}`" not in text] == []
+    assert [key for key in schema.model_fields if not re.search(rf"[`.]{key}`", text)] == []
+
+
+@pytest.fixture
+def project(tmp_path):
+    """The `model.onnx`, `samples` and policy that the pages speak of. Plain fp16 breaks it, and no pin is needed."""
+    proto = parse(
+        """(int64[B,S] input_ids) => (float[B,S,64] y) {
+            x = Gather(table, input_ids)  mean = ReduceMean<axes=[-1]>(x)  centred = Sub(x, mean)
+            square = Mul(centred, centred)  variance = ReduceMean<axes=[-1]>(square)  guarded = Add(variance, epsilon)
+            deviation = Sqrt(guarded)  y = Div(centred, deviation) }""",
+        table=normal(50, 64, scale=300),
+        epsilon=1e-5,
+    )
+    example = Example(proto, lambda seed: {"input_ids": np.random.default_rng(seed).integers(0, 50, (2, 16))})
+    model, data = example.save(tmp_path)
+    tune(model, data=data, backend="emulate", precisions="fp16")
+    return tmp_path
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_command_runs_or_says_that_it_needs_a_gpu(cli, project, page):
+    lines = [line for block in blocks(page, "sh") for line in block.splitlines()]
+    lines += re.findall(r"- run: (tune .*emulate)", page.read_text())
+    for line in lines:
+        program, *arguments = shlex.split(line, comments=True)
+        if program == "tune":
+            run = cli(*arguments, cwd=project)
+            assert run.returncode == (3 if "needs a GPU" in line else int("exits 1" in line)), (line, run.stderr)
+        elif program == "python" and not any("models" in word for word in arguments):
+            assert subprocess.run([sys.executable, *arguments], cwd=ROOT, check=False).returncode == 0, line
+
+
+def test_the_python_examples_run(project, monkeypatch, capsys):
+    monkeypatch.chdir(project)
+    exec(blocks(ROOT / "docs" / "usage.md", "python")[-1], {})
+    assert {"True", "overflow square"} <= set(capsys.readouterr().out.splitlines())
+
+    (project / "checks.py").write_text(blocks(ROOT / "docs" / "accuracy.md", "python")[0])
+    accuracy = {"outputs": {"y": {"function": "checks.py:close_enough"}}}
+    policy = tune("model.onnx", data="samples", backend="emulate", precisions="fp16", accuracy=accuracy).policy
+    assert 0 < policy.evidence.metrics["y"]["function"] <= 1
+
+
+def classifier_sample(seed):
+    return {"pixel_values": normal(2, 3, 1, 1, seed=seed) + np.zeros((224, 224), np.float32)}
+
+
+def decoder_sample(seed):
+    new, past = [(8, 0), (1, 8), (1, 40), (1, 9)][seed]
+    return {
+        "input_ids": np.random.default_rng(seed).integers(0, 50, (1, new)),
+        "attention_mask": np.ones((1, past + new), np.int64),
+        "past_key_values.0.key": normal(1, 3, past, 64, seed=seed),
+    }
+
+
+TEMPLATES = {
+    "classifier": Example(
+        parse(
+            """(float[N,3,224,224] pixel_values) => (float[N,16] logits) {
+                stem = Conv<strides=[16,16]>(pixel_values, k)  pooled = GlobalAveragePool(stem)  flat = Flatten(pooled)
+                classifier = MatMul(flat, w)  logits = Identity(classifier) }""",
+            k=normal(8, 3, 3, 3),
+            w=normal(8, 16, seed=1),
+        ),
+        classifier_sample,
+    ),
+    "decoder": Example(
+        parse(
+            """(int64[1,S] input_ids, int64[1,T] attention_mask, float[1,3,P,64] "past_key_values.0.key")
+            => (float[1,3,S,50] logits, float[1,3,T,64] present) {
+                rows = Gather(table, input_ids)  new = Transpose<perm=[0,2,1,3]>(rows)
+                present = Concat<axis=2>("past_key_values.0.key", new)  keys = Transpose<perm=[0,1,3,2]>(present)
+                scores = MatMul(new, keys)  keep = Cast<to=1>(attention_mask)  kept = Mul(scores, keep)
+                weights = Softmax<axis=-1>(kept)  mixed = MatMul(weights, present)  logits = MatMul(mixed, w) }""",
+            table=normal(50, 3, 64, scale=0.3),
+            w=normal(64, 50, seed=1),
+        ),
+        decoder_sample,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_each_job_template_tunes_a_model_of_its_kind(tmp_path, name):
+    model, data = TEMPLATES[name].save(tmp_path)
+    model.rename(tmp_path / f"{name}.onnx")
+    data.rename(tmp_path / f"{name}-samples")
+    result = tune(shutil.copy(ROOT / "configs" / f"{name}.yaml", tmp_path), backend="emulate")
+    assert result.policy.accuracy.outputs["logits"].metrics
+    jsonschema.validate(yaml.safe_load(result.written[0].read_text()), stored_schema("policy"))
+
+
+def stored_schema(kind):
+    return json.loads((ROOT / "schemas" / f"{kind}.schema.json").read_text())
+
+
+@pytest.mark.parametrize("kind", ["job", "policy"])
+def test_the_schemas_have_every_key(cli, kind):
+    def keys(schema):  # the rest may change with Pydantic's version
+        return {name: list(part["properties"]) for name, part in [("", schema), *schema["$defs"].items()]}
+
+    assert keys(json.loads(cli("schema", kind).stdout)) == keys(stored_schema(kind))
+
+
+def test_the_schemas_take_files_as_people_write_them_and_catch_a_typo(tmp_path):
+    for job in [example_in("usage.md", tmp_path), *(ROOT / "configs").glob("*.yaml")]:
+        if not job.name.endswith(".policy.yaml"):
+            jsonschema.validate(yaml.safe_load(job.read_text()), stored_schema("job"))
+    stored = yaml.safe_load((ROOT / "tests" / "fixtures" / "format-1.policy.yaml").read_text())
+    jsonschema.validate(stored, stored_schema("policy"))
+    with pytest.raises(jsonschema.ValidationError):
+        jsonschema.validate({"model": "m.onnx", "date": "samples"}, stored_schema("job"))

@@ -4,13 +4,14 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 import pytest
+from graphs import load, parse
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from precision_tuner import InputError
 from precision_tuner.graph.patterns import patterns_for
 from precision_tuner.job import load_job
-from precision_tuner.plan import Plan
+from precision_tuner.plan import PinGroup, Plan
 from precision_tuner.policy import LayerRule, ModelIdentity, Policy, PrecisionRules, read_policy, write_policy
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -99,6 +100,26 @@ def test_written_patterns_select_exactly_the_chosen_nodes(tmp_path_factory, name
     write_policy(Policy(format=1, model=ModelIdentity(path="m.onnx", sha256="0" * 64), precision=rules), path, "")
     patterns = read_policy(path).precision.layers[0].nodes
     assert {name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns)} == chosen
+
+
+@settings(max_examples=60, derandomize=True, deadline=None)
+@given(
+    st.lists(
+        st.tuples(st.sampled_from(["", "a", "a_1", "[a]", "*", "a,b", "é/名", "node_of_t1"]), st.booleans()),
+        min_size=1,
+        max_size=8,
+    )
+)
+def test_pins_survive_the_policy_with_duplicate_and_missing_names(tmp_path_factory, nodes):
+    folder, steps = tmp_path_factory.mktemp("names"), range(len(nodes))
+    proto = parse(f"(float[4] t0) => (float[4] t{len(nodes)}) {{ {' '.join(f't{i + 1} = Neg(t{i})' for i in steps)} }}")
+    for node, (name, _) in zip(proto.graph.node, nodes, strict=True):
+        node.name = name
+    model = load(proto, folder)
+    plan = Plan("fp16", frozenset(name for name, (_, pinned) in zip(model.nodes, nodes, strict=True) if pinned))
+    rules = PrecisionRules.describing(plan, [PinGroup(plan.pinned, "why")], None, model)
+    write_policy(Policy(format=1, model={"path": "m", "sha256": "0"}, precision=rules), folder / "p.yaml", "")
+    assert read_policy(folder / "p.yaml").precision.resolve(load(proto, folder)) == plan
 
 
 def test_repeated_blocks_become_few_patterns():

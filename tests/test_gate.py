@@ -10,7 +10,7 @@ from precision_tuner import InputError
 from precision_tuner.accuracy.checks import worst
 from precision_tuner.accuracy.gate import Gate
 from precision_tuner.accuracy.reference import check_cases, make_reference
-from precision_tuner.job import Limits
+from precision_tuner.limits import Limits
 from precision_tuner.samples.shapes import Profile, settle_profile
 
 

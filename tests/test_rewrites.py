@@ -171,7 +171,7 @@ def test_best_leaves_the_sensitive_layer_in_float_and_rebuilds_without_the_data(
     plan = result.outcome.winner.plan
     assert plan.in_int8 >= {"inner", "outer", "joined"}
     assert "stem" not in plan.in_int8
-    assert result.policy.evidence.limits["logits top1_agreement"] == 0.9
+    assert result.policy.accuracy.outputs["logits"].top1_agreement == 0.9
 
     shutil.rmtree(data)
     typed = onnx.load(export(result.written[0]).path)

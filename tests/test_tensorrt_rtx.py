@@ -12,6 +12,7 @@ from precision_tuner import InputError
 from precision_tuner.backends.tensorrt.builder import Builder
 from precision_tuner.backends.tensorrt.constraints import Constraint, layer_constraints, layer_links, layers_of
 from precision_tuner.backends.tensorrt.library import Library
+from precision_tuner.exports.trtexec import trtexec_options
 from precision_tuner.graph.load import load_model
 from precision_tuner.graph.norms import spelled_norms
 from precision_tuner.graph.quantize import int8_inputs
@@ -112,6 +113,20 @@ def test_an_operator_that_tensorrt_lacks_is_bad_input(builder, tmp_path):
     model = load(parse("(float[4,4] x) => (float y) { y = Det(x) }"), tmp_path)
     with pytest.raises(InputError, match=r"cannot parse the model.*Det"):
         builder.prepare(model, Plan("fp32"), Profile({}, {}, {}))
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_trtexec_export_names_every_layer_that_the_builder_would_pin(builder, tmp_path, fault):
+    example = FAULTS[fault]
+    model = load(example.model, tmp_path)
+    profile, pinned = profile_of(model, example), frozenset(model.float_nodes) - example.innocent
+    graph, options = trtexec_options(model, Plan("fp16", pinned), Profile({}, {}, {}), 8, weak=True)
+    (option,) = (option for option in options if option.startswith("--layerPrecisions="))
+    named = {spec.rpartition(":")[0] for spec in option.partition("=")[2].split(",")}
+    layers = list(map(layer_links, layers_of(builder.prepare(graph, Plan("fp32"), profile).network)))
+    wanted = layer_constraints(layers, graph, Plan("fp16", frozenset(named & graph.nodes.keys())), insist=False)
+    assert named >= {layers[index].name for index in wanted if layers[index].kind in ("ELEMENTWISE", "UNARY", "REDUCE")}
+    assert named <= {layer.name for layer in layers}
 
 
 def constraints_by_layer(builder, example, folder, nodes, insist=False):

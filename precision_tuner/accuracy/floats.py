@@ -8,7 +8,7 @@ import numpy as np
 from precision_tuner.accuracy.checks import Check
 from precision_tuner.accuracy.fills import check_fills, mask_fills
 from precision_tuner.graph.model import Array
-from precision_tuner.job import Limits
+from precision_tuner.limits import Limits
 
 _LEAST_RMS = 1e-4
 _LEAST_GROUP = 16

@@ -8,15 +8,14 @@ from typing import Literal
 
 import numpy as np
 
-from precision_tuner.accuracy.agreement import pooled
-from precision_tuner.accuracy.checks import Check
+from precision_tuner.accuracy.checks import Check, pooled, worst
 from precision_tuner.accuracy.fp32 import Fp32Runner
 from precision_tuner.accuracy.gate import Gate
 from precision_tuner.accuracy.padding import find_padded_axes
 from precision_tuner.errors import InputError, summary
 from precision_tuner.graph.editor import with_outputs
 from precision_tuner.graph.model import Model, Tensors
-from precision_tuner.job import Limits
+from precision_tuner.limits import Limits
 from precision_tuner.samples.shapes import Profile, Shapes, format_shape, resized, shapes_of
 
 _HOLD_BACK_EVERY = 4
@@ -76,8 +75,7 @@ def make_reference(model: Model, samples: dict[str, Tensors], profile: Profile, 
         except Exception as error:
             shapes = ", ".join(f"{key}:{format_shape(shape)}" for key, shape in shapes_of(inputs).items())
             raise InputError(f"The model fails in fp32 on {name} ({shapes}): {summary(error)} {remedy}") from error
-        gate.require_scores(results)
-        for output in model.outputs:
+        for output in gate.outputs:
             if not limits.expect_nan and results[output].dtype.kind == "f" and np.isnan(results[output]).any():
                 raise InputError(
                     f"Output {output!r} holds NaN even in fp32 on {name}, so precision is not the cause. {remedy}"
@@ -94,7 +92,7 @@ def make_reference(model: Model, samples: dict[str, Tensors], profile: Profile, 
         cases.append(make_case(f"sample {name}", role, inputs, "Give --data valid inputs, or correct --opt-shapes."))
         by_shapes.setdefault(_key(shapes_of(inputs)), cases[-1])
 
-    if not any(case.load()[1][output].size for case in cases for output in model.outputs):
+    if not any(case.load()[1][output].size for case in cases for output in gate.outputs):
         raise InputError("Every output is empty on every sample, so nothing could be compared. Give other samples.")
 
     searched = [inputs for inputs, case in zip(samples.values(), cases, strict=True) if case.role == "search"]
@@ -108,7 +106,25 @@ def make_reference(model: Model, samples: dict[str, Tensors], profile: Profile, 
             by_shapes[_key(shapes)] = cases[-1]
 
     gate = replace(gate, padded_axes=find_padded_axes(runner.run, samples.values(), model.outputs))
+    _require_usable_metrics(gate, cases)
     return Reference(gate, cases, by_shapes[_key(profile.opt)], runner.provider)
+
+
+def _require_usable_metrics(gate: Gate, cases: list[Case]) -> None:
+    """Try the job's metrics on the reference itself, before any build is spent on them."""
+    if not gate.limits.outputs:
+        return
+    checks = check_cases(cases, lambda case: case.check(gate, lambda _: case.load()[1]))
+    for case in cases:
+        if (check := worst(checks[case.name])).ratio > 1:
+            raise InputError(
+                f"accuracy.outputs: even the fp32 result fails on {case.name} ({check}). Correct the metric."
+            )
+        if case.role == "search" and (empty := [check for check in checks[case.name] if check.items == 0]):
+            raise InputError(
+                f"accuracy.outputs: the samples give {empty[0].output!r} nothing to match, so any engine would pass."
+                " Give samples with detections, or lower min_score."
+            )
 
 
 def _key(shapes: Shapes) -> Hashable:

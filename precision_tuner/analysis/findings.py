@@ -87,7 +87,7 @@ class Findings:
         bounded = self.masks & self.model.inputs.keys()  # before anything reads them
         return ranges.only(lambda name: name in self.model.types and name not in bounded)
 
-    def _ranges_outside(self, fused: frozenset[str]) -> Ranges:
+    def ranges_outside(self, fused: frozenset[str]) -> Ranges:
         """A fused norm keeps its inner values and its epsilon in fp32."""
         model = self.model
         norms = [norm for norm in spelled_norms(model) if norm.nodes <= fused]
@@ -114,7 +114,7 @@ class Findings:
             why = f"index arithmetic: {precision} counts exactly only to {2048 if precision == 'fp16' else 256}"
             groups = [PinGroup(self.regions.index_arithmetic, why)]
             if precision == "fp16":
-                arguments = (self.model, self.regions, self._ranges_outside(fused))
+                arguments = (self.model, self.regions, self.ranges_outside(fused))
                 groups = [*overflow_pins(*arguments), *underflow_pins(*arguments), *groups]
             self._required[precision, fused] = [group for group in groups if group.nodes]
         return self._required[precision, fused]

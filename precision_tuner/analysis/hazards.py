@@ -37,7 +37,7 @@ def overflow_pins(model: Model, regions: Regions, ranges: Ranges) -> list[PinGro
         peak = ranges.peak[worst]
         cause = "overflow" if peak > FP16_MAX else "near overflow"
         groups.append(
-            PinGroup(part, f"{cause}: {_describe(model, worst)} reaches {_number(peak)}, fp16 ends at {FP16_MAX}")
+            PinGroup(part, f"{cause}: {_describe(model, worst)} reaches {short_number(peak)}, fp16 ends at {FP16_MAX}")
         )
     return groups
 
@@ -56,7 +56,9 @@ def rescaling(model: Model, ranges: Ranges) -> Rescaling | None:
     peak = max(peaks.values())
     factor = 2 ** math.ceil(math.log2(peak / _OVERFLOW_RISK))
     return Rescaling(
-        frozenset(peaks), factor, f"the result reaches {_number(peak)}, so it is computed smaller and restored in fp32"
+        frozenset(peaks),
+        factor,
+        f"the result reaches {short_number(peak)}, so it is computed smaller and restored in fp32",
     )
 
 
@@ -80,7 +82,7 @@ def underflow_pins(model: Model, regions: Regions, ranges: Ranges) -> list[PinGr
     if not nodes:
         return []
     worst = min(sizes, key=lambda tensor: (sizes[tensor], tensor))
-    why = f"underflow: {_describe(model, worst)} falls to {_number(sizes[worst])}, where fp16 loses its digits"
+    why = f"underflow: {_describe(model, worst)} falls to {short_number(sizes[worst])}, where fp16 loses its digits"
     return [PinGroup(regions.with_whole_norms(nodes & model.float_nodes.keys()), why)]
 
 
@@ -108,6 +110,6 @@ def _describe(model: Model, tensor: str) -> str:
     return "a weight" if tensor in model.constants else f"input {tensor}"
 
 
-def _number(value: float) -> str:
+def short_number(value: float) -> str:
     mantissa, exponent = f"{value:.1e}".split("e")
     return f"{mantissa}e{int(exponent)}"

@@ -20,6 +20,7 @@ class Rankings:
     calibration_cases: list[Case]
     sums_in_half: bool  # whether the back end may sum an fp16 product in fp16
     out_of_time: Callable[[], bool]
+    never_int8: frozenset[str] = frozenset()
     _known: dict[Hashable, Sensitivity] = field(default_factory=dict)
 
     def in_half(self, findings: Findings, precision: Precision) -> Sensitivity:
@@ -30,11 +31,11 @@ class Rankings:
     def in_int8(self, findings: Findings) -> Sensitivity:
         """Of the layers that need no pin or rescaling, and whose inputs could be calibrated."""
         plan = findings.guards("fp16").plan
-        needs_range = plan.pinned.union(dict(plan.rescaled))
+        in_float = plan.pinned.union(dict(plan.rescaled), self.never_int8)
         layers = [
             layer
             for layer in int8_layers(self.model)
-            if needs_range.isdisjoint(layer) and self._int8_ranges.keys() >= set(layer.values())
+            if in_float.isdisjoint(layer) and self._int8_ranges.keys() >= set(layer.values())
         ]
         nodes = frozenset(name for layer in layers for name in layer)
         plan = replace(plan, in_int8=nodes, int8_ranges=self.int8_ranges(nodes))

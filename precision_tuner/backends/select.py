@@ -13,14 +13,23 @@ BACKENDS: dict[str, type[Backend]] = {
 }
 
 
-def select_backend(job: Job) -> Backend:
-    """TensorRT wherever there is a GPU. It is never swapped for another because it is missing or broken."""
-    backend = BACKENDS[job.backend or ("tensorrt" if cuda.has_gpu() else "emulate")]()
+def backend_named(name: str, without_a_gpu: str) -> Backend:
+    """`without_a_gpu` is what the user can do instead."""
+    if name.lower() not in BACKENDS:
+        raise InputError(f"--backend: expected tensorrt, onnxruntime or emulate, not {name!r}.")
+    backend = BACKENDS[name.lower()]()
     if backend.uses_gpu and not cuda.has_gpu():
         raise MachineError(
-            f"The {backend.name} back end needs an NVIDIA GPU, and none is visible. Run it on a GPU machine, or pass"
-            " `--backend emulate` for a draft."
+            f"The {backend.name} back end needs an NVIDIA GPU, and none is visible. Run it on a GPU machine, or"
+            f" {without_a_gpu}."
         )
+    return backend
+
+
+def select_backend(job: Job) -> Backend:
+    """TensorRT wherever there is a GPU. It is never swapped for another because it is missing or broken."""
+    name = job.backend or ("tensorrt" if cuda.has_gpu() else "emulate")
+    backend = backend_named(name, "pass `--backend emulate` for a draft")
     if not backend.uses_gpu and job.target_latency is not None:
         if cuda.has_gpu():
             raise InputError("Emulation measures no latency. Drop either the latency target or `--backend emulate`.")

@@ -6,11 +6,22 @@ import sys
 from types import FrameType
 from typing import NoReturn
 
+from precision_tuner.cli.build import build_app
+from precision_tuner.cli.diagnose import diagnose_app
 from precision_tuner.cli.export import export_app
+from precision_tuner.cli.schema import schema_app
 from precision_tuner.cli.tune import tune_app
+from precision_tuner.cli.verify import verify_app
 from precision_tuner.errors import InputError, MachineError, TunerError
+from precision_tuner.spellings import one_tolerance_per_flag
 
-_COMMANDS = {"export": export_app}
+_COMMANDS = {
+    "build": build_app,
+    "diagnose": diagnose_app,
+    "export": export_app,
+    "schema": schema_app,
+    "verify": verify_app,
+}
 _MACHINE_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM, errno.EFBIG)
 
 
@@ -18,11 +29,12 @@ def main() -> None:
     for number in signal.Signals:
         if number.name in ("SIGTERM", "SIGHUP") and signal.getsignal(number) == signal.SIG_DFL:  # nohup ignores one
             signal.signal(number, _unwind)
-    command, *rest = sys.argv[1:] or [""]
+    arguments = one_tolerance_per_flag(sys.argv[1:])
+    command, *rest = arguments or [""]
     try:
         if command in _COMMANDS:
             _COMMANDS[command](rest, prog_name=f"tune {command}")
-        tune_app(prog_name="tune")
+        tune_app(arguments, prog_name="tune")
     except TunerError as error:
         _fail(error)
     except MemoryError:

@@ -5,24 +5,24 @@ from typing import Annotated
 import typer
 
 import precision_tuner
-from precision_tuner.errors import InputError
+from precision_tuner.cli.options import HELP, PolicyFile, new_app, option, print_lines
 
-export_app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+export_app = new_app()
 
 
-@export_app.command(context_settings={"help_option_names": ["-h", "--help"]})
+@export_app.command(context_settings=HELP)
 def export(
-    policy: Annotated[str, typer.Argument(metavar="POLICY.yaml")],
-    kind: Annotated[str, typer.Option("--format", metavar="onnx", help="The typed ONNX model.")] = "onnx",
-    output: Annotated[
-        str | None, typer.Option("--output", "-o", metavar="OUT", help="Default: NAME.typed.onnx.")
-    ] = None,
+    policy: PolicyFile,
+    kind: Annotated[str, option("NAME", "onnx (the default), trtexec or ort-tensorrt.", "--format")] = "onnx",
+    trt_version: Annotated[int | None, option("8|10|11", "For trtexec. Default: the measured one, or 11.")] = None,
+    output: Annotated[str | None, option("OUT", "Default: beside the policy.", "--output", "-o")] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace a file that is not an earlier export.")] = False,
 ) -> None:
-    """Write the policy's model with its types in the graph, for a strongly typed TensorRT build or ONNX Runtime."""
-    if kind != "onnx":
-        raise InputError(f"--format: this release exports onnx, not {kind!r}. Drop the option.")
-    result = precision_tuner.export(policy, output, force=force)
-    print(f"Wrote {result.path} ({result.standing}).")
+    """Write the policy as a typed ONNX model, a trtexec command, or options for ONNX Runtime's TensorRT provider."""
+    result = precision_tuner.export(policy, output, format=kind, trt_version=trt_version, force=force)
+    if result.text is not None:
+        print_lines([*result.text.splitlines(), f"# Wrote {result.path} and {result.graph}."])
+        return
     tf32 = "on" if result.uses_tf32 else "off (trtexec --noTF32; use_tf32=0 in ONNX Runtime)"
-    print(f"Build it strongly typed (TensorRT 11, or --stronglyTyped on 10), with TF32 {tf32}.")
+    how = f"Build it strongly typed (TensorRT 11, or --stronglyTyped on 10), with TF32 {tf32}."
+    print_lines([f"Wrote {result.path} ({result.standing}).", how])

@@ -1,16 +1,13 @@
 """Arguments of `tune`."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 import precision_tuner
+from precision_tuner.cli.options import HELP, Atol, Data, Rtol, Source, new_app, option
 
-tune_app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-
-
-def _option(metavar: str, text: str, *names: str) -> Any:
-    return typer.Option(*names, metavar=metavar, help=text, show_default=False)
+tune_app = new_app()
 
 
 def _print_version(asked: bool) -> None:
@@ -20,29 +17,28 @@ def _print_version(asked: bool) -> None:
 
 
 @tune_app.command(
-    context_settings={"help_option_names": ["-h", "--help"]},
-    epilog="`tune export POLICY.yaml` writes the typed ONNX model. Exit codes: 0 done, 1 no candidate meets the goals,"
-    " 2 bad input, 3 this machine cannot do it.",
+    context_settings=HELP,
+    epilog="Other commands: tune build, export, verify, diagnose and schema. Exit codes: 0 done, 1 no candidate meets"
+    " the goals, 2 bad input, 3 this machine cannot do it.",
 )
 def tune(
     context: typer.Context,
-    source: Annotated[
-        str | None,
-        typer.Argument(metavar="[MODEL.onnx | JOB.yaml]", help="Default: tune.yaml, or the only .onnx file here."),
-    ] = None,
-    data: Annotated[str | None, _option("PATH", "A folder of .npz samples. Without it, inputs are made up.")] = None,
-    target_latency: Annotated[str | None, _option("TIME", "Such as 5ms. The most accurate one within it wins.")] = None,
-    objective: Annotated[str | None, _option("accurate|fastest", "Default: accurate with a target.")] = None,
-    precisions: Annotated[str | None, _option("LIST", "Default: fp32,tf32,fp16,bf16. `best` adds INT8.")] = None,
-    backend: Annotated[str | None, _option("NAME", "tensorrt (default with a GPU), onnxruntime or emulate.")] = None,
-    min_shapes: Annotated[
-        list[str] | None, _option("SHAPES", "Like ids:1x16,mask:1x16. Default: the samples'.")
-    ] = None,
-    opt_shapes: Annotated[list[str] | None, _option("SHAPES", "The shapes that are timed.")] = None,
-    max_shapes: Annotated[list[str] | None, _option("SHAPES", "The largest shapes that the engine takes.")] = None,
-    time_limit: Annotated[str | None, _option("TIME", "Such as 20m. The best one found by then wins.")] = None,
-    workers: Annotated[int | None, _option("N", "Parallel builds. Default: as cores and memory allow.")] = None,
-    output: Annotated[str | None, _option("POLICY.yaml", "Default: NAME.policy.yaml.", "--output", "-o")] = None,
+    source: Source = None,
+    data: Data = None,
+    target_latency: Annotated[str | None, option("TIME", "Such as 5ms. The most accurate one within it wins.")] = None,
+    objective: Annotated[str | None, option("accurate|fastest", "Default: accurate with a target.")] = None,
+    precisions: Annotated[str | None, option("LIST", "Default: fp32,tf32,fp16,bf16. `best` adds INT8.")] = None,
+    backend: Annotated[str | None, option("NAME", "tensorrt (default with a GPU), onnxruntime or emulate.")] = None,
+    min_shapes: Annotated[list[str] | None, option("SHAPES", "Like ids:1x16,mask:1x16. Default: the samples'.")] = None,
+    opt_shapes: Annotated[list[str] | None, option("SHAPES", "The shapes that are timed.")] = None,
+    max_shapes: Annotated[list[str] | None, option("SHAPES", "The largest shapes that the engine takes.")] = None,
+    time_limit: Annotated[str | None, option("TIME", "Such as 20m. The best one found by then wins.")] = None,
+    workers: Annotated[int | None, option("N", "Parallel builds. Default: as cores and memory allow.")] = None,
+    atol: Atol = None,
+    rtol: Rtol = None,
+    start_from: Annotated[str | None, option("POLICY.yaml", "Try this policy first.", "--from")] = None,
+    report: Annotated[str | None, option("FILE.html", "Also write a report with charts.")] = None,
+    output: Annotated[str | None, option("POLICY.yaml", "Default: NAME.policy.yaml.", "--output", "-o")] = None,
     force: Annotated[bool, typer.Option("--force", help="Let a draft replace a verified policy.")] = False,
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:

@@ -1,5 +1,7 @@
 """A read-only view of an ONNX graph whose large weights stay on disk."""
 
+import hashlib
+import json
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
@@ -153,6 +155,13 @@ class Model:
         tensor = TensorProto()
         tensor.CopyFrom(self.constants[constant])  # reading loads the bytes into the message
         return onnx.numpy_helper.to_array(tensor, str(self.files.folder))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of the nodes, their links and the shapes of the weights, which retraining leaves alone."""
+        nodes = [(node.name, node.op_type, *node.input, "->", *node.output) for node in self.nodes.values()]
+        weights = [(name, *tensor.dims) for name, tensor in self.constants.items()]
+        return hashlib.sha256(json.dumps([nodes, weights]).encode()).hexdigest()[:16]
 
     @cached_property
     def weight_bytes(self) -> int:

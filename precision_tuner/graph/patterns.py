@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from fnmatch import translate
 
+from precision_tuner.errors import InputError, suggestion
+
 _NUMBER = re.compile(r"(?<![0-9])[0-9]+")
 _LAST_DIGIT = re.compile(r"[0-9](?![0-9])")
 _COUNTER = re.compile(r"_[0-9]+$")
@@ -12,6 +14,19 @@ _COUNTER = re.compile(r"_[0-9]+$")
 
 def matching(pattern: str, names: Iterable[str]) -> Iterator[str]:
     return filter(re.compile(translate(pattern)).match, names)
+
+
+def select(patterns: Iterable[str], names: Collection[str], kind: str) -> frozenset[str]:
+    """A pattern that matches nothing is an error, since it would silently drop a pin."""
+    selected: set[str] = set()
+    for pattern in patterns:
+        if not (found := list(matching(pattern, names))):
+            raise InputError(
+                f"The pattern {pattern!r} matches no {kind} of the model."
+                f"{suggestion(pattern, map(escaped, names), most=3)} Correct it, or tune again."
+            )
+        selected.update(found)
+    return frozenset(selected)
 
 
 def patterns_for(selected: Collection[str], names: Collection[str]) -> list[str]:

@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from precision_tuner.errors import printable
 from precision_tuner.policy import PrecisionRules
 from precision_tuner.samples.shapes import Profile, format_shape
 from precision_tuner.search.choice import Goal
@@ -27,20 +28,14 @@ def _console(*, stderr: bool = False) -> Console:
     return console
 
 
-def _printable(text: str) -> str:
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
-
-
 @contextmanager
 def live_progress() -> Iterator[Callable[[str], None]]:
     console, start = _console(stderr=True), time.monotonic()
 
     def show(message: str) -> None:
-        console.print(
-            Text.assemble((f"{time.monotonic() - start:6.1f}s  ", "dim"), _printable(message)), soft_wrap=True
-        )
+        console.print(Text.assemble((f"{time.monotonic() - start:6.1f}s  ", "dim"), printable(message)), soft_wrap=True)
 
-    with console.status("tuning"):
+    with console.status("working"):
         yield show
 
 
@@ -48,7 +43,7 @@ def print_result(result: TuneResult) -> None:
     console, outcome = _console(), result.outcome
 
     def say(text: str, style: str = "") -> None:
-        console.print(Text(_printable(text), style), soft_wrap=True)
+        console.print(Text(printable(text), style), soft_wrap=True)
 
     environment = result.setting.environment
     versions = ", ".join(f"{name} {version}" for name, version in environment.versions.items())
@@ -63,6 +58,8 @@ def print_result(result: TuneResult) -> None:
         for trial in outcome.goal.closest(outcome.trials):
             say(f"Closest: {trial.candidate.label}, which {' and '.join(_shortfalls(trial, outcome.goal))}.")
         say(_remedy(result))
+        for path in result.written:
+            say(f"Wrote {path}")
         return
     say(f"Winner: {outcome.winner.candidate.label}, {_reason(outcome.goal, outcome.winner)}.", "bold green")
     for line in _rule_lines(result.policy.precision, outcome.winner):
@@ -94,8 +91,8 @@ def _table(result: TuneResult) -> Table:
         times = [f"{trial.latency.median_ms:.3f}", f"{trial.latency.p99_ms:.3f}"] if trial.latency else ["-", "-"]
         won = trial is outcome.winner
         cells = [trial.candidate.label, str(len(trial.plan.pinned)), *(times if timed else []), *_errors(trial)]
-        cells.append("winner" if won else _verdict(trial, outcome.goal))
-        table.add_row(*(Text(_printable(cell)) for cell in cells), style="bold green" if won else "")
+        cells.append("winner" if won else outcome.goal.verdict(trial))
+        table.add_row(*(Text(printable(cell)) for cell in cells), style="bold green" if won else "")
     return table
 
 
@@ -106,10 +103,6 @@ def _errors(trial: Trial) -> list[str]:
         return ["NaN/inf", "-"]
     errors = [check.error for check in checks if check.rule.startswith("tensor")]
     return [f"{max(errors):.1e}" if errors else "-", f"{trial.ratio():.3g}x" if trial.ratio() < float("inf") else "-"]
-
-
-def _verdict(trial: Trial, goal: Goal) -> str:
-    return "too slow" if trial.ratio() <= 1 and not goal.meets_target(trial) else trial.verdict
 
 
 def _shortfalls(trial: Trial, goal: Goal) -> Iterator[str]:

@@ -2,10 +2,12 @@
 
 import math
 from dataclasses import dataclass
+from typing import get_args
 
 from precision_tuner import __version__, runtime
 from precision_tuner.accuracy.reference import Reference
 from precision_tuner.backends.protocol import Environment
+from precision_tuner.plan import Plan, Precision
 from precision_tuner.policy import Baseline, DataEvidence, EngineEvidence, Evidence, LatencyEvidence, Status
 from precision_tuner.samples.shapes import Profile, format_shape
 from precision_tuner.search.run import Outcome
@@ -60,15 +62,15 @@ def gather_evidence(setting: Setting, outcome: Outcome, winner: Trial, engine: E
             range_ends=range_ends,
         ),
         latency=_latency(outcome, winner),
-        limits={"tensor": reference.gate.limits.tensor_error, "row": reference.gate.limits.row_error}
-        | {f"{name} top1_agreement": own.top1_agreement for name, own in reference.gate.limits.outputs.items()},
+        limits={"tensor": reference.gate.limits.tensor_error, "row": reference.gate.limits.row_error},
         metrics=_metrics(winner),
         padding_left_out=list(reference.gate.padded_axes) or None,
         baselines={
-            trial.candidate.label: _baseline(trial)
-            for trial in outcome.trials
-            if trial.candidate.label == trial.plan.default and not trial.failure
-        },
+            trial.plan.default: _baseline(trial)
+            for trial in sorted(outcome.trials, key=lambda trial: get_args(Precision).index(trial.plan.default))
+            if not trial.failure and _is_plain(trial)
+        }
+        or None,
         engine=engine,
         notes=outcome.risks or None,
     )
@@ -95,6 +97,12 @@ def _metrics(trial: Trial) -> dict[str, dict[str, float]]:
             errors = metrics.setdefault(check.output, {})
             errors[check.rule] = max(errors.get(check.rule, 0), _rounded(check.error, 2))
     return metrics
+
+
+def _is_plain(trial: Trial) -> bool:
+    """Its label says so even where the back end forced pins on it."""
+    plan = trial.plan
+    return trial.candidate.label == plan.default or plan == Plan(plan.default, allow_tf32=plan.is_half)
 
 
 def _baseline(trial: Trial) -> Baseline:

@@ -2,9 +2,11 @@
 
 import os
 import shutil
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
+from precision_tuner.accuracy.custom import as_recorded
 from precision_tuner.documents import FORMAT
 from precision_tuner.errors import InputError
 from precision_tuner.files import require_writable, sha256, staged
@@ -12,6 +14,7 @@ from precision_tuner.graph.load import ModelFiles
 from precision_tuner.graph.model import Model
 from precision_tuner.graph.source import is_on_hub
 from precision_tuner.job import Job
+from precision_tuner.limits import Limits
 from precision_tuner.policy import (
     EngineEvidence,
     ModelIdentity,
@@ -19,11 +22,14 @@ from precision_tuner.policy import (
     PrecisionRules,
     Status,
     read_policy,
+    update_policy,
     write_policy,
 )
 from precision_tuner.report.evidence import Setting, gather_evidence
+from precision_tuner.search.choice import Goal
 from precision_tuner.search.run import Outcome
 from precision_tuner.search.trial import Trial
+from precision_tuner.stored import StoredPolicy
 
 
 def require_replaceable(path: Path, status: Status, force: bool) -> None:
@@ -42,26 +48,57 @@ def require_replaceable(path: Path, status: Status, force: bool) -> None:
 def record(
     job: Job, model: Model, files: ModelFiles, setting: Setting, outcome: Outcome, winner: Trial
 ) -> tuple[Policy, list[Path]]:
-    """Write the policy and, since a rebuild may pick other kernels, the very engine that was measured."""
     path = job.policy_path
     rules = PrecisionRules.describing(winner.plan, winner.candidate.groups, winner.candidate.rescaling, model)
     if rules.resolve(model) != winner.plan:
         raise AssertionError("the policy's patterns do not select the nodes that were measured")
-    written, engine = [path], None
+    location = job.model if is_on_hub(job.model) else relative_to_policy(Path(job.model), path)
+    identity = _identity(location, model, files)
+    return _write(path, identity, rules, setting, outcome, winner, write_policy)
+
+
+def promote(stored: StoredPolicy, setting: Setting, trial: Trial, goal: Goal) -> list[Path]:
+    """Make a passing check the policy's evidence. Samples stay held back only if they were so when it was tuned."""
+    before = stored.evidence.data
+    held_back = [case for case in setting.reference.cases if case.role == "held back"]
+    unseen = held_back[: before.held_back] if before and before.sha256 == setting.data_sha256 else held_back
+    risks = (stored.evidence.notes or []) if stored.evidence.plan == trial.plan.fingerprint() else []
+    identity = _identity(stored.document.model.path, stored.model, stored.files)
+    outcome = Outcome(goal, [trial], trial, unseen, [], risks)
+    return _write(stored.path, identity, stored.document.precision, setting, outcome, trial, update_policy)[1]
+
+
+def _identity(location: str, model: Model, files: ModelFiles) -> ModelIdentity:
+    return ModelIdentity(
+        path=location, sha256=files.sha256, weights_sha256=files.weights_sha256, graph=model.fingerprint
+    )
+
+
+def _write(
+    path: Path,
+    identity: ModelIdentity,
+    rules: PrecisionRules,
+    setting: Setting,
+    outcome: Outcome,
+    winner: Trial,
+    save: Callable[[Policy, Path, str], None],
+) -> tuple[Policy, list[Path]]:
+    """The policy and, since a rebuild may pick other kernels, the very engine that was measured."""
+    written, engine, limits = [path], None, as_recorded(setting.reference.gate.limits)
     with ExitStack() as staging:
         if winner.engine is not None:
             engine_path = _engine_path(path)
             shutil.copyfile(winner.engine, staging.enter_context(staged(engine_path)))
             engine = EngineEvidence(path=engine_path.name, sha256=sha256(winner.engine))
             written.append(engine_path)
-        location = job.model if is_on_hub(job.model) else relative_to_policy(Path(job.model), path)
         policy = Policy(
             format=FORMAT,
-            model=ModelIdentity(path=location, sha256=files.sha256, weights_sha256=files.weights_sha256),
+            model=identity,
             precision=rules,
+            accuracy=None if limits == Limits() else limits,
             evidence=gather_evidence(setting, outcome, winner, engine),
         )
-        write_policy(policy, path, setting.standing)
+        save(policy, path, setting.standing)
     return policy, written
 
 

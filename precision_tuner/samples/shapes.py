@@ -32,6 +32,14 @@ def format_shape(shape: tuple[int | str, ...]) -> str:
     return "x".join(map(str, shape)) or "scalar"
 
 
+def shape_list(shapes: Shapes, *, quote: bool = False) -> str:
+    """As `a:1x3,b:1x4`. With `quote`, a name that holds a colon is put in quotes, as trtexec wants."""
+    if unfit := [name for name in shapes if "," in name or "'" in name]:
+        raise InputError(f"The name of input {unfit[0]!r} cannot stand in a list of shapes. Use `tune build`.")
+    names = [f"'{name}'" if quote and ":" in name else name for name in shapes]
+    return ",".join(f"{name}:{format_shape(shape)}" for name, shape in zip(names, shapes.values(), strict=True))
+
+
 def shapes_of(sample: Tensors) -> Shapes:
     return {name: array.shape for name, array in sample.items()}
 

@@ -7,7 +7,7 @@ from typing import Literal
 
 from precision_tuner.job import Job
 from precision_tuner.plan import Plan
-from precision_tuner.search.trial import Trial
+from precision_tuner.search.trial import WARM_START, Trial
 
 ACCURACY_TIE = 2.0
 LATENCY_TIE = 1.03  # rebuilding one policy moves its latency about this much
@@ -36,6 +36,9 @@ class Goal:
     def meets_target(self, trial: Trial) -> bool:
         return self.target_ms is None or self.cost(trial) <= self.target_ms
 
+    def verdict(self, trial: Trial) -> str:
+        return "too slow" if trial.ratio() <= 1 and not self.meets_target(trial) else trial.verdict
+
     def choose(self, trials: Iterable[Trial], cases: Collection[str] | None = None) -> Trial | None:
         """The best trial that passes on `cases` and meets the target. Among equals, the one that changes least."""
         pool = [trial for trial in trials if trial.ratio(cases) <= 1 and self.meets_target(trial)]
@@ -53,6 +56,7 @@ class Goal:
         return min(
             pool,
             key=lambda trial: (
+                trial.candidate.label != WARM_START,  # so that tuning again changes the policy only for a gain
                 len(trial.plan.pinned),
                 len(trial.plan.masks),
                 len(trial.plan.rescaled) + len(trial.plan.fused) + len(trial.plan.accumulated),

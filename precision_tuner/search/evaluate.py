@@ -112,9 +112,14 @@ class Evaluator:
         finally:
             model.files.clear()
 
-    def submit(self, candidate: Candidate, reference: Reference, *, time_at_once: bool = False) -> None:
-        """Start as soon as a worker is free. `time_at_once` also takes an upper bound on its latency, under load."""
-        build = _Build(Trial(candidate), self.model.files.subset())
+    def submit(
+        self, candidate: Candidate, reference: Reference, *, time_at_once: bool = False, engine: Path | None = None
+    ) -> None:
+        """Start as soon as a worker is free. An `engine` is loaded instead of built.
+
+        `time_at_once` also takes an upper bound on its latency, under load.
+        """
+        build = _Build(Trial(candidate, built=engine), self.model.files.subset())
         build.future = self._threads.submit(self._build, build, reference, time_at_once)
         self._builds.append(build)
 
@@ -156,10 +161,10 @@ class Evaluator:
             build.worker = worker = max(self._idle, key=lambda worker: worker.is_alive)
             self._idle.remove(worker)
             worker.revive()
-        self.progress(f"{label}: {'building' if self.backend.uses_gpu else 'emulating'}")
+        self.progress(f"{label}: {'loading' if trial.built else 'building' if self.backend.uses_gpu else 'emulating'}")
         try:
             worker.environment()
-            arguments = (Model(self.model.proto, build.files), trial.plan, self.profile, reference, time_at_once)
+            arguments = (Model(self.model.proto, build.files), trial, self.profile, reference, time_at_once)
             result = worker.call(self.clock.allowance(), _build_and_score, *arguments)
         except (WorkerError, TunerError) as error:
             trial.failure, trial.model_at_fault = trial.failure or str(error), isinstance(error, InputError)
@@ -200,10 +205,10 @@ def _nodes_without_kernel(backend: Backend, model: Model, precision: Precision) 
 
 
 def _build_and_score(
-    backend: Backend, model: Model, plan: Plan, profile: Profile, reference: Reference, time_at_once: bool
+    backend: Backend, model: Model, trial: Trial, profile: Profile, reference: Reference, time_at_once: bool
 ) -> tuple[Path, dict[str, list[Check]], EngineLayers | None, Latency | None]:
-    built = backend.build(model, plan, profile)
-    runner = backend.load(built, plan)
+    built = trial.built or backend.build(model, trial.plan, profile)
+    runner = backend.load(built, trial.plan)
     checks = check_cases(reference.cases, lambda case: case.check(reference.gate, runner.run))
     # With no time to fill it takes a few launches only, too few to disturb the other builds.
     latency = runner.time(reference.timed_case.inputs, seconds=0) if time_at_once else None

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from precision_tuner.accuracy.reference import Case, Reference
@@ -19,6 +19,7 @@ from precision_tuner.search.offer import Offer, settle_offer, why_no_int8
 from precision_tuner.search.propose import LIKELY_TO_PASS, Proposer
 from precision_tuner.search.space import Point, Space
 from precision_tuner.search.trial import Trial
+from precision_tuner.search.wishes import Wishes
 
 _FIRST_GUESSES = 2  # more would slow the seeds, whose results make later guesses better
 
@@ -32,15 +33,17 @@ class Outcome:
     notes: list[str]  # about the search
     risks: list[str]  # about the winner
     interrupted: bool = False
+    findings: Findings | None = None  # where ranges were measured
 
 
-def run_search(job: Job, evaluator: Evaluator, reference: Reference) -> Outcome:
-    return _Search(job, evaluator, reference).run()
+def run_search(job: Job, wishes: Wishes, evaluator: Evaluator, reference: Reference) -> Outcome:
+    return _Search(job, wishes, evaluator, reference).run()
 
 
 class _Search:
-    def __init__(self, job: Job, evaluator: Evaluator, reference: Reference) -> None:
+    def __init__(self, job: Job, wishes: Wishes, evaluator: Evaluator, reference: Reference) -> None:
         self._job = job
+        self._wishes = wishes
         self._goal = Goal.of(job)
         self._evaluator = evaluator
         self._clock = evaluator.clock
@@ -50,12 +53,16 @@ class _Search:
         self._names = [case.name for case in self._seen]
         self._findings = Findings(evaluator.model, reference.gate, list(self._seen))
         self._rankings = Rankings(
-            evaluator.model, list(self._seen), evaluator.backend.sums_in_half, lambda: self._clock.expired
+            evaluator.model,
+            list(self._seen),
+            evaluator.backend.sums_in_half,
+            lambda: self._clock.expired,
+            wishes.never_int8,
         )
         self._offer: Offer | None = None
         self._proposer: Proposer | None = None
         self._trials: dict[Plan, Trial] = {}
-        self._notes: list[str] = []
+        self._notes = list(wishes.notes)
         self._rebuilt = False
 
     def run(self) -> Outcome:
@@ -90,8 +97,11 @@ class _Search:
         if tries_fp16:
             self._progress(f"measuring ranges on {len(self._seen)} sample(s)")
             self._findings.guards("fp16")
-        if not tries_fp16 or not self._evaluator.backend.uses_gpu:
-            self._submit(self._start_proposing().seeds(screen=False))
+        if (warm := self._wishes.warm_start) or not tries_fp16 or not self._evaluator.backend.uses_gpu:
+            proposer = self._start_proposing()
+            if warm:  # first, and with no ranking unless it fails or leaves room for a faster one
+                self._evaluator.submit(replace(warm, work=proposer.space.work(warm.plan)), self._reference)
+            self._submit(proposer.seeds(screen=False))
             return
         fp16 = self._rankings.in_half(self._findings, "fp16")
         with ThreadPoolExecutor(1) as background:
@@ -119,7 +129,7 @@ class _Search:
         if self._offer is None:
             self._offer = settle_offer(self._job, self._evaluator)
             self._notes += self._offer.notes
-        space = Space(self._findings, self._rankings, self._offer)
+        space = Space(self._findings, self._rankings, self._offer, self._wishes.always_fp32)
         self._proposer = Proposer(space, self._goal, self._names, self._trials)
         return self._proposer
 
@@ -131,7 +141,10 @@ class _Search:
                 self._notes.append(f"the search stopped after {most} trials; raise max_trials to try more")
                 return
             candidate = self._proposer.space.candidate(point)
-            self._evaluator.submit(candidate, self._reference, time_at_once=self._goal.could_end_with(candidate.plan))
+            if candidate.plan not in self._evaluator.submitted:
+                self._evaluator.submit(
+                    candidate, self._reference, time_at_once=self._goal.could_end_with(candidate.plan)
+                )
 
     def _collect(self) -> None:
         timed_winner = self._winner
@@ -206,7 +219,7 @@ class _Search:
         if winner is None or winner.ratio() <= 1:
             return None
         (rejecting,) = (case for case in self._reference.cases if case.name == winner.worst_case()[0])
-        is_pooled = any(check.rows for check in winner.checks[rejecting.name])
+        is_pooled = any(check.items is not None for check in winner.checks[rejecting.name])
         self._progress(f"{rejecting.name} rejects {winner.candidate.label}, and joins the search")
         for case in self._reference.cases:
             if case == rejecting or (is_pooled and case.pool == rejecting.pool):
@@ -239,5 +252,5 @@ class _Search:
             self._notes.append("INT8 was not built: no set of layers seemed likely both to pass and to be faster")
         cliffs = self._proposer.cliffs if self._proposer else {}
         notes = [*self._notes, *(f"{self._trials[plan].candidate.label}: {why}" for plan, why in cliffs.items())]
-        trials = list(self._trials.values())
-        return Outcome(self._goal, trials, winner, unseen, list(dict.fromkeys(notes)), risks, interrupted)
+        trials, findings = list(self._trials.values()), self._findings if self._offer and self._offer.halves else None
+        return Outcome(self._goal, trials, winner, unseen, list(dict.fromkeys(notes)), risks, interrupted, findings)

@@ -29,12 +29,13 @@ class Point:
 
 
 class Space:
-    def __init__(self, findings: Findings, rankings: Rankings, offer: Offer) -> None:
+    def __init__(self, findings: Findings, rankings: Rankings, offer: Offer, always_fp32: PinGroup) -> None:
         self.findings = findings
         self.precisions = offer.precisions
         self.halves = offer.halves
         self._rankings = rankings
         self._offer = offer
+        self._always_fp32 = always_fp32
         self._gaps = offer.gaps
         self._candidates: dict[Point, Candidate] = {}
 
@@ -75,14 +76,17 @@ class Space:
             found = Candidate(point.base, Plan(point.base))
             if point.base in self.halves:
                 found = self._in_int8(point) if point.int8 else self._in_half(point)
-            # Without a half precision there is nothing to weigh, and no need to measure shapes.
-            work = self.findings.costs.of_plan(found.plan) if self.halves else 1 + (not found.plan.uses_tf32)
-            self._candidates[point] = replace(found, work=work)
+            self._candidates[point] = replace(found, work=self.work(found.plan))
         return self._candidates[point]
+
+    def work(self, plan: Plan) -> float:
+        """Without a half precision there is nothing to weigh, and no need to measure shapes."""
+        return self.findings.costs.of_plan(plan) if self.halves else 1 + (not plan.uses_tf32)
 
     def _in_half(self, point: Point) -> Candidate:
         findings, nodes = self.findings, self.findings.model.nodes
         named = [("", self._gaps[point.base])] if point.base in self._gaps else []
+        named.append(("your pins", self._always_fp32))
         plan, rescaling = Plan(point.base), None
         if point.guarded:
             guards = findings.guards(point.base, rewrites=point.rewrites)
@@ -92,6 +96,7 @@ class Space:
             named += [("rounding pins", group) for group in self._rounding_pins(point, guards.plan.pinned)]
 
         taken = {name for name in nodes if not point.pin_movement and nodes[name].op_type in MOVEMENT_OPS}
+        taken -= self._always_fp32.nodes
         groups, parts = [], [str(point.base)]
         for part, group in named:
             if added := group.nodes - taken:

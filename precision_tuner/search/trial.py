@@ -9,6 +9,8 @@ from precision_tuner.accuracy.checks import Check, worst
 from precision_tuner.backends.protocol import EngineLayers, Latency
 from precision_tuner.plan import PinGroup, Plan, Rescaling
 
+WARM_START = "the earlier policy"
+
 
 @dataclass(frozen=True)
 class Candidate:

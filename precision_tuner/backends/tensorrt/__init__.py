@@ -42,6 +42,8 @@ class TensorRTBackend:
         return frozenset()  # the typed graph already keeps TensorRT's gaps in fp32
 
     def build(self, model: Model, plan: Plan, profile: Profile, *, insist: bool = True) -> Path:
+        if plan.uses_bf16 and not self._library.has_bf16:
+            raise RuntimeError(f"{self._library.title} has no bf16")
         path = model.files.new_file(".engine")
         prepared = self._builder.prepare(model, plan, profile, insist=insist)
         try:

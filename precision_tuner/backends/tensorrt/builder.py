@@ -3,15 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-from precision_tuner.backends.tensorrt.constraints import can_insist_on_half, constrain, layers_of
+from precision_tuner.backends.tensorrt.constraints import can_insist_on_half, constrain, layers_of, weakly_typed_graph
 from precision_tuner.backends.tensorrt.library import Library, for_input
 from precision_tuner.errors import InputError, summary
 from precision_tuner.graph.model import Model
-from precision_tuner.graph.norms import spell_out_pinned_norms
-from precision_tuner.graph.quantize import quantize
 from precision_tuner.graph.retype import typed_graph
-from precision_tuner.graph.rewrite import rewritten
-from precision_tuner.graph.spelled import spell_out_constants
 from precision_tuner.plan import Plan
 from precision_tuner.samples.shapes import Profile
 
@@ -36,11 +32,7 @@ class Builder:
         library, trt = self._library, self._library.trt
         library.problems()
         weakly_typed = library.lowering == "builder-constraints"
-        if weakly_typed:
-            lowered, plan = spell_out_constants(*spell_out_pinned_norms(*rewritten(model, plan)))
-            lowered = quantize(lowered, model, plan)
-        else:
-            lowered = typed_graph(model, plan)
+        lowered, plan = weakly_typed_graph(model, plan) if weakly_typed else (typed_graph(model, plan), plan)
         insist = insist and weakly_typed and can_insist_on_half(lowered, plan)
         network, parser = self._parse(lowered)
 

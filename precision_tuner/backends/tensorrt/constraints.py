@@ -10,7 +10,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from precision_tuner.graph.model import MOVEMENT_OPS, Model, inner_nodes
+from precision_tuner.graph.norms import spell_out_pinned_norms
 from precision_tuner.graph.operators import Slots, half_slots
+from precision_tuner.graph.quantize import quantize
+from precision_tuner.graph.rewrite import rewritten
+from precision_tuner.graph.spelled import spell_out_constants
 from precision_tuner.plan import Plan, Precision
 
 # These route values between scopes, compute nothing, and refuse a precision.
@@ -38,6 +42,12 @@ class LayerLinks:
 class Constraint:
     precision: Precision
     binds_outputs: bool = True
+
+
+def weakly_typed_graph(model: Model, plan: Plan) -> tuple[Model, Plan]:
+    """The fp32 graph that the constraints apply to."""
+    lowered, plan = spell_out_constants(*spell_out_pinned_norms(*rewritten(model, plan)))
+    return quantize(lowered, model, plan), plan
 
 
 def can_insist_on_half(model: Model, plan: Plan) -> bool:

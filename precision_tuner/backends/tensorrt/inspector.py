@@ -11,6 +11,8 @@ _REDUCED = re.compile(r"half|fp16|bf16|bfloat16|int8|fp8", re.IGNORECASE)
 
 def count_layers(report: str) -> EngineLayers:
     layers = json.loads(report, strict=False)["Layers"]  # 8.6 leaves control characters unescaped
+    if not all(isinstance(layer, dict) for layer in layers):
+        raise ValueError("the engine was built without details")
     reduced = sum(
         any(
             _REDUCED.search(tensor.get("Datatype") or tensor.get("Format/Datatype", ""))

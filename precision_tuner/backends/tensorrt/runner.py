@@ -51,7 +51,7 @@ class EngineRunner:
         try:
             return count_layers(inspector.get_engine_information(self._library.trt.LayerInformationFormat.JSON))
         except ValueError:
-            return None  # a quote in a node's name can break the report, which only explains slow engines
+            return None  # it only explains slow engines, and a quote in a node's name can break it
 
     def _bind(self, inputs: Tensors) -> None:
         context = self._context

@@ -1,0 +1,61 @@
+"""The user's own function as a metric. Only a job's function is ever loaded, never a policy's."""
+
+import runpy
+from collections.abc import Callable
+from functools import cache
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from precision_tuner.accuracy.checks import Check
+from precision_tuner.errors import InputError, suggestion, summary
+from precision_tuner.files import sha256
+from precision_tuner.graph.model import Array, Tensors
+from precision_tuner.limits import Limits, OutputLimits
+
+_CONTRACT = "It takes (reference, actual, inputs), and returns True, False, or the error as a share of its limit."
+
+
+def check_with_function(name: str, reference: Array, actual: Array, inputs: Tensors, own: OutputLimits) -> Check:
+    function = _load(own.function_file, own.function_name, _hash(own.function_file))
+    try:
+        verdict = function(reference.copy(), actual.copy(), {key: array.copy() for key, array in inputs.items()})
+    except Exception as error:
+        raise InputError(f"{own.function} raised {type(error).__name__}: {summary(error)}. {_CONTRACT}") from error
+    if isinstance(verdict, bool | np.bool_):
+        return Check.absolute(name, "function", int(not verdict), f"{own.function_name} returned False")
+    if not isinstance(verdict, Real) or verdict < 0:
+        raise InputError(f"{own.function} returned {summary(repr(verdict), 60)}. {_CONTRACT}")
+    return Check(name, "function", float(verdict), 1, f"{own.function_name} returned {float(verdict):.3g}, above 1")
+
+
+def as_recorded(limits: Limits) -> Limits:
+    """With each function as its name and its file's hash, which is all that a policy keeps of it."""
+    return limits.with_outputs_changed(
+        {
+            name: {
+                "function": f"{own.function_file.name}:{own.function_name}",
+                "function_sha256": _hash(own.function_file),
+            }
+            for name, own in limits.with_functions.items()
+        }
+    )
+
+
+def _hash(file: Path) -> str:
+    if not file.is_file():
+        raise InputError(f"accuracy.outputs: there is no file {file}. Give its path relative to the job file.")
+    return sha256(file)
+
+
+@cache
+def _load(file: Path, name: str, _content: str) -> Callable[..., Any]:
+    try:
+        names = runpy.run_path(str(file))
+    except Exception as error:
+        raise InputError(f"{file} fails to load: {type(error).__name__}: {summary(error)}. Correct it.") from error
+    if not callable(names.get(name)):
+        raise InputError(f"{file} has no function {name}.{suggestion(name, names)} {_CONTRACT}")
+    return names[name]

@@ -1,0 +1,169 @@
+"""The metrics that a job may set for an output in place of the default checks."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from precision_tuner.accuracy.checks import Check
+from precision_tuner.accuracy.fills import mask_fills
+from precision_tuner.accuracy.padding import MASK_INPUT
+from precision_tuner.errors import InputError
+from precision_tuner.graph.model import Array, Tensors
+from precision_tuner.limits import OutputLimits
+from precision_tuner.samples.shapes import format_shape
+
+_DEFAULT_TOLERANCE = 1e-5  # Polygraphy's
+_DEFAULT_K = 5
+_LEAST_PROBABILITY = 1e-30
+
+
+@dataclass(frozen=True)
+class Pair:
+    """One output of one sample. The two have the same shape, and are finite in the same places."""
+
+    name: str
+    reference: Array
+    actual: Array
+    inputs: Tensors
+    used: Array | None  # broadcasts to the output, and is false at padding
+
+    def require(self, holds: bool, metric: str, needs: str) -> None:
+        """A metric on the wrong kind of output could pass every engine."""
+        if not holds:
+            raise InputError(
+                f"accuracy.outputs: {metric} needs {needs}, and {self.name!r} is {self.reference.dtype} of shape"
+                f" {format_shape(self.reference.shape)}. Choose another metric for it."
+            )
+
+    def values(self) -> tuple[Array, Array]:
+        """Flat, without padding and mask fills."""
+        kept = np.isfinite(self.reference) & ~mask_fills(np.atleast_1d(self.reference)).reshape(self.reference.shape)
+        kept = kept if self.used is None else kept & self.used
+        return self.reference[kept].astype(np.float64), self.actual[kept].astype(np.float64)
+
+    def rows(self, metric: str, wider_than: int = 1) -> tuple[Array, Array]:
+        """Along the last axis, without padding."""
+        shape = self.reference.shape
+        is_wide = self.reference.dtype.kind == "f" and bool(shape) and shape[-1] > wider_than
+        self.require(is_wide, metric, "several float scores along the last axis")
+        kept = np.ones(shape[:-1], bool) if self.used is None else np.broadcast_to(self.used.any(axis=-1), shape[:-1])
+        return self.reference[kept].astype(np.float64), self.actual[kept].astype(np.float64)
+
+    def token_mask(self, metric: str) -> Array:
+        shape = self.reference.shape
+        mask = self.inputs.get(MASK_INPUT, np.ones(shape[:2]))
+        fits = len(shape) == 3 and mask.ndim == 2 and len(mask) == shape[0] and mask.shape[1] >= shape[1]
+        self.require(fits, metric, f"batch x tokens x width, to match any {MASK_INPUT}")
+        return mask[:, -shape[1] :] != 0  # with a cache, the mask starts with the past tokens
+
+
+def _tolerances(pair: Pair, own: OutputLimits) -> Check:
+    """As in Polygraphy, a value is wrong only if it exceeds both."""
+    atol, rtol = (_DEFAULT_TOLERANCE if tolerance is None else tolerance for tolerance in (own.atol, own.rtol))
+    reference, actual = pair.values()
+    difference = np.abs(actual - reference)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        excess = np.where(difference == 0, 0, difference / np.maximum(atol, rtol * np.abs(reference)))
+    finding = f"{np.count_nonzero(excess > 1)} of {excess.size} values exceed atol {atol:g} and rtol {rtol:g}"
+    return Check(pair.name, "tolerance_used", float(excess.max(initial=0)), 1, finding)
+
+
+def _least_cosine(pair: Pair, metric: str, least: float, reference: Array, actual: Array) -> Check:
+    lengths = np.linalg.norm(reference, axis=-1) * np.linalg.norm(actual, axis=-1)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        cosines = np.nan_to_num((reference * actual).sum(axis=-1) / lengths, nan=0)
+    worst = float(np.where((reference == actual).all(axis=-1), 1, cosines).min(initial=1))
+    finding = f"{metric} falls to {worst:.6g}, where {least:g} is needed"
+    return Check(pair.name, f"{metric}_distance", 1 - worst, 1 - least, finding)
+
+
+def _cosine(pair: Pair, own: OutputLimits) -> Check:
+    return _least_cosine(pair, "cosine", own.cosine or 1, *pair.rows("cosine"))
+
+
+def _pooled_cosine(pair: Pair, own: OutputLimits) -> Check:
+    mask = pair.token_mask("pooled_cosine")[..., None]
+    sums = (np.where(mask, side, 0).sum(axis=1, dtype=np.float64) for side in (pair.reference, pair.actual))
+    return _least_cosine(pair, "pooled_cosine", own.pooled_cosine or 1, *sums)
+
+
+def _last_token_cosine(pair: Pair, own: OutputLimits) -> Check:
+    mask = pair.token_mask("last_token_cosine")
+    last = np.arange(len(mask)), mask.shape[1] - 1 - mask[:, ::-1].argmax(axis=1)  # with padding on either side
+    tokens = (side[last].astype(np.float64) for side in (pair.reference, pair.actual))
+    return _least_cosine(pair, "last_token_cosine", own.last_token_cosine or 1, *tokens)
+
+
+def _among_the_best(pair: Pair, metric: str, k: int) -> Array:
+    """For each of the k best picks in each row, whether the reference ranks it so too. Exact ties are equally right."""
+    reference, actual = pair.rows(metric, wider_than=k)
+    picked = np.take_along_axis(reference, np.argpartition(actual, -k)[:, -k:], -1)
+    return picked >= np.partition(reference, -k)[:, -k, None]
+
+
+def _top1_agreement(pair: Pair, own: OutputLimits) -> Check:
+    return Check.share(pair.name, "top1", _among_the_best(pair, "top1_agreement", 1), own.top1_agreement or 1)
+
+
+def _topk_agreement(pair: Pair, own: OutputLimits) -> Check:
+    right = _among_the_best(pair, "topk_agreement", own.k or _DEFAULT_K)
+    return Check.share(pair.name, "topk", right, own.topk_agreement or 1)
+
+
+def _token_agreement(pair: Pair, own: OutputLimits) -> Check:
+    if pair.reference.dtype.kind == "f":
+        right = _among_the_best(pair, "token_agreement", 1)
+    else:
+        right = (pair.reference == pair.actual)[
+            np.broadcast_to(True if pair.used is None else pair.used, pair.actual.shape)
+        ]
+    return Check.share(pair.name, "token", right, own.token_agreement or 1)
+
+
+def _kl_divergence(pair: Pair, own: OutputLimits) -> Check:
+    """The mean over rows, in nats."""
+    rows = pair.rows("kl_divergence")
+    if (rows[0] >= 0).all() and np.allclose(rows[0].sum(axis=-1), 1, atol=1e-3):  # already probabilities
+        rows = np.log(np.maximum(rows[0], _LEAST_PROBABILITY)), np.log(np.maximum(rows[1], _LEAST_PROBABILITY))
+    expected, got = (logits - np.logaddexp.reduce(logits, axis=-1, keepdims=True) for logits in rows)
+    with np.errstate(invalid="ignore"):
+        terms = np.where(expected == -np.inf, 0, np.exp(expected) * (expected - got))
+    return Check(pair.name, "kl_divergence", float(np.abs(terms.sum()) / max(1, len(terms))), own.kl_divergence or 0)
+
+
+def _psnr(pair: Pair, own: OutputLimits) -> Check:
+    reference, actual = pair.values()
+    peak = own.psnr_peak or (float(np.ptp(reference)) if reference.size else 0) or 1
+    noise = float(np.sqrt(np.square(actual - reference).sum() / max(1, reference.size))) / peak
+    finding = f"PSNR falls to {-20 * np.log10(noise):.1f} dB, where {own.psnr:g} is needed" if noise else ""
+    return Check(pair.name, "noise_over_peak", noise, 10 ** (-(own.psnr or 0) / 20), finding)
+
+
+def _mask_iou(pair: Pair, own: OutputLimits) -> Check:
+    """The worst over each plane of the last two axes, and over each label but 0."""
+    is_float = pair.reference.dtype.kind == "f"
+    pair.require(pair.reference.ndim >= 2, "mask_iou", "at least two axes")
+    pair.require(not is_float or own.mask_threshold is not None, "mask_iou", "labels, booleans or a mask_threshold")
+    reference, actual = (side > own.mask_threshold if is_float else side for side in (pair.reference, pair.actual))
+    worst = 1.0
+    for label in np.setdiff1d(np.union1d(reference, actual), [0]):
+        both, either = (op(reference == label, actual == label).sum(axis=(-2, -1)) for op in (np.minimum, np.maximum))
+        worst = min(worst, float(np.where(either, both / np.maximum(either, 1), 1).min()))
+    finding = f"mask IoU falls to {worst:.4g}, where {own.mask_iou:g} is needed"
+    return Check(pair.name, "iou_distance", round(1 - worst, 12), round(1 - (own.mask_iou or 1), 12), finding)
+
+
+METRICS: dict[str, Callable[[Pair, OutputLimits], Check]] = {
+    "atol": _tolerances,
+    "rtol": _tolerances,
+    "cosine": _cosine,
+    "pooled_cosine": _pooled_cosine,
+    "last_token_cosine": _last_token_cosine,
+    "top1_agreement": _top1_agreement,
+    "topk_agreement": _topk_agreement,
+    "token_agreement": _token_agreement,
+    "kl_divergence": _kl_divergence,
+    "psnr": _psnr,
+    "mask_iou": _mask_iou,
+}

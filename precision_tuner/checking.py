@@ -1,0 +1,89 @@
+"""Build a stored policy, or load an engine, and score it on the samples: the work behind `verify` and `build`."""
+
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from precision_tuner.accuracy.reference import make_reference
+from precision_tuner.analysis.causes import Cause, likely_causes
+from precision_tuner.backends.protocol import Backend
+from precision_tuner.errors import InputError
+from precision_tuner.job import Job, read_job, with_tolerances
+from precision_tuner.limits import Limits
+from precision_tuner.report.evidence import Setting
+from precision_tuner.report.record import relative_to_policy
+from precision_tuner.samples.load import load_samples
+from precision_tuner.samples.shapes import Profile
+from precision_tuner.search.evaluate import Clock, Evaluator, Progress
+from precision_tuner.search.trial import Candidate, Trial
+from precision_tuner.stored import StoredPolicy
+
+
+@dataclass(frozen=True)
+class Checked:
+    setting: Setting
+    trial: Trial
+    causes: list[Cause]  # of a gate failure
+
+    @property
+    def failures(self) -> list[str]:
+        """Each output that fails, with its worst case."""
+        if self.trial.failure:
+            return [f"it could not be built and run: {self.trial.failure}"]
+        found = [(check, case) for case, checks in self.trial.checks.items() for check in checks if check.ratio > 1]
+        worst = {check.output: f"{check}, on {case}" for check, case in sorted(found, key=lambda pair: pair[0].ratio)}
+        return [worst[name] for name in self.setting.reference.gate.outputs if name in worst]
+
+
+def job_for(stored: StoredPolicy, job_file: str | Path | None, data: str | Path | None, **tolerances: Any) -> Job:
+    """What to check against: the policy's own record, unless a job file or an option says otherwise."""
+    evidence, recorded = stored.evidence, stored.document.gate
+    job = read_job(Path(job_file)) if job_file else Job(model=str(stored.source), accuracy=recorded)
+    _require_functions(stored, recorded, job.accuracy if job_file else Limits())
+    recorded_data = stored.path.parent / evidence.data.path if evidence.data and evidence.data.path else None
+    samples = Path(data) if data else job.data or recorded_data
+    if samples is None or not (data or job.data or samples.exists()):
+        where = f"The samples are not at {samples}" if samples else f"{stored.path} names no samples"
+        raise InputError(
+            f"{where}, so nothing can be checked. Give them with --data; `tune build` also takes --unchecked."
+        )
+    changes: dict[str, Any] = {"data": samples, "accuracy": with_tolerances(job.accuracy, tolerances)}
+    if job.target_latency is None and evidence.latency and evidence.latency.target_ms:
+        changes["target_latency"] = evidence.latency.target_ms
+        changes["latency_statistic"] = evidence.latency.target_applies_to or "median"
+    return job.model_copy(update=changes)
+
+
+def _require_functions(stored: StoredPolicy, recorded: Limits, given: Limits) -> None:
+    for name, own in recorded.with_functions.items():
+        if name not in given.with_functions:
+            raise InputError(
+                f"{stored.path} judges {name!r} by the function {own.function}, and a policy never runs code. Pass"
+                " --job with a job file that names that function for this output."
+            )
+
+
+def check(stored: StoredPolicy, job: Job, backend: Backend, engine: Path | None, progress: Progress) -> Checked:
+    model, plan = stored.model, stored.plan
+    recorded, stated = stored.stated_profile.parts().values(), job.stated_profile.parts().values()
+    samples = load_samples(model, job.data, Profile(*(old | new for old, new in zip(recorded, stated, strict=True))))
+    with closing(Evaluator(backend, model, samples.profile, Clock(job.build_time_limit), 1, progress)) as evaluator:
+        progress(f"{stored.source}: fp32 reference on {len(samples.by_name)} sample(s)")
+        reference = make_reference(model, samples.by_name, samples.profile, job.accuracy)
+        environment = evaluator.environment
+        evaluator.submit(Candidate(engine.name if engine else stored.path.name, plan), reference, engine=engine)
+        (trial,) = evaluator.collect(reference.timed_case, lambda _: None)
+    if trial.model_at_fault:
+        raise InputError(trial.failure)
+    causes = []
+    if not trial.failure and trial.ratio() > 1:
+        progress("looking for the cause")
+        (case,) = (case for case in reference.cases if case.name == trial.worst_case()[0])
+        causes = likely_causes(model, reference.gate, case, plan, sums_in_half=backend.sums_in_half)
+    assert job.data is not None
+    data = relative_to_policy(job.data, stored.path), samples.sha256
+    setting = Setting(
+        backend.name, environment, samples.profile, reference, "verified" if backend.uses_gpu else "emulated", *data
+    )
+    return Checked(setting, trial, causes)

@@ -1,0 +1,28 @@
+"""Arguments of `tune build`."""
+
+from typing import Annotated
+
+import typer
+
+import precision_tuner
+from precision_tuner.cli.options import HELP, JobFile, OtherData, PolicyFile, new_app, option, print_lines
+
+build_app = new_app()
+
+
+@build_app.command(context_settings=HELP)
+def build(
+    policy: PolicyFile,
+    output: Annotated[str | None, option("OUT", "Default: NAME.engine.", "--output", "-o")] = None,
+    data: OtherData = None,
+    job: JobFile = None,
+    unchecked: Annotated[bool, typer.Option("--unchecked", help="Skip the gate, where there are no samples.")] = False,
+) -> None:
+    """Build the policy's TensorRT engine with no search, and write it if it passes the gate."""
+    from precision_tuner.report.console import live_progress
+    from precision_tuner.report.verdict import build_lines
+
+    with live_progress() as progress:
+        result = precision_tuner.build(policy, output, data=data, job=job, unchecked=unchecked, progress=progress)
+    print_lines(build_lines(result))
+    raise typer.Exit(0 if result.path else 1)

@@ -1,0 +1,53 @@
+"""Arguments of `tune verify`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import precision_tuner
+from precision_tuner.cli.options import (
+    HELP,
+    AsJson,
+    Atol,
+    JobFile,
+    OtherData,
+    PolicyFile,
+    Rtol,
+    new_app,
+    option,
+    print_lines,
+)
+
+verify_app = new_app()
+
+
+@verify_app.command(context_settings=HELP)
+def verify(
+    context: typer.Context,
+    policy: PolicyFile,
+    backend: Annotated[str | None, option("NAME", "tensorrt, onnxruntime or emulate. Default: as tuned.")] = None,
+    engine: Annotated[str | None, option("FILE", "Check this engine instead of building one.")] = None,
+    data: OtherData = None,
+    job: JobFile = None,
+    latency_tolerance: Annotated[float, option("PERCENT", "How much slower it may be. Default: 10.")] = 10,
+    atol: Atol = None,
+    rtol: Rtol = None,
+    promote: Annotated[bool, typer.Option("--promote", help="Record a pass as the policy's evidence.")] = False,
+    as_json: AsJson = False,
+    junit: Annotated[Path | None, option("FILE.xml", "Also write the result for a CI system.")] = None,
+) -> None:
+    """Check that a policy still holds. Exit 1 on a gate failure, a missed target or a latency regression."""
+    from precision_tuner.files import require_report_path
+    from precision_tuner.report.console import live_progress
+    from precision_tuner.report.verdict import verify_json, verify_lines, write_junit
+
+    if junit:
+        require_report_path(junit, "--junit", ".xml")
+    options = {name: value for name, value in context.params.items() if name not in ("as_json", "junit")}
+    with live_progress() as progress:
+        result = precision_tuner.verify(progress=progress, **options)
+    print_lines(verify_json(result).splitlines() if as_json else verify_lines(result))
+    if junit:
+        write_junit(result, junit)
+    raise typer.Exit(0 if result.passed else 1)

@@ -1,0 +1,1 @@
+"""A policy in the terms of other tools. Each format refuses what it cannot express."""

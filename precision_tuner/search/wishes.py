@@ -1,0 +1,56 @@
+"""What the job says about particular nodes: the user's own rules, and a policy to start from."""
+
+from dataclasses import dataclass, replace
+
+from precision_tuner.errors import InputError
+from precision_tuner.graph.model import Model
+from precision_tuner.graph.patterns import select
+from precision_tuner.graph.quantize import int8_inputs
+from precision_tuner.job import Job
+from precision_tuner.plan import PinGroup, Rescaling
+from precision_tuner.policy import LayerRule, PrecisionRules, read_policy
+from precision_tuner.search.trial import WARM_START, Candidate
+
+
+@dataclass(frozen=True)
+class Wishes:
+    always_fp32: PinGroup
+    never_int8: frozenset[str]
+    warm_start: Candidate | None
+    notes: list[str]
+
+    @classmethod
+    def of(cls, job: Job, model: Model) -> "Wishes":
+        pins = PinGroup(
+            select(job.always_fp32, model.nodes, "node").intersection(model.float_nodes), "the job asks for it"
+        )
+        wishes = cls(pins, select(job.never_int8, model.nodes, "node") | pins.nodes, None, [])
+        if job.start_from is None:
+            return wishes
+        rules = read_policy(job.start_from).precision
+        if pins.nodes:
+            own = LayerRule(precision="fp32", nodes=job.always_fp32, why=pins.why)
+            rules = rules.model_copy(update={"layers": [own, *rules.layers]})
+        try:
+            return replace(wishes, warm_start=_candidate(rules, model, job, wishes.never_int8))
+        except InputError as error:
+            return replace(wishes, notes=[f"{job.start_from} does not fit, so the search starts afresh ({error})"])
+
+
+def _candidate(rules: PrecisionRules, model: Model, job: Job, never_int8: frozenset[str]) -> Candidate:
+    plan, groups = rules.resolve(model), rules.groups(model)
+    allowed = {*job.precisions, *(("fp16", "bf16") if "best" in job.precisions else ())}
+    if plan.default not in allowed or ((plan.in_int8 or plan.in_bf16) and "best" not in allowed):
+        raise InputError("it uses a precision that --precisions leaves out")
+    if plan.in_int8 and not job.data:
+        raise InputError("INT8 needs --data")
+    if len({factor for _, factor in plan.rescaled}) > 1:
+        raise InputError("it rescales by several factors")
+    in_int8 = plan.in_int8 - never_int8
+    tensors = {tensor for name, tensor in int8_inputs(model).items() if name in in_int8}
+    plan = replace(plan, in_int8=in_int8, int8_ranges=frozenset(one for one in plan.int8_ranges if one[0] in tensors))
+    groups = [replace(group, nodes=group.nodes & in_int8) if group.precision == "int8" else group for group in groups]
+    rescaling = None
+    for rule in (rules.rescale or [])[:1]:
+        rescaling = Rescaling(frozenset(dict(plan.rescaled)), rule.by, rule.why or "kept from the earlier policy")
+    return Candidate(WARM_START, plan, tuple(group for group in groups if group.nodes), rescaling)

@@ -1,0 +1,102 @@
+"""A stored policy with its model, as `build`, `export` and `verify` start from."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import TypeAdapter, ValidationError
+
+from precision_tuner.errors import InputError
+from precision_tuner.files import require_writable
+from precision_tuner.graph.load import ModelFiles, load_model
+from precision_tuner.graph.model import Model
+from precision_tuner.graph.source import fetch, resolve_source
+from precision_tuner.job import Shape
+from precision_tuner.plan import Plan
+from precision_tuner.policy import Evidence, Policy, read_policy
+from precision_tuner.samples.shapes import Profile, stated_sizes
+
+
+@dataclass(frozen=True)
+class StoredPolicy:
+    path: Path
+    document: Policy
+    source: Path  # the model's file
+    model: Model
+    files: ModelFiles
+
+    @classmethod
+    def open(cls, policy: str | Path, folder: Path) -> "StoredPolicy":
+        """`folder` takes the working files."""
+        if not isinstance(policy, str | os.PathLike):
+            raise InputError(f"Give the path of a policy file, not a {type(policy).__name__}.")
+        path = Path(policy)
+        if path.suffix.lower() == ".onnx":
+            raise InputError(f"{path} is a model. Run `tune` on it first, and give the policy that it writes.")
+        document = read_policy(path)
+        source = fetch(resolve_source(document.model.path, path.parent), f"Correct `model.path` in {path}.")
+        return cls(path, document, source, *load_model(source, folder))
+
+    @property
+    def evidence(self) -> Evidence:
+        return self.document.evidence or Evidence(status="synthetic")
+
+    @property
+    def plan(self) -> Plan:
+        return self.document.precision.resolve(self.model)
+
+    @property
+    def model_change(self) -> str | None:
+        recorded, files = self.document.model, self.files
+        if (files.sha256, files.weights_sha256) == (recorded.sha256, recorded.weights_sha256):
+            return None
+        if recorded.graph is None:
+            return "the model's file has changed"
+        if recorded.graph == self.model.fingerprint:
+            return "the model's file has changed, but its graph is the same, as after retraining"
+        return "the model's graph has changed, so the rules may miss new nodes"
+
+    def require_same_model(self) -> None:
+        if self.model_change:
+            raise InputError(
+                f"{self.source} has changed since {self.path} was made. Check the policy against it with"
+                " `tune verify --promote`, tune it again, or restore the model."
+            )
+
+    @property
+    def stated_profile(self) -> Profile:
+        """The recorded shapes of the inputs that the model still has."""
+        recorded = {name: parts for name, parts in (self.evidence.shapes or {}).items() if name in self.model.inputs}
+        try:
+            parse = TypeAdapter(Shape).validate_python
+            return Profile(
+                *({name: parse(recorded[name][part]) for name in recorded} for part in ("min", "opt", "max"))
+            )
+        except (KeyError, ValidationError) as error:
+            raise InputError(
+                f"{self.path}: evidence.shapes needs a min, opt and max for each input, written like 1x3x224x224."
+            ) from error
+
+    @property
+    def dynamic_profile(self) -> Profile:
+        """For the inputs whose shapes vary, which a build without samples must be told."""
+        profile, inputs = self.stated_profile, self.model.inputs
+        dynamic = [name for name, spec in inputs.items() if any(isinstance(dim, str) for dim in spec.dims)]
+        if missing := [name for name in dynamic if name not in profile.opt]:
+            raise InputError(
+                f"{self.path} records no shapes for the dynamic input {missing[0]!r}. Add its min, opt and max under"
+                " evidence.shapes, or tune again."
+            )
+        for part, shapes in profile.parts().items():
+            stated_sizes(inputs, shapes, part)
+        return Profile(*({name: shapes[name] for name in dynamic} for shapes in profile.parts().values()))
+
+    def beside(self, suffix: str) -> Path:
+        return self.path.with_name(self.path.stem.removesuffix(".policy") + suffix)
+
+    def require_free(self, output: Path) -> None:
+        require_writable(output)
+        measured = [self.path.parent / self.evidence.engine.path] if self.evidence.engine else []
+        own = [self.source, self.path, *self.files.weight_files, *measured]
+        if output.exists() and any(file.exists() and output.samefile(file) for file in own):
+            raise InputError(f"{output} is one of the command's own inputs. Choose another file with -o.")

@@ -1,0 +1,158 @@
+"""`tune verify`: whether a policy still holds."""
+
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from precision_tuner.accuracy.checks import Check
+from precision_tuner.accuracy.custom import as_recorded
+from precision_tuner.analysis.causes import Cause
+from precision_tuner.backends.protocol import Latency
+from precision_tuner.backends.select import backend_named
+from precision_tuner.checking import Checked, check, job_for
+from precision_tuner.errors import InputError
+from precision_tuner.files import sha256
+from precision_tuner.job import Job
+from precision_tuner.report.record import promote as record_promotion
+from precision_tuner.search.choice import Goal
+from precision_tuner.search.evaluate import Progress
+from precision_tuner.stored import StoredPolicy
+
+
+@dataclass(frozen=True)
+class VerifyResult:
+    policy: Path
+    backend: str
+    gpu: str | None  # None under emulation, where no engine is checked
+    accuracy_failures: list[str]
+    latency_failures: list[str]
+    causes: list[Cause]
+    changes: list[str]  # since the policy was made
+    notes: list[str]
+    checks: dict[str, list[Check]]  # by case
+    latency: Latency | None
+    latency_is_judged: bool
+    written: list[Path]
+
+    @property
+    def passed(self) -> bool:
+        return not self.accuracy_failures and not self.latency_failures
+
+
+def verify(
+    policy: str | Path,
+    *,
+    backend: str | None = None,
+    engine: str | Path | None = None,
+    data: str | Path | None = None,
+    job: str | Path | None = None,
+    latency_tolerance: float = 10,
+    atol: Any = None,
+    rtol: Any = None,
+    promote: bool = False,
+    progress: Progress = lambda _: None,
+) -> VerifyResult:
+    """Rebuild a policy's engine, or load `engine`, and score and time it again.
+
+    `latency_tolerance` is in percent. With `promote`, a pass is recorded in the policy as its new evidence.
+    """
+    if not latency_tolerance >= 0:
+        raise InputError(f"--latency-tolerance: {latency_tolerance} is not a percentage. Write it like 10.")
+    with tempfile.TemporaryDirectory(prefix="precision-tuner-") as folder:
+        stored = StoredPolicy.open(policy, Path(folder))
+        settings = job_for(stored, job, data, atol=atol, rtol=rtol)
+        usual = "onnxruntime" if stored.evidence.backend == "onnxruntime" and not engine else "tensorrt"
+        chosen = backend_named(backend or usual, "pass `--backend emulate` to check what can be checked without one")
+        _require_possible(chosen.name, engine, promote)
+        checked = check(stored, settings, chosen, Path(engine).resolve() if engine else None, progress)
+
+        goal, latency = Goal.of(settings), checked.trial.latency
+        why_not_judged = _why_latency_is_not_judged(stored, checked, goal)
+        slow = [] if why_not_judged or not latency else list(_slowdowns(stored, checked, goal, latency_tolerance))
+        notes = [why_not_judged] if why_not_judged else []
+        if checked.trial.gpu_was_busy:
+            notes.append("another process was using the GPU, so the latency may be too high")
+        changes = list(_changes(stored, checked, settings, engine))
+        is_promoted = promote and not checked.failures and not slow
+        written = record_promotion(stored, checked.setting, checked.trial, goal) if is_promoted else []
+    return VerifyResult(
+        stored.path,
+        chosen.name,
+        checked.setting.environment.gpu,
+        checked.failures,
+        slow,
+        checked.causes,
+        changes,
+        notes,
+        checked.trial.checks,
+        latency,
+        latency is not None and not why_not_judged,
+        written,
+    )
+
+
+def _require_possible(backend: str, engine: str | Path | None, promote: bool) -> None:
+    if engine and backend != "tensorrt":
+        raise InputError(f"Only TensorRT can run --engine. Drop `--backend {backend}`, or the engine.")
+    if engine and not Path(engine).is_file():
+        raise InputError(f"There is no engine at {engine}. Make one with `tune build`, or drop --engine.")
+    if promote and backend == "emulate":
+        raise InputError("Emulation cannot verify a policy. Run --promote on a GPU.")
+    if promote and engine:
+        raise InputError("A given engine may not follow the policy's rules, so it cannot promote them. Drop --engine.")
+
+
+def _why_latency_is_not_judged(stored: StoredPolicy, checked: Checked, goal: Goal) -> str | None:
+    evidence, setting = stored.evidence, checked.setting
+    if setting.environment.gpu is None:
+        return "emulation checked the rules and their rounding, but no engine and no latency; it is optimistic"
+    if evidence.latency is None:
+        return None if goal.target_ms else "the latency is not judged: the policy records none, and there is no target"
+    if (evidence.gpu, evidence.backend) != (setting.environment.gpu, setting.backend):
+        return f"the latency is not judged: the policy was timed with {evidence.backend} on {evidence.gpu}"
+    return None
+
+
+def _slowdowns(stored: StoredPolicy, checked: Checked, goal: Goal, tolerance: float) -> Iterator[str]:
+    trial, before = checked.trial, stored.evidence.latency
+    if not goal.meets_target(trial):
+        yield f"the {goal.statistic} latency is {goal.cost(trial):.4g} ms, over the target of {goal.target_ms:g} ms"
+    is_same_shape = stored.stated_profile.opt == checked.setting.profile.opt
+    if (
+        before
+        and trial.latency
+        and is_same_shape
+        and trial.latency.median_ms > before.median_ms * (1 + tolerance / 100)
+    ):
+        yield (
+            f"the median latency rose from {before.median_ms:.4g} to {trial.latency.median_ms:.4g} ms, more than"
+            f" {tolerance:g}%"
+        )
+
+
+def _changes(stored: StoredPolicy, checked: Checked, job: Job, engine: str | Path | None) -> Iterator[str]:
+    evidence, setting = stored.evidence, checked.setting
+    if stored.model_change:
+        yield stored.model_change
+    if evidence.plan and evidence.plan != checked.trial.plan.fingerprint():
+        yield "the rules were edited, or now select other nodes"
+    if evidence.data and evidence.data.sha256 != setting.data_sha256:
+        yield "the samples have changed"
+    if evidence.shapes and stored.stated_profile != setting.profile:
+        yield "the shapes have changed"
+    if as_recorded(job.accuracy) != stored.document.gate:
+        yield "the accuracy limits, or a function behind them, have changed"
+    if engine and evidence.engine and sha256(Path(engine)) != evidence.engine.sha256:
+        yield "the engine is not the one that was measured"
+    if setting.environment.gpu is None:
+        return
+    before = {"back end": evidence.backend, "GPU": evidence.gpu, **(evidence.versions or {})}
+    for name, now in {
+        "back end": setting.backend,
+        "GPU": setting.environment.gpu,
+        **setting.environment.versions,
+    }.items():
+        if before.get(name) not in (None, now):
+            yield f"{name}: {before[name]} then, {now} now"
