@@ -17,7 +17,7 @@ from precision_tuner.job import BUILD_SECONDS
 from precision_tuner.search.evaluate import Progress
 from precision_tuner.stored import StoredPolicy
 
-_NO_ENGINES = (".json", ".npz", ".onnx", ".py", ".yaml", ".yml")
+_ENGINE_SUFFIXES = (".engine", ".plan", ".trt")
 
 
 @dataclass(frozen=True)
@@ -43,8 +43,8 @@ def build(
         stored = StoredPolicy.open(policy, Path(folder))
         path = Path(output or stored.beside(".engine"))
         stored.require_free(path)
-        if path.suffix.lower() in _NO_ENGINES:
-            raise InputError(f"{path} is no name for an engine. Give -o one that ends in .engine or .plan.")
+        if path.exists() and path.suffix.lower() not in _ENGINE_SUFFIXES:
+            raise InputError(f"{path} exists and may not be an engine. Give -o a name that ends in .engine or .plan.")
         if unchecked and (data or job):
             raise InputError("--unchecked uses no samples and no job. Drop it to check the engine.")
         settings = None if unchecked else job_for(stored, job, data)

@@ -10,14 +10,14 @@ from precision_tuner.analysis.causes import Cause, likely_causes
 from precision_tuner.backends.protocol import Backend
 from precision_tuner.errors import InputError
 from precision_tuner.job import Job, read_job, with_tolerances
-from precision_tuner.limits import Limits
 from precision_tuner.report.evidence import Setting
 from precision_tuner.report.record import relative_to_policy
 from precision_tuner.samples.load import load_samples
 from precision_tuner.samples.shapes import Profile
 from precision_tuner.search.evaluate import Clock, Evaluator, Progress
 from precision_tuner.search.trial import Candidate, Trial
-from precision_tuner.stored import StoredPolicy
+from precision_tuner.search.wishes import Wishes
+from precision_tuner.stored import StoredPolicy, limits_for
 
 
 @dataclass(frozen=True)
@@ -38,9 +38,10 @@ class Checked:
 
 def job_for(stored: StoredPolicy, job_file: str | Path | None, data: str | Path | None, **tolerances: Any) -> Job:
     """What to check against: the policy's own record, unless a job file or an option says otherwise."""
-    evidence, recorded = stored.evidence, stored.document.gate
-    job = read_job(Path(job_file)) if job_file else Job(model=str(stored.source), accuracy=recorded)
-    _require_functions(stored, recorded, job.accuracy if job_file else Limits())
+    evidence = stored.evidence
+    job = read_job(Path(job_file)) if job_file else Job(model=str(stored.source))
+    _require_rules(stored, job)
+    limits = limits_for(stored.path, stored.document, job.accuracy)
     recorded_data = stored.path.parent / evidence.data.path if evidence.data and evidence.data.path else None
     samples = Path(data) if data else job.data or recorded_data
     if samples is None or not (data or job.data or samples.exists()):
@@ -48,20 +49,20 @@ def job_for(stored: StoredPolicy, job_file: str | Path | None, data: str | Path 
         raise InputError(
             f"{where}, so nothing can be checked. Give them with --data; `tune build` also takes --unchecked."
         )
-    changes: dict[str, Any] = {"data": samples, "accuracy": with_tolerances(job.accuracy, tolerances)}
+    changes: dict[str, Any] = {"data": samples, "accuracy": with_tolerances(limits, tolerances)}
     if job.target_latency is None and evidence.latency and evidence.latency.target_ms:
         changes["target_latency"] = evidence.latency.target_ms
         changes["latency_statistic"] = evidence.latency.target_applies_to or "median"
     return job.model_copy(update=changes)
 
 
-def _require_functions(stored: StoredPolicy, recorded: Limits, given: Limits) -> None:
-    for name, own in recorded.with_functions.items():
-        if name not in given.with_functions:
-            raise InputError(
-                f"{stored.path} judges {name!r} by the function {own.function}, and a policy never runs code. Pass"
-                " --job with a job file that names that function for this output."
-            )
+def _require_rules(stored: StoredPolicy, job: Job) -> None:
+    wishes, plan = Wishes.of(job.model_copy(update={"start_from": None}), stored.model), stored.plan
+    broken = {name for name in wishes.always_fp32.nodes if plan.precision_of(name) != "fp32"}
+    if broken := broken | (wishes.never_int8 & plan.in_int8):
+        raise InputError(
+            f"{stored.path} breaks the job's always_fp32 or never_int8 at node {min(broken)!r}. Tune with it again."
+        )
 
 
 def check(stored: StoredPolicy, job: Job, backend: Backend, engine: Path | None, progress: Progress) -> Checked:

@@ -135,6 +135,8 @@ def with_tolerances(limits: Limits, tolerances: dict[str, Any]) -> Limits:
     if common := changes.get(EVERY_OUTPUT):
         named = [*changes, *(name for name, own in limits.outputs.items() if not own.ignore)]
         changes = {name: common | changes.get(name, {}) for name in named}
+        if limits.of(EVERY_OUTPUT).ignore:
+            del changes[EVERY_OUTPUT]
     return limits.with_outputs_changed({name: new | {"ignore": None} for name, new in changes.items()})
 
 

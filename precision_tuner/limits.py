@@ -88,6 +88,9 @@ class Limits(Section):
     def with_functions(self) -> dict[str, OutputLimits]:
         return {name: own for name, own in self.outputs.items() if own.function}
 
+    def of(self, output: str) -> OutputLimits:
+        return self.outputs.get(output) or self.outputs.get(EVERY_OUTPUT) or OutputLimits()
+
     def with_outputs_changed(self, changes: dict[str, dict[str, Any]]) -> "Limits":
-        changed = {name: self.outputs.get(name, OutputLimits()).model_copy(update=new) for name, new in changes.items()}
+        changed = {name: self.of(name).model_copy(update=new) for name, new in changes.items()}
         return self.model_copy(update={"outputs": self.outputs | changed})

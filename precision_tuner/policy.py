@@ -1,6 +1,7 @@
 """The policy: which nodes run in which precision, and the evidence for it."""
 
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -256,20 +257,25 @@ def write_policy(policy: Policy, path: Path, heading: str) -> None:
 
 
 def update_policy(policy: Policy, path: Path, heading: str) -> None:
-    """Write all but the rules, whose text stays as it is, comments included."""
-    content = path.read_bytes()
+    """Write only the sections that differ, so that the others keep their text and comments."""
+    content, before = path.read_bytes(), read_policy(path)
     lines = content.decode(str(yaml.reader.Reader(content).encoding)).lstrip("\ufeff").splitlines(keepends=True)
-    root = yaml.compose("".join(lines), yaml.SafeLoader)
-    if not isinstance(root, yaml.MappingNode) or root.flow_style or root.start_mark.column:
-        write_policy(policy, path, heading)
-        return
-    new = {key: _dump({key: value}) for key, value in _fields(policy).items() if key not in ("format", "precision")}
+    root, fields = yaml.compose("".join(lines), yaml.SafeLoader), _fields(policy)
+    changed = [key for key, section in policy if section != getattr(before, key)]
+    new = {key: _dump({key: fields[key]}) if key in fields else "" for key in changed}
+    assert root is not None
     for key, value in reversed(root.value):
         while isinstance(value, yaml.CollectionNode) and not value.flow_style:
             value = value.value[-1][1] if isinstance(value, yaml.MappingNode) else value.value[-1]
-        if key.value not in ("format", "precision"):
-            lines[key.start_mark.line : value.end_mark.line + bool(value.end_mark.column)] = [new.pop(key.value, "")]
+        if key.value in new:
+            lines[key.start_mark.line : value.end_mark.line + bool(value.end_mark.column)] = [new.pop(key.value)]
     body = "".join(lines[lines[0].startswith(("# DRAFT (", "# Verified with ")) :]).rstrip()
-    text = f"# {heading}\n{body}\n{''.join(new.values())}"
     with staged(path) as stand_in:
-        stand_in.write_bytes(text.replace("\r\n", "\n").encode())
+        stand_in.write_bytes(f"# {heading}\n{body}\n{''.join(new.values())}".replace("\r\n", "\n").encode())
+        with suppress(InputError):
+            if read_policy(stand_in) == policy:
+                return
+        raise InputError(
+            f"The policy passes, but {path} is laid out in a way that cannot be updated in place. Write its sections as"
+            " plain `key:` blocks with no aliases or `...`, and promote it again."
+        )

@@ -11,7 +11,8 @@ from precision_tuner.files import require_writable
 from precision_tuner.graph.load import ModelFiles, load_model
 from precision_tuner.graph.model import Model
 from precision_tuner.graph.source import fetch, resolve_source
-from precision_tuner.job import Shape
+from precision_tuner.job import Job, Shape
+from precision_tuner.limits import Limits
 from precision_tuner.plan import Plan
 from precision_tuner.policy import Evidence, Policy, read_policy
 from precision_tuner.samples.shapes import Profile, stated_sizes
@@ -65,17 +66,7 @@ class StoredPolicy:
 
     @property
     def stated_profile(self) -> Profile:
-        """The recorded shapes of the inputs that the model still has."""
-        recorded = {name: parts for name, parts in (self.evidence.shapes or {}).items() if name in self.model.inputs}
-        try:
-            parse = TypeAdapter(Shape).validate_python
-            return Profile(
-                *({name: parse(recorded[name][part]) for name in recorded} for part in ("min", "opt", "max"))
-            )
-        except (KeyError, ValidationError) as error:
-            raise InputError(
-                f"{self.path}: evidence.shapes needs a min, opt and max for each input, written like 1x3x224x224."
-            ) from error
+        return recorded_profile(self.document, self.path, self.model)
 
     @property
     def dynamic_profile(self) -> Profile:
@@ -100,3 +91,48 @@ class StoredPolicy:
         own = [self.source, self.path, *self.files.weight_files, *measured]
         if output.exists() and any(file.exists() and output.samefile(file) for file in own):
             raise InputError(f"{output} is one of the command's own inputs. Choose another file with -o.")
+
+
+def recorded_profile(policy: Policy, path: Path, model: Model) -> Profile:
+    """The shapes of the inputs that the model still has."""
+    recorded = {
+        name: parts
+        for name, parts in ((policy.evidence and policy.evidence.shapes) or {}).items()
+        if name in model.inputs
+    }
+    try:
+        parse = TypeAdapter(Shape).validate_python
+        return Profile(*({name: parse(recorded[name][part]) for name in recorded} for part in ("min", "opt", "max")))
+    except (KeyError, ValidationError) as error:
+        raise InputError(
+            f"{path}: evidence.shapes needs a min, opt and max for each input, written like 1x3x224x224."
+        ) from error
+
+
+def _require_functions(path: Path, recorded: Limits, given: Limits) -> None:
+    for name, own in recorded.with_functions.items():
+        if not given.of(name).function:
+            raise InputError(
+                f"{path} judges {name!r} by the function {own.function}, and a policy never runs code. Use a job file"
+                " that names that function for this output: --job for `verify` and `build`."
+            )
+
+
+def limits_for(path: Path, policy: Policy, given: Limits) -> Limits:
+    """A job that sets no limits takes the policy's, so that none is dropped unasked."""
+    _require_functions(path, policy.gate, given)
+    return policy.gate if given == Limits() else given
+
+
+def continuing(job: Job, model: Model) -> Job:
+    """A job that starts from a policy keeps its limits and its range of shapes, unless it states its own."""
+    if job.start_from is None:
+        return job
+    policy = read_policy(job.start_from)
+    changes: dict[str, object] = {"accuracy": limits_for(job.start_from, policy, job.accuracy)}
+    if not any(job.stated_profile.parts().values()):
+        for part, shapes in recorded_profile(policy, job.start_from, model).parts().items():
+            changes[f"{part}_shapes"] = {
+                name: shape for name, shape in shapes.items() if model.inputs[name].accepts(shape)
+            }
+    return job.model_copy(update=changes)

@@ -25,6 +25,7 @@ from precision_tuner.samples.load import load_samples
 from precision_tuner.search.evaluate import Clock, Evaluator, Progress
 from precision_tuner.search.run import Outcome, run_search
 from precision_tuner.search.wishes import Wishes
+from precision_tuner.stored import continuing
 
 _FIRST_BATCH = {"fp16": 4, "bf16": 2, "best": 4}  # other precisions have one candidate
 _MANY_CONVOLUTIONS = 16
@@ -61,6 +62,7 @@ def tune(
         require_report_path(job.report, "--report", ".html")
     with tempfile.TemporaryDirectory(prefix="precision-tuner-") as folder:
         model, model_files = load_model(fetch(job.model), Path(folder))
+        job = continuing(job, model)
         wishes, samples = Wishes.of(job, model), load_samples(model, job.data, job.stated_profile)
         backend = select_backend(job)
         status: Status = "synthetic" if not job.data else "verified" if backend.uses_gpu else "emulated"

@@ -42,6 +42,13 @@ def test_a_job_as_people_save_it(tmp_path, encoding):
     assert job_from(tmp_path, saved.encode(encoding)) == clean
 
 
+def test_a_policy_as_people_save_it(tmp_path):
+    clean = FIXTURES / "format-1.policy.yaml"
+    text = clean.read_text().replace("default: fp16", "default: FP16").replace("tensor: 0.01", "tensor: 1e-2")
+    (tmp_path / "saved.yaml").write_bytes(f"{text}accuracy:\n".replace("\n", "\r\n").encode("utf-8-sig"))
+    assert read_policy(tmp_path / "saved.yaml") == read_policy(clean)
+
+
 def test_trtexec_shapes():
     job = load_job("m.onnx", {"opt_shapes": "'in:0':1x3x8,b:1x4,c:scalar"})
     assert job.opt_shapes == {"in:0": (1, 3, 8), "b": (1, 4), "c": ()}

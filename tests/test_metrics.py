@@ -60,6 +60,42 @@ def test_kl_divergence_is_the_same_for_logits_and_for_their_probabilities():
         assert check({"kl_divergence": 1}, *sides).error == pytest.approx(expected)
 
 
+def test_kl_divergence_wants_probabilities_that_sum_to_one():
+    right = np.full((4, 10), 0.1)
+    assert check({"kl_divergence": 1e-3}, right, right / 100).ratio > 1
+    with pytest.raises(InputError, match="sum to 1"):
+        check({"kl_divergence": 1e-3}, right / 100, 0 * right)
+
+
+@pytest.mark.parametrize("fill", [-1e4, -1e9, -np.inf])
+@pytest.mark.parametrize("metric", ["cosine", "pooled_cosine", "last_token_cosine"])
+def test_mask_fills_neither_hide_an_error_from_a_cosine_nor_fake_one(metric, fill):
+    right, wrong = (changed(values, (..., slice(8)), fill) for values in (HIDDEN, normal(2, 6, 32, seed=9)))
+    assert check({metric: 0.999}, right, right * np.float32(1.0001)).ratio <= 1
+    assert check({metric: 0.999}, right, wrong).ratio > 1
+
+
+def test_a_mask_for_other_tokens_is_refused():
+    with pytest.raises(InputError, match="attention_mask"):
+        check({"pooled_cosine": 0.9}, HIDDEN, HIDDEN, {"attention_mask": np.array([[1] * 12, [1] * 3 + [0] * 9])})
+
+
+def test_a_row_limit_holds_for_an_output_too_small_for_rows():
+    assert check({"row_error": 0.01}, normal(1, 10), np.zeros((1, 10), np.float32)).ratio > 1
+
+
+def test_a_large_id_is_no_mask_fill_and_a_general_tolerance_does_not_cover_ids():
+    ids = np.array([2, 24011])
+    assert check({"atol": 0, "rtol": 0}, ids, np.array([2, 24012])).ratio > 1
+    gate = Gate(["y"], Limits(outputs={"*": {"rtol": 0.1}}))
+    assert worst(gate.check({}, {"y": ids}, {"y": np.array([2, 24012])})).ratio > 1
+
+
+def test_a_tolerance_for_one_output_adds_to_the_metrics_for_all():
+    outputs = load_job("m.onnx", {"accuracy": {"outputs": {"*": {"cosine": 0.9}}}, "atol": "y:1"}).accuracy.outputs
+    assert outputs["y"].metrics == ["atol", "cosine"]
+
+
 def test_a_small_class_cannot_hide_behind_a_large_one():
     labels = changed(np.ones((1, 40, 40), np.int64), (0, 0, slice(4)), 2)
     assert check({"mask_iou": 0.9}, labels, changed(labels, (0, 9, 9), 0)).ratio <= 1
@@ -83,7 +119,7 @@ BY_COLUMN = {"boxes": {"matched": 1, "scores": 4, "labels": 5}}
         (changed(BOXES, (0, 0, 5), 2), False),
         (changed(BOXES, (0, 0, 4), 0.5), False),
         (changed(BOXES, (0, 2, 4), 0.9), False),
-        (changed(BOXES, (0, 2, 4), np.nan), False),
+        (changed(BOXES, (0, 2, 0), np.nan), False),
         (BOXES[:, [0, 0, 1]], False),
         (BOXES[:, :0], False),
         (BOXES[..., :4], False),
@@ -121,7 +157,9 @@ def test_an_ignored_output_may_hold_anything(tmp_path):
         ({"mask_iou": 0.9}, "mask_threshold"),
         ({"boxes": {"matched": 1, "scores": 9}}, "Correct `scores`"),
         ({"boxes": {"matched": 1, "scores": "score"}}, "no output 'score'"),
-        ({"boxes": {"matched": 1, "scores": 4, "min_score": 2}}, "any engine would pass"),
+        ({"boxes": {"matched": 1, "scores": 4, "labels": 5, "min_score": 2}}, "any engine would pass"),
+        ({"boxes": {"matched": 1, "scores": 4}}, "leave column 5"),
+        ({"mask_iou": 0.9, "mask_threshold": 127}, "one side of mask_threshold"),
         ({"function": "absent.py:f"}, "there is no file"),
     ],
 )

@@ -200,6 +200,47 @@ def test_verify_uses_the_limits_that_the_policy_was_tuned_with(tmp_path):
     assert "Likely cause: rounding at node" in "\n".join(verify_lines(result))
 
 
+def test_neither_a_job_nor_a_warm_start_drops_limits_or_shapes_that_it_does_not_state(tmp_path):
+    model, data = HEALTHY.save(tmp_path)
+    options = {"data": data, "backend": "emulate", "precisions": "fp32,fp16"}
+    first = tune(model, accuracy={"tensor_error": 1e-5}, max_shapes="x:64x64", **options)
+    again = tune(model, start_from=first.written[0], **options).policy
+    assert (again.accuracy, again.evidence.shapes) == (first.policy.accuracy, first.policy.evidence.shapes)
+
+    (job := tmp_path / "job.yaml").write_text("model: model.onnx\ndata: samples")
+    first.written[0].write_text(
+        yaml.safe_dump(again.model_dump(exclude_none=True) | {"precision": {"default": "fp16"}})
+    )
+    assert not verify(first.written[0], backend="emulate", job=job).passed
+    job.write_text("model: model.onnx\nalways_fp32: h")
+    with pytest.raises(InputError, match="always_fp32 or never_int8 at node 'h'"):
+        verify(first.written[0], backend="emulate", job=job)
+
+
+def test_a_product_that_is_always_fp32_never_gets_tf32(tmp_path):
+    model, data = HEALTHY.save(tmp_path)
+    trials = tune(model, data=data, backend="emulate", always_fp32="h").outcome.trials
+    assert not any(trial.plan.uses_tf32 for trial in trials)
+
+
+def test_promotion_leaves_aliases_alone_and_refuses_a_layout_that_it_would_break(draft, gpu):
+    rules = draft.read_text().partition("evidence:")[0]
+    accuracy = "accuracy:\n  outputs:\n    y: &same {cosine: 0.9}  # enough\n    '*': *same\n"
+    draft.write_text(f"{rules}{accuracy}...\n")
+    with pytest.raises(InputError, match="cannot be updated in place"):
+        verify(draft, data=draft.parent / "samples", promote=True)
+    assert draft.read_text().endswith("...\n")
+    edit(draft, "...\n", "")
+    verify(draft, data=draft.parent / "samples", promote=True)
+    assert accuracy in draft.read_text()
+    assert read_policy(draft).is_verified
+
+
+def test_promotion_on_another_gpu_must_meet_the_target(policy, gpu):
+    gpu.slowdown, gpu.gpu = 9, "another GPU"
+    assert verify(policy, promote=True).written == []
+
+
 def test_a_policy_names_the_users_function_but_only_a_job_runs_it(tmp_path):
     HEALTHY.save(tmp_path)
     (script := tmp_path / "checks.py").write_text(

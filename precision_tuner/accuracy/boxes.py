@@ -28,6 +28,15 @@ def check_boxes(name: str, reference: Tensors, actual: Tensors, limits: BoxLimit
             f"accuracy.outputs: boxes needs rows that start with four coordinates, with a score and a label for each"
             f" where those are set, and {name!r} has shape {format_shape(shape)}. Correct `scores` and `labels`."
         ) from error
+    used = {0, 1, 2, 3, limits.scores, limits.labels}
+    if unused := [column for column in range(shape[-1]) if column not in used]:
+        raise InputError(
+            f"accuracy.outputs: boxes would leave column {unused[0]} of {name!r} ({format_shape(shape)}) unchecked."
+            " Set `scores` and `labels`, or judge such rows with a function."
+        )
+    for part in actual.keys() & {name, *limits.other_outputs}:
+        if np.isfinite(reference[part]).all() and (wrong := np.count_nonzero(~np.isfinite(actual[part]))):
+            return Check.absolute(part, "finite", int(wrong), f"{wrong} values are NaN or infinite")
     try:
         pairs = list(zip(expected, _images(name, actual, limits), strict=True))
     except (IndexError, KeyError, ValueError):
@@ -52,13 +61,13 @@ def _images(name: str, outputs: Tensors, limits: BoxLimits) -> list[_Detections]
 
 
 def _partnered(expected: _Detections, got: _Detections, limits: BoxLimits) -> Array:
-    """For each confident box on either side, whether it has a partner of its own. A NaN score counts as confident."""
+    """For each confident box on either side, whether it has a partner of its own."""
     return np.concatenate([_finds_partners(expected, got, limits), _finds_partners(got, expected, limits)])
 
 
 def _finds_partners(own: _Detections, others: _Detections, limits: BoxLimits) -> Array:
     free, found = np.ones(len(others.scores), bool), []
-    for index in sorted(np.flatnonzero(~(own.scores < limits.min_score)), key=lambda index: -own.scores[index]):
+    for index in sorted(np.flatnonzero(own.scores >= limits.min_score), key=lambda index: -own.scores[index]):
         overlaps = _iou(own.corners[index], others.corners)
         fits = free & (overlaps >= limits.iou) & (others.labels == own.labels[index])
         fits &= np.abs(others.scores - own.scores[index]) <= limits.score_error

@@ -40,7 +40,7 @@ class Gate:
                 f"accuracy.outputs: the model has no output {unknown[0]!r}.{suggestion(unknown[0], model.outputs)}"
                 f" Its outputs are {', '.join(model.outputs)}."
             )
-        outputs = [name for name in model.outputs if not cls([], limits)._own(name).ignore]
+        outputs = [name for name in model.outputs if not limits.of(name).ignore]
         if not outputs:
             raise InputError("accuracy.outputs: every output is ignored, so nothing would be checked. Keep one.")
         decisions = {name: decision for name in outputs if (decision := decision_behind(model, name))}
@@ -71,20 +71,21 @@ class Gate:
                 ]
         return [check for name in self.outputs for check in checks[name]]
 
-    def _own(self, name: str) -> OutputLimits:
-        return self.limits.outputs.get(name) or self.limits.outputs.get(EVERY_OUTPUT) or OutputLimits()
-
     @cached_property
     def _beside_boxes(self) -> set[str]:
-        return {other for name in self.outputs if (boxes := self._own(name).boxes) for other in boxes.other_outputs}
+        return {
+            other for name in self.outputs if (boxes := self.limits.of(name).boxes) for other in boxes.other_outputs
+        }
 
     def _is_matched(self, name: str) -> bool:
-        return name in self._beside_boxes or self._own(name).boxes is not None
+        return name in self._beside_boxes or self.limits.of(name).boxes is not None
 
     def _check_output(self, name: str, inputs: Tensors, reference: Tensors, results: Tensors) -> list[Check]:
-        expected, actual, own = reference[name], results.get(name), self._own(name)
+        expected, actual, own = reference[name], results.get(name), self.limits.of(name)
         if actual is None:
             return [Check.absolute(name, "shape", 1, "the output is missing")]
+        if expected.dtype.kind != "f" and name not in self.limits.outputs:
+            own = OutputLimits()  # a tolerance for all outputs must not excuse a wrong id
         if name in self._beside_boxes and name not in self.limits.outputs:
             return []
         checks = [check_boxes(name, reference, results, own.boxes)] if own.boxes else []
@@ -105,14 +106,17 @@ class Gate:
 
     def _chosen_checks(self, pair: Pair, own: OutputLimits) -> list[Check]:
         name, expected, actual = pair.name, pair.reference, pair.actual
+        stated = {key: getattr(own, key) for key in own.metrics if key in _DEFAULT_RULES.values()}
         checks = [check_finite(name, expected, actual)]
         if checks[0].error:
             return checks
-        if expected.dtype.kind == "f" and expected.ndim and (fills := mask_fills(expected)).any():
+        if expected.ndim and (fills := mask_fills(expected)).any() and (expected.dtype.kind == "f" or stated):
             checks.append(check_fills(name, expected[fills], actual[fills], self.limits.tensor_error))
-        if stated := {key: getattr(own, key) for key in own.metrics if key in _DEFAULT_RULES.values()}:
+        if stated:
             found = check_floats(name, expected, actual, self.limits.model_copy(update=stated), pair.used, self.periods)
             checks += [check for check in found if _DEFAULT_RULES.get(check.rule) in stated]
+            if own.row_error and not any(check.rule in ("row", "slice") for check in found):  # too few values for those
+                checks += [replace(check, rule="row", limit=own.row_error) for check in found if check.rule == "tensor"]
         checks += [metric(pair, own) for metric in dict.fromkeys(METRICS[key] for key in own.metrics if key in METRICS)]
         if own.function:
             checks.append(check_with_function(name, expected, actual, pair.inputs, own))

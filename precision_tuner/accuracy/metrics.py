@@ -1,7 +1,8 @@
 """The metrics that a job may set for an output in place of the default checks."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from precision_tuner.samples.shapes import format_shape
 
 _DEFAULT_TOLERANCE = 1e-5  # Polygraphy's
 _DEFAULT_K = 5
+_ENORMOUS = 1e8  # a smaller fill might be a real value
 _LEAST_PROBABILITY = 1e-30
 
 
@@ -36,32 +38,45 @@ class Pair:
                 f" {format_shape(self.reference.shape)}. Choose another metric for it."
             )
 
-    def values(self) -> tuple[Array, Array]:
-        """Flat, without padding and mask fills."""
-        kept = np.isfinite(self.reference) & ~mask_fills(np.atleast_1d(self.reference)).reshape(self.reference.shape)
-        kept = kept if self.used is None else kept & self.used
+    @cached_property
+    def fills(self) -> Array:
+        """Where the reference holds a mask fill, infinity or NaN, which other checks judge."""
+        if self.reference.dtype.kind != "f":
+            return np.zeros(self.reference.shape, bool)
+        return ~np.isfinite(self.reference) | mask_fills(np.atleast_1d(self.reference)).reshape(self.reference.shape)
+
+    def without_fills(self) -> "Pair":
+        reference, actual = (np.where(self.fills, 0, side) for side in (self.reference, self.actual))
+        return replace(self, reference=reference, actual=actual)
+
+    def values(self, left_out: Array) -> tuple[Array, Array]:
+        """Flat, without padding."""
+        kept = ~left_out if self.used is None else ~left_out & self.used
         return self.reference[kept].astype(np.float64), self.actual[kept].astype(np.float64)
 
     def rows(self, metric: str, wider_than: int = 1) -> tuple[Array, Array]:
-        """Along the last axis, without padding."""
+        """Along the last axis, without padding and without rows that are undefined even in the reference."""
         shape = self.reference.shape
         is_wide = self.reference.dtype.kind == "f" and bool(shape) and shape[-1] > wider_than
         self.require(is_wide, metric, "several float scores along the last axis")
-        kept = np.ones(shape[:-1], bool) if self.used is None else np.broadcast_to(self.used.any(axis=-1), shape[:-1])
+        kept = np.isfinite(self.reference.max(axis=-1))
+        kept = kept if self.used is None else kept & self.used.any(axis=-1)
         return self.reference[kept].astype(np.float64), self.actual[kept].astype(np.float64)
 
     def token_mask(self, metric: str) -> Array:
+        """With a cache, the mask is longer than the output and ends with its tokens."""
         shape = self.reference.shape
-        mask = self.inputs.get(MASK_INPUT, np.ones(shape[:2]))
+        mask = self.inputs.get(MASK_INPUT, np.ones(shape[:2])) != 0
         fits = len(shape) == 3 and mask.ndim == 2 and len(mask) == shape[0] and mask.shape[1] >= shape[1]
+        fits = fits and bool((mask[:, -shape[1] :].any(axis=1) == mask.any(axis=1)).all())
         self.require(fits, metric, f"batch x tokens x width, to match any {MASK_INPUT}")
-        return mask[:, -shape[1] :] != 0  # with a cache, the mask starts with the past tokens
+        return mask[:, -shape[1] :]
 
 
 def _tolerances(pair: Pair, own: OutputLimits) -> Check:
     """As in Polygraphy, a value is wrong only if it exceeds both."""
     atol, rtol = (_DEFAULT_TOLERANCE if tolerance is None else tolerance for tolerance in (own.atol, own.rtol))
-    reference, actual = pair.values()
+    reference, actual = pair.values(pair.fills & ~(np.abs(pair.reference) < _ENORMOUS))
     difference = np.abs(actual - reference)
     with np.errstate(divide="ignore", invalid="ignore"):
         excess = np.where(difference == 0, 0, difference / np.maximum(atol, rtol * np.abs(reference)))
@@ -79,17 +94,17 @@ def _least_cosine(pair: Pair, metric: str, least: float, reference: Array, actua
 
 
 def _cosine(pair: Pair, own: OutputLimits) -> Check:
-    return _least_cosine(pair, "cosine", own.cosine or 1, *pair.rows("cosine"))
+    return _least_cosine(pair, "cosine", own.cosine or 1, *pair.without_fills().rows("cosine"))
 
 
 def _pooled_cosine(pair: Pair, own: OutputLimits) -> Check:
-    mask = pair.token_mask("pooled_cosine")[..., None]
+    pair, mask = pair.without_fills(), pair.token_mask("pooled_cosine")[..., None]
     sums = (np.where(mask, side, 0).sum(axis=1, dtype=np.float64) for side in (pair.reference, pair.actual))
     return _least_cosine(pair, "pooled_cosine", own.pooled_cosine or 1, *sums)
 
 
 def _last_token_cosine(pair: Pair, own: OutputLimits) -> Check:
-    mask = pair.token_mask("last_token_cosine")
+    pair, mask = pair.without_fills(), pair.token_mask("last_token_cosine")
     last = np.arange(len(mask)), mask.shape[1] - 1 - mask[:, ::-1].argmax(axis=1)  # with padding on either side
     tokens = (side[last].astype(np.float64) for side in (pair.reference, pair.actual))
     return _least_cosine(pair, "last_token_cosine", own.last_token_cosine or 1, *tokens)
@@ -123,17 +138,21 @@ def _token_agreement(pair: Pair, own: OutputLimits) -> Check:
 
 def _kl_divergence(pair: Pair, own: OutputLimits) -> Check:
     """The mean over rows, in nats."""
-    rows = pair.rows("kl_divergence")
-    if (rows[0] >= 0).all() and np.allclose(rows[0].sum(axis=-1), 1, atol=1e-3):  # already probabilities
-        rows = np.log(np.maximum(rows[0], _LEAST_PROBABILITY)), np.log(np.maximum(rows[1], _LEAST_PROBABILITY))
-    expected, got = (logits - np.logaddexp.reduce(logits, axis=-1, keepdims=True) for logits in rows)
+    reference, actual = pair.rows("kl_divergence")
+    if ((reference >= 0) & (reference <= 1)).all():
+        sums_to_one = np.allclose(reference.sum(axis=-1), 1, atol=1e-3)
+        pair.require(sums_to_one, "kl_divergence", "logits, or probabilities that sum to 1 along the last axis")
+        expected, got = (np.log(np.maximum(side, _LEAST_PROBABILITY)) for side in (reference, actual))
+    else:
+        expected, got = (side - np.logaddexp.reduce(side, axis=-1, keepdims=True) for side in (reference, actual))
     with np.errstate(invalid="ignore"):
         terms = np.where(expected == -np.inf, 0, np.exp(expected) * (expected - got))
+    terms += np.exp(got) - np.exp(expected)  # which cancel unless the result fails to sum to 1
     return Check(pair.name, "kl_divergence", float(np.abs(terms.sum()) / max(1, len(terms))), own.kl_divergence or 0)
 
 
 def _psnr(pair: Pair, own: OutputLimits) -> Check:
-    reference, actual = pair.values()
+    reference, actual = pair.values(pair.fills)
     peak = own.psnr_peak or (float(np.ptp(reference)) if reference.size else 0) or 1
     noise = float(np.sqrt(np.square(actual - reference).sum() / max(1, reference.size))) / peak
     finding = f"PSNR falls to {-20 * np.log10(noise):.1f} dB, where {own.psnr:g} is needed" if noise else ""

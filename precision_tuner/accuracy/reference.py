@@ -114,6 +114,14 @@ def _require_usable_metrics(gate: Gate, cases: list[Case]) -> None:
     """Try the job's metrics on the reference itself, before any build is spent on them."""
     if not gate.limits.outputs:
         return
+    for name in gate.outputs:
+        if (threshold := gate.limits.of(name).mask_threshold) is not None:
+            sides = {side for case in cases for side in np.unique(case.load()[1][name] > threshold)}
+            if len(sides) < 2:
+                raise InputError(
+                    f"accuracy.outputs: all values of {name!r} lie on one side of mask_threshold {threshold:g}, so"
+                    " almost any engine would pass. Correct it."
+                )
     checks = check_cases(cases, lambda case: case.check(gate, lambda _: case.load()[1]))
     for case in cases:
         if (check := worst(checks[case.name])).ratio > 1:

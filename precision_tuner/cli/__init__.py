@@ -1,6 +1,7 @@
 """The command line. It imports the rest only when a command runs, so that help is quick."""
 
 import errno
+import io
 import signal
 import sys
 from types import FrameType
@@ -26,6 +27,8 @@ _MACHINE_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM, errno.EFBIG)
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # names may not fit the locale
     for number in signal.Signals:
         if number.name in ("SIGTERM", "SIGHUP") and signal.getsignal(number) == signal.SIG_DFL:  # nohup ignores one
             signal.signal(number, _unwind)

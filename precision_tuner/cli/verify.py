@@ -44,6 +44,7 @@ def verify(
 
     if junit:
         require_report_path(junit, "--junit", ".xml")
+        junit.unlink(missing_ok=True)  # so that an error leaves no earlier pass behind
     options = {name: value for name, value in context.params.items() if name not in ("as_json", "junit")}
     with live_progress() as progress:
         result = precision_tuner.verify(progress=progress, **options)

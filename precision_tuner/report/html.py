@@ -70,7 +70,7 @@ def write_report(setting: Setting, outcome: Outcome, policy: Policy | None, titl
         outcome=outcome,
         winner=winner,
         rules=rules,
-        pins=[(group, rule, _nearest_without(group, outcome)) for group, rule in groups],
+        pins=[(group, rule, *_nearest_without(group, outcome)) for group, rule in groups],
         trade_off=_trade_off(outcome),
         ranges=_ranges(outcome),
         box={"left": _LEFT, "right": _RIGHT, "top": _TOP, "bottom": _BOTTOM},
@@ -135,17 +135,21 @@ def _ranges(outcome: Outcome) -> dict[str, Any] | None:
     }
 
 
-def _nearest_without(group: PinGroup, outcome: Outcome) -> Trial | None:
-    """The measured candidate that is most like the winner but lacks these nodes' treatment."""
+def _nearest_without(group: PinGroup, outcome: Outcome) -> tuple[Trial | None, bool]:
+    """The measured candidate that is most like the winner but lacks this rule, and whether it lacks nothing else."""
     assert outcome.winner is not None
-    own = outcome.winner.plan
 
     def treated(trial: Trial) -> frozenset[str]:
-        return trial.plan.pinned | trial.plan.in_bf16 | trial.plan.in_int8
+        plan = trial.plan
+        return plan.pinned.union(plan.in_bf16, plan.in_int8, plan.fused, plan.masks, dict(plan.rescaled))
 
+    rest, default = treated(outcome.winner) - group.nodes, outcome.winner.plan.default
     others = [
         trial
         for trial in outcome.trials
-        if not trial.failure and trial.plan.default == own.default and group.nodes.isdisjoint(treated(trial))
+        if not trial.failure
+        and trial.plan.default == default
+        and group.nodes.isdisjoint(treated(trial) - trial.plan.fused)
     ]
-    return min(others, key=lambda trial: len(treated(trial) ^ (own.pinned | own.in_bf16 | own.in_int8)), default=None)
+    nearest = min(others, key=lambda trial: len(treated(trial) ^ rest), default=None)
+    return nearest, nearest is not None and treated(nearest) - group.nodes == rest

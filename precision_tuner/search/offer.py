@@ -30,11 +30,12 @@ def why_no_int8(job: Job, evaluator: Evaluator) -> str | None:
     return None if job.data else "it is calibrated on real samples only, so pass --data"
 
 
-def settle_offer(job: Job, evaluator: Evaluator) -> Offer:
+def settle_offer(job: Job, evaluator: Evaluator, *, forbids_tf32: bool) -> Offer:
     environment, best = evaluator.environment, "best" in job.precisions
+    lacks = environment.lacks | ({"tf32": "always_fp32 names a matrix product"} if forbids_tf32 else {})
     wanted = [name for name in get_args(Precision) if name in job.precisions or (best and name in HALF_PRECISIONS)]
-    notes = [f"{name} skipped: {environment.lacks[name]}" for name in wanted if name in environment.lacks]
-    precisions = [name for name in wanted if name not in environment.lacks]
+    notes = [f"{name} skipped: {lacks[name]}" for name in wanted if name in lacks]
+    precisions = [name for name in wanted if name not in lacks]
     if not precisions:
         raise InputError(f"No precision is left to try ({'; '.join(notes)}). Add fp16 or fp32 to --precisions.")
     if no_int8 := best and why_no_int8(job, evaluator):

@@ -127,9 +127,9 @@ class _Search:
 
     def _start_proposing(self) -> Proposer:
         if self._offer is None:
-            self._offer = settle_offer(self._job, self._evaluator)
+            self._offer = settle_offer(self._job, self._evaluator, forbids_tf32=self._wishes.forbids_tf32)
             self._notes += self._offer.notes
-        space = Space(self._findings, self._rankings, self._offer, self._wishes.always_fp32)
+        space = Space(self._findings, self._rankings, self._offer, self._wishes)
         self._proposer = Proposer(space, self._goal, self._names, self._trials)
         return self._proposer
 

@@ -11,6 +11,7 @@ from precision_tuner.graph.regions import ATTENTION
 from precision_tuner.plan import PinGroup, Plan, Precision
 from precision_tuner.search.offer import Offer
 from precision_tuner.search.trial import Candidate
+from precision_tuner.search.wishes import Wishes
 
 
 @dataclass(frozen=True)
@@ -29,13 +30,13 @@ class Point:
 
 
 class Space:
-    def __init__(self, findings: Findings, rankings: Rankings, offer: Offer, always_fp32: PinGroup) -> None:
+    def __init__(self, findings: Findings, rankings: Rankings, offer: Offer, wishes: Wishes) -> None:
         self.findings = findings
         self.precisions = offer.precisions
         self.halves = offer.halves
         self._rankings = rankings
         self._offer = offer
-        self._always_fp32 = always_fp32
+        self._wishes = wishes
         self._gaps = offer.gaps
         self._candidates: dict[Point, Candidate] = {}
 
@@ -86,7 +87,7 @@ class Space:
     def _in_half(self, point: Point) -> Candidate:
         findings, nodes = self.findings, self.findings.model.nodes
         named = [("", self._gaps[point.base])] if point.base in self._gaps else []
-        named.append(("your pins", self._always_fp32))
+        named.append(("your pins", self._wishes.always_fp32))
         plan, rescaling = Plan(point.base), None
         if point.guarded:
             guards = findings.guards(point.base, rewrites=point.rewrites)
@@ -96,7 +97,7 @@ class Space:
             named += [("rounding pins", group) for group in self._rounding_pins(point, guards.plan.pinned)]
 
         taken = {name for name in nodes if not point.pin_movement and nodes[name].op_type in MOVEMENT_OPS}
-        taken -= self._always_fp32.nodes
+        taken -= self._wishes.always_fp32.nodes
         groups, parts = [], [str(point.base)]
         for part, group in named:
             if added := group.nodes - taken:
@@ -112,7 +113,8 @@ class Space:
             plan,
             pinned=pinned,
             in_bf16=in_bf16,
-            allow_tf32=point.allow_tf32 or not any(nodes[name].op_type in PRODUCT_OPS for name in pinned),
+            allow_tf32=(point.allow_tf32 and not self._wishes.forbids_tf32)
+            or not any(nodes[name].op_type in PRODUCT_OPS for name in pinned),
             rescaled=rescaling.factors if rescaling else frozenset(),
             accumulated=findings.accumulable - pinned if point.accumulate else frozenset(),
         )

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from precision_tuner.errors import InputError
-from precision_tuner.graph.model import Model
+from precision_tuner.graph.model import PRODUCT_OPS, Model
 from precision_tuner.graph.patterns import select
 from precision_tuner.graph.quantize import int8_inputs
 from precision_tuner.job import Job
@@ -18,19 +18,24 @@ class Wishes:
     never_int8: frozenset[str]
     warm_start: Candidate | None
     notes: list[str]
+    forbids_tf32: bool  # which is one switch for a whole engine
 
     @classmethod
     def of(cls, job: Job, model: Model) -> "Wishes":
         pins = PinGroup(
             select(job.always_fp32, model.nodes, "node").intersection(model.float_nodes), "the job asks for it"
         )
-        wishes = cls(pins, select(job.never_int8, model.nodes, "node") | pins.nodes, None, [])
+        has_product = any(model.nodes[name].op_type in PRODUCT_OPS for name in pins.nodes)
+        wishes = cls(pins, select(job.never_int8, model.nodes, "node") | pins.nodes, None, [], has_product)
         if job.start_from is None:
             return wishes
         rules = read_policy(job.start_from).precision
         if pins.nodes:
             own = LayerRule(precision="fp32", nodes=job.always_fp32, why=pins.why)
             rules = rules.model_copy(update={"layers": [own, *rules.layers]})
+        if has_product:
+            default = "fp32" if rules.default == "tf32" else rules.default
+            rules = rules.model_copy(update={"default": default, "allow_tf32": False})
         try:
             return replace(wishes, warm_start=_candidate(rules, model, job, wishes.never_int8))
         except InputError as error:
