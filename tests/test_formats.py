@@ -12,7 +12,8 @@ from precision_tuner import InputError
 from precision_tuner.graph.patterns import patterns_for
 from precision_tuner.job import load_job
 from precision_tuner.plan import PinGroup, Plan
-from precision_tuner.policy import LayerRule, ModelIdentity, Policy, PrecisionRules, read_policy, write_policy
+from precision_tuner.policy import LayerRule, ModelIdentity, Policy, PrecisionRules, read_policy
+from precision_tuner.policy_text import write_policy
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -40,6 +41,12 @@ def test_a_job_as_people_save_it(tmp_path, encoding):
         "model: m.onnx\r\ntarget_latency: 5 MS\r\nprecisions: FP16, BF16\r\naccuracy:\r\nmin_shapes:\r\n  x: 0x8\r\n"
     )
     assert job_from(tmp_path, saved.encode(encoding)) == clean
+
+
+def test_a_stored_policy_with_fused_norms_opens_whole(tmp_path):
+    stored = FIXTURES / "format-1-fused.policy.yaml"
+    write_policy(read_policy(stored), tmp_path / "again.yaml", stored.read_text().splitlines()[0].removeprefix("# "))
+    assert (tmp_path / "again.yaml").read_text() == stored.read_text()
 
 
 def test_a_policy_as_people_save_it(tmp_path):

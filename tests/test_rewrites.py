@@ -22,6 +22,7 @@ from onnx import TensorProto
 
 from precision_tuner import InputError, export, tune
 from precision_tuner.backends.emulate import EmulatedRunner
+from precision_tuner.graph.model import attribute
 from precision_tuner.graph.norms import spell_out_pinned_norms, spelled_norms
 from precision_tuner.graph.retype import emulated_graph, typed_graph
 from precision_tuner.graph.rewrite import rewritten
@@ -179,6 +180,7 @@ def test_best_leaves_the_sensitive_layer_in_float_and_rebuilds_without_the_data(
     producers = {node.output[0]: node.op_type for node in typed.graph.node}
     (inner,) = [node for node in typed.graph.node if node.name == "inner"]
     assert [producers.get(name) for name in inner.input] == ["DequantizeLinear", "DequantizeLinear", None]
+    assert attribute(inner, "kernel_shape") == [3, 3]
     unseen = CLASSIFIER.make_inputs(20)
     assert 1e-3 < relative_error(evaluate(typed, unseen)["logits"], evaluate(CLASSIFIER.model, unseen)["logits"]) < 0.03
 

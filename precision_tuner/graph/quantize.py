@@ -100,5 +100,10 @@ def quantize(lowered: Model, source: Model, plan: Plan) -> Model:
             if (tensor, operand.axis) not in made:
                 made[tensor, operand.axis] = through_int8(editor, tensor, lowered.types[tensor], operand)
             inputs[operand.index] = made[tensor, operand.axis]
-        editor.keep(node).input[:] = inputs
+        copy = editor.keep(node)
+        copy.input[:] = inputs
+        if name in operands and node.op_type == "Conv" and attribute(node, "kernel_shape") is None:
+            # TensorRT 8.6 does not infer it from weights that come out of a node.
+            kernel_shape = source.constants[source.nodes[name].input[1]].dims[2:]
+            copy.attribute.append(onnx.helper.make_attribute("kernel_shape", kernel_shape))
     return editor.finish()

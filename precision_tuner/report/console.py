@@ -67,7 +67,7 @@ def print_result(result: TuneResult) -> None:
     for risk in outcome.risks:
         say(f"Caution: {risk}.", "yellow")
     say(result.setting.standing, "" if result.policy.is_verified else "bold yellow")
-    say(f"Wrote {' and '.join(map(str, result.written))}")
+    say(f"Wrote {', '.join(map(str, result.written))}")
 
 
 def _shape_lines(profile: Profile) -> Iterator[str]:

@@ -22,9 +22,8 @@ from precision_tuner.policy import (
     PrecisionRules,
     Status,
     read_policy,
-    update_policy,
-    write_policy,
 )
+from precision_tuner.policy_text import update_policy, write_policy
 from precision_tuner.report.evidence import Setting, gather_evidence
 from precision_tuner.search.choice import Goal
 from precision_tuner.search.run import Outcome

@@ -51,7 +51,7 @@ class Forecast:
 
     def was_surprised_by(self, point: Point, trial: Trial) -> bool:
         """Whether it failed for a reason that emulation does not show."""
-        return trial.ratio(self._cases) > max(1, _SURPRISE * self.emulated_ratio(point))
+        return (ratio := trial.ratio(self._cases)) > 1 and ratio > _SURPRISE * self.emulated_ratio(point)
 
     def cost(self, point: Point) -> float:
         """In the units of `Goal.cost` once anything is timed, and in guessed work before."""

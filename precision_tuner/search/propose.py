@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
-from precision_tuner.plan import Plan
+from precision_tuner.plan import Plan, Precision
 from precision_tuner.search.choice import ACCURACY_TIE, LATENCY_TIE, Goal
 from precision_tuner.search.cliffs import cliff
 from precision_tuner.search.forecast import Forecast
@@ -53,7 +53,10 @@ class Proposer:
         if forecast.ratio(roots[0]) <= LIKELY_TO_PASS:
             roots = [root for root in roots if root.int8 or root.bf16_for_range]
         else:  # bf16 has fewer digits still, so it waits for fp16's results
-            roots = [root for root in [*roots, *self._remedies(forecast)] if root.base == roots[0].base]
+            roots = [
+                *(root for root in roots if root.base == roots[0].base),
+                *self._remedies(forecast, [roots[0].base]),
+            ]
         return self._ask(self._most_promising(self._rungs(roots, forecast), forecast, size, winner))
 
     def next_batch(self, size: int) -> list[Point]:
@@ -70,10 +73,10 @@ class Proposer:
             in_time = self._goal.target_ms is None or cost <= self._goal.target_ms * LATENCY_TIE
             return in_time and (winner is None or cost * LATENCY_TIE < self._goal.cost(winner))
 
-        roots = [root for root in [*self.space.roots(), *self._remedies(forecast)] if self._builds(root.base)]
+        halves = [half for half in self.space.halves if self._builds(half)]
         if winner is not None and winner.latency is None and winner.plan.is_half:
-            # Guessed work is too rough to prefer one half precision to the other.
-            roots = [root for root in roots if root.base == winner.plan.default]
+            halves = [winner.plan.default]  # guessed work is too rough to prefer one half precision to the other
+        roots = [*(root for root in self.space.roots() if root.base in halves), *self._remedies(forecast, halves)]
         points = filter(might_win, self._rungs(filter(might_win, roots), forecast))
         batch = self._most_promising(points, forecast, size, winner)
         if not batch and not (winner and winner.plan.is_half):
@@ -86,12 +89,12 @@ class Proposer:
     def _builds(self, precision: str) -> bool:
         return any(trial.plan.default == precision and not trial.failure for trial in self._trials.values())
 
-    def _remedies(self, forecast: Forecast) -> list[Point]:
+    def _remedies(self, forecast: Forecast, halves: list[Precision]) -> list[Point]:
         """Further ladders, each the nearest to one that went wrong."""
         results, roots = self.results, []
         for point, trial in results.items():
             root = replace(point, depth=0, pin_attention=True)
-            if not point.guarded or point.int8 or trial.stopped:
+            if not point.guarded or point.base not in halves or point.int8 or trial.stopped:
                 continue
             if forecast.was_surprised_by(point, trial):
                 roots += [replace(root, rewrites=False), replace(root, bridges=True)]
@@ -101,7 +104,7 @@ class Proposer:
             if trial.ratio(self._cases) > 1 and point.depth > 0 and "tf32" not in self.space.precisions:
                 roots.append(replace(root, allow_tf32=False))
         if (tf32 := results.get(Point("tf32"))) and not tf32.failure and tf32.ratio(self._cases) > 1:
-            roots += [replace(self.space.root(half), allow_tf32=False) for half in self.space.halves]
+            roots += [replace(self.space.root(half), allow_tf32=False) for half in halves]
         return list(dict.fromkeys(roots))
 
     def _rungs(self, roots: Iterable[Point], forecast: Forecast) -> list[Point]:
