@@ -151,11 +151,18 @@ def test_fp32_sums_are_tried_only_where_they_cost_less_than_pins(search):
 
 
 def test_a_failure_starts_further_builds_while_a_slow_one_is_still_running(search):
-    backend, messages = ScriptedBackend({"fp32": "hang"}, broken="x3"), []
-    options = {"precisions": "fp32,fp16", "accuracy": {"tensor_error": 1.5e-3}, "build_time_limit": "6s", "workers": 2}
-    search(chain(6, culprit=None), backend, progress=messages.append, **options)
-    order = [message for message in messages if "time limit" in message or "rounding pins" in message]
-    assert order[0].endswith("building")
+    messages = []
+
+    def interrupt_after_the_first_rung(message):
+        messages.append(message)
+        if sum("rounding pins" in seen for seen in messages) == 1 and "rounding pins" in message:
+            os.kill(os.getpid(), signal.SIGINT)
+
+    backend = ScriptedBackend({"fp32": "hang"}, broken="x3")
+    options = {"precisions": "fp32,fp16", "accuracy": {"tensor_error": 1.5e-3}, "build_time_limit": "60s", "workers": 2}
+    with pytest.raises(KeyboardInterrupt):
+        search(chain(6, culprit=None), backend, progress=interrupt_after_the_first_rung, **options)
+    assert "fp32: stopped: interrupted" in messages
 
 
 def test_builds_that_cannot_win_are_stopped(search):
