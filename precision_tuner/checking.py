@@ -33,7 +33,7 @@ class Checked:
             return [f"it could not be built and run: {self.trial.failure}"]
         found = [(check, case) for case, checks in self.trial.checks.items() for check in checks if check.ratio > 1]
         worst = {check.output: f"{check}, on {case}" for check, case in sorted(found, key=lambda pair: pair[0].ratio)}
-        return [worst[name] for name in self.setting.reference.gate.outputs if name in worst]
+        return [worst[name] for name in sorted(worst)]
 
 
 def job_for(stored: StoredPolicy, job_file: str | Path | None, data: str | Path | None, **tolerances: Any) -> Job:

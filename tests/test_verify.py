@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import pytest
 import yaml
-from graphs import CLASSIFIER, FAULTS, HEALTHY, WEIGHT, Example, chain
+from graphs import CLASSIFIER, FAULTS, HEALTHY, WEIGHT, Example, chain, parse
 from scripted import ScriptedTensorRT
 from test_cli import edit
 
@@ -198,6 +198,19 @@ def test_verify_uses_the_limits_that_the_policy_was_tuned_with(tmp_path):
     result = verify(path, backend="emulate")
     assert not result.passed
     assert "Likely cause: rounding at node" in "\n".join(verify_lines(result))
+
+
+def test_nan_scores_fail_their_boxes_even_if_the_scores_output_is_ignored(tmp_path):
+    proto = parse(
+        """(float[1,8,4] x, float[1,8] big) => (float[1,8,4] boxes, float[1,8] scores) {
+            boxes = Abs(x)  square = Mul(big, big)  scores = Div(square, square) }"""
+    )
+    inputs = {"x": np.ones((1, 8, 4), np.float32), "big": np.full((1, 8), 1000, np.float32)}
+    model, data = Example(proto, lambda seed: inputs).save(tmp_path)
+    outputs = {"boxes": {"boxes": {"matched": 1, "scores": "scores"}}, "scores": {"ignore": True}}
+    path = tune(model, data=data, backend="emulate", precisions="fp32", accuracy={"outputs": outputs}).written[0]
+    edit(path, "default: fp32", "default: fp16")
+    assert not verify(path, backend="emulate").passed
 
 
 def test_neither_a_job_nor_a_warm_start_drops_limits_or_shapes_that_it_does_not_state(tmp_path):
