@@ -1,7 +1,6 @@
 """`tune build`: from a policy to an engine, with no search."""
 
 import shutil
-import tempfile
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,7 +11,7 @@ from precision_tuner.backends.select import backend_named
 from precision_tuner.backends.worker import Worker, WorkerError
 from precision_tuner.checking import check, job_for
 from precision_tuner.errors import InputError, MachineError
-from precision_tuner.files import staged
+from precision_tuner.files import staged, working_folder
 from precision_tuner.job import BUILD_SECONDS
 from precision_tuner.search.evaluate import Progress
 from precision_tuner.stored import StoredPolicy
@@ -39,8 +38,8 @@ def build(
     progress: Progress = lambda _: None,
 ) -> BuildResult:
     """Build a policy's TensorRT engine, and write it if it passes the gate. `unchecked` needs no samples."""
-    with tempfile.TemporaryDirectory(prefix="precision-tuner-") as folder:
-        stored = StoredPolicy.open(policy, Path(folder))
+    with working_folder() as folder:
+        stored = StoredPolicy.open(policy, folder)
         path = Path(output or stored.beside(".engine"))
         stored.require_free(path)
         if path.exists() and path.suffix.lower() not in _ENGINE_SUFFIXES:

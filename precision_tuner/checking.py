@@ -80,7 +80,7 @@ def check(stored: StoredPolicy, job: Job, backend: Backend, engine: Path | None,
     causes = []
     if not trial.failure and trial.ratio() > 1:
         progress("looking for the cause")
-        (case,) = (case for case in reference.cases if case.name == trial.worst_case()[0])
+        case = reference.case(trial.worst_case()[0])
         causes = likely_causes(model, reference.gate, case, plan, sums_in_half=backend.sums_in_half)
     assert job.data is not None
     data = relative_to_policy(job.data, stored.path), samples.sha256

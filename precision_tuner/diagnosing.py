@@ -1,6 +1,5 @@
 """`tune diagnose`: why a model goes wrong in half precision."""
 
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from precision_tuner.accuracy.reference import check_cases, make_reference
 from precision_tuner.analysis.causes import Cause, likely_causes
 from precision_tuner.backends.emulate import EmulateBackend
 from precision_tuner.errors import InputError
+from precision_tuner.files import working_folder
 from precision_tuner.graph.load import load_model
 from precision_tuner.graph.source import fetch
 from precision_tuner.job import load_job
@@ -34,8 +34,8 @@ def diagnose(source: str | Path | None = None, *, precision: str = "fp16", **opt
     if half is None:
         raise InputError(f"--precision: expected fp16 or bf16, not {precision!r}.")
     job, plan, backend = load_job(source, options), Plan(half), EmulateBackend()
-    with tempfile.TemporaryDirectory(prefix="precision-tuner-") as folder:
-        model, _ = load_model(fetch(job.model), Path(folder))
+    with working_folder() as folder:
+        model, _ = load_model(fetch(job.model), folder)
         samples = load_samples(model, job.data, job.stated_profile)
         reference = make_reference(model, samples.by_name, samples.profile, job.accuracy)
         runner = backend.load(backend.build(model, plan, samples.profile), plan)

@@ -2,7 +2,6 @@
 
 import json
 import shlex
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from google.protobuf.message import DecodeError
 from precision_tuner.errors import InputError
 from precision_tuner.exports.ort_tensorrt import provider_options
 from precision_tuner.exports.trtexec import trtexec_options
-from precision_tuner.files import staged
+from precision_tuner.files import staged, working_folder
 from precision_tuner.graph.model import Model
 from precision_tuner.graph.retype import typed_graph
 from precision_tuner.graph.save import save_model
@@ -48,8 +47,8 @@ def export(
         raise InputError(f"--format: expected onnx, trtexec or ort-tensorrt, not {format!r}.")
     if trt_version is not None and (format != "trtexec" or trt_version not in _TRT_VERSIONS):
         raise InputError("--trt-version takes 8, 10 or 11, and goes with `--format trtexec`.")
-    with tempfile.TemporaryDirectory(prefix="precision-tuner-") as folder:
-        stored = StoredPolicy.open(policy, Path(folder))
+    with working_folder() as folder:
+        stored = StoredPolicy.open(policy, folder)
         path = Path(output or stored.beside(_SUFFIXES[format]))
         graph_path = path if format == "onnx" else path.with_name(f"{path.name}.typed.onnx")
         for file in (path, graph_path):

@@ -39,6 +39,12 @@ class Workspace:
                 file.unlink()
 
 
+@contextmanager
+def working_folder() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="precision-tuner-") as folder:
+        yield Path(folder)
+
+
 def require_writable(path: Path) -> None:
     if path.is_dir():
         raise InputError(f"{path} is a folder. Give -o a file name.")

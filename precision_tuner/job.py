@@ -4,7 +4,7 @@ import os
 import re
 from datetime import timedelta
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BeforeValidator, Field, PositiveInt, ValidationError
 
@@ -12,6 +12,7 @@ from precision_tuner.documents import FORMAT, AnyCase, Format, Patterns, Section
 from precision_tuner.errors import InputError
 from precision_tuner.graph.source import is_on_hub, resolve_source
 from precision_tuner.limits import EVERY_OUTPUT, Limits
+from precision_tuner.plan import HALF_PRECISIONS, Precision
 from precision_tuner.samples.shapes import Profile
 from precision_tuner.spellings import TOLERANCE
 
@@ -93,6 +94,12 @@ class Job(Section):
     build_time_limit: Seconds = BUILD_SECONDS
     max_trials: PositiveInt = 24
     workers: PositiveInt | None = None
+
+    @property
+    def float_precisions(self) -> list[Precision]:
+        """`best` brings both half precisions with it."""
+        implied = HALF_PRECISIONS if "best" in self.precisions else ()
+        return [name for name in get_args(Precision) if name in (*self.precisions, *implied)]
 
     @property
     def stated_profile(self) -> Profile:

@@ -38,6 +38,11 @@ class Plan:
     def uses_bf16(self) -> bool:
         return self.default == "bf16" or bool(self.in_bf16)
 
+    @property
+    def beyond_fp16(self) -> frozenset[str]:
+        """The nodes whose values may leave fp16's range."""
+        return self.pinned.union(dict(self.rescaled), self.in_bf16)
+
     def precision_of(self, node: str) -> Precision:
         """The float type that a node computes in and stores. TF32 is a mode of fp32."""
         if not self.is_half or node in self.pinned:

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
@@ -42,7 +43,7 @@ class StoredPolicy:
     def evidence(self) -> Evidence:
         return self.document.evidence or Evidence(status="synthetic")
 
-    @property
+    @cached_property
     def plan(self) -> Plan:
         return self.document.precision.resolve(self.model)
 

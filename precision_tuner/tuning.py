@@ -1,7 +1,6 @@
 """`tune`: from a model and samples to a policy."""
 
 import math
-import tempfile
 import time
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -12,7 +11,7 @@ from precision_tuner.accuracy.reference import make_reference
 from precision_tuner.backends.machine import parallel_builds
 from precision_tuner.backends.protocol import Backend
 from precision_tuner.backends.select import select_backend
-from precision_tuner.files import require_report_path
+from precision_tuner.files import require_report_path, working_folder
 from precision_tuner.graph.load import load_model
 from precision_tuner.graph.model import Model
 from precision_tuner.graph.source import fetch
@@ -60,8 +59,8 @@ def tune(
     clock = Clock(job.build_time_limit, time.monotonic() + (job.time_limit or math.inf))
     if job.report:
         require_report_path(job.report, "--report", ".html")
-    with tempfile.TemporaryDirectory(prefix="precision-tuner-") as folder:
-        model, model_files = load_model(fetch(job.model), Path(folder))
+    with working_folder() as folder:
+        model, model_files = load_model(fetch(job.model), folder)
         job = continuing(job, model)
         wishes, samples = Wishes.of(job, model), load_samples(model, job.data, job.stated_profile)
         backend = select_backend(job)

@@ -1,6 +1,5 @@
 """`tune verify`: whether a policy still holds."""
 
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +12,7 @@ from precision_tuner.backends.protocol import Latency
 from precision_tuner.backends.select import backend_named
 from precision_tuner.checking import Checked, check, job_for
 from precision_tuner.errors import InputError
-from precision_tuner.files import sha256
+from precision_tuner.files import sha256, working_folder
 from precision_tuner.job import Job
 from precision_tuner.report.record import promote as record_promotion
 from precision_tuner.search.choice import Goal
@@ -60,8 +59,8 @@ def verify(
     """
     if not latency_tolerance >= 0:
         raise InputError(f"--latency-tolerance: {latency_tolerance} is not a percentage. Write it like 10.")
-    with tempfile.TemporaryDirectory(prefix="precision-tuner-") as folder:
-        stored = StoredPolicy.open(policy, Path(folder))
+    with working_folder() as folder:
+        stored = StoredPolicy.open(policy, folder)
         settings = job_for(stored, job, data, atol=atol, rtol=rtol)
         usual = "onnxruntime" if stored.evidence.backend == "onnxruntime" and not engine else "tensorrt"
         chosen = backend_named(backend or usual, "pass `--backend emulate` to check what can be checked without one")

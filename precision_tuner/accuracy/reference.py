@@ -64,6 +64,9 @@ class Reference:
     timed_case: Case  # at the opt shapes
     provider: str
 
+    def case(self, name: str) -> Case:
+        return next(case for case in self.cases if case.name == name)
+
 
 def make_reference(model: Model, samples: dict[str, Tensors], profile: Profile, limits: Limits) -> Reference:
     gate = Gate.for_model(model, limits)

@@ -1,7 +1,7 @@
 """Why a plan goes wrong on some samples, as far as ranges and emulation can tell."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from precision_tuner.accuracy.gate import Gate
 from precision_tuner.accuracy.reference import Case
@@ -36,7 +36,7 @@ def likely_causes(model: Model, gate: Gate, case: Case, plan: Plan, *, sums_in_h
 
 def _hazards(findings: Findings, plan: Plan) -> Iterator[tuple[str, str, str, str]]:
     model, pin = findings.model, "Keep it in fp32, as `tune` does."
-    safe = plan.pinned.union(dict(plan.rescaled), plan.in_bf16)
+    safe = plan.beyond_fp16
     if plan.default == "fp16":
         peaks = findings.ranges_outside(plan.fused).peak
         needed = {name for group in findings.required_pins("fp16", plan.fused) for name in group.nodes} - safe
@@ -56,11 +56,8 @@ def _hazards(findings: Findings, plan: Plan) -> Iterator[tuple[str, str, str, st
 
 def _rounding(findings: Findings, plan: Plan, sums_in_half: bool) -> list[Cause]:
     model = findings.model
-    lowest = plan.in_int8 or model.nodes.keys() - plan.pinned
-    regions = [replace(region, nodes=region.nodes & lowest) for region in findings.regions.partition]
-    regions = [region for region in regions if region.nodes]
-    drifts = sums_in_half and plan.default == "fp16"
-    sensitivity = Sensitivity(findings, plan, regions, drifts, lambda: False)
+    regions = findings.regions.within(plan.in_int8 or model.nodes.keys() - plan.pinned)
+    sensitivity = Sensitivity(findings, plan, regions, sums_in_half, lambda: False)
     if not regions or sensitivity.ratio == 0:
         return []
     culprit = max(sensitivity.ranking, key=lambda culprit: culprit.share)

@@ -135,7 +135,7 @@ class Findings:
         risks = [
             f"the samples pass without pins for this, but other inputs may not ({group.why})"
             for group in self.required_pins(plan.default, plan.fused)
-            if not group.nodes <= plan.pinned.union(dict(plan.rescaled), plan.in_bf16)
+            if not group.nodes <= plan.beyond_fp16
         ]
         if plan.default == "fp16" and (exposed := lost_epsilons(self.model, self._ranges) - plan.pinned - plan.fused):
             risks.append(

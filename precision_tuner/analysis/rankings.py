@@ -11,7 +11,7 @@ from precision_tuner.analysis.sensitivity import Sensitivity
 from precision_tuner.graph.model import Model
 from precision_tuner.graph.quantize import int8_inputs, int8_layers
 from precision_tuner.graph.regions import Region
-from precision_tuner.plan import Plan, Precision
+from precision_tuner.plan import Precision
 
 
 @dataclass
@@ -24,22 +24,26 @@ class Rankings:
     _known: dict[Hashable, Sensitivity] = field(default_factory=dict)
 
     def in_half(self, findings: Findings, precision: Precision) -> Sensitivity:
-        plan = findings.guards(precision).plan
-        regions = [replace(region, nodes=region.nodes - plan.pinned) for region in findings.regions.partition]
-        return self._sensitivity(findings, plan, [region for region in regions if region.nodes])
+        if (key := (precision, *findings.cases)) not in self._known:
+            plan = findings.guards(precision).plan
+            regions = findings.regions.within(self.model.nodes.keys() - plan.pinned)
+            self._known[key] = Sensitivity(findings, plan, regions, self.sums_in_half, self.out_of_time)
+        return self._known[key]
 
     def in_int8(self, findings: Findings) -> Sensitivity:
         """Of the layers that need no pin or rescaling, and whose inputs could be calibrated."""
-        plan = findings.guards("fp16").plan
-        in_float = plan.pinned.union(dict(plan.rescaled), self.never_int8)
-        layers = [
-            layer
-            for layer in int8_layers(self.model)
-            if in_float.isdisjoint(layer) and self._int8_ranges.keys() >= set(layer.values())
-        ]
-        nodes = frozenset(name for layer in layers for name in layer)
-        plan = replace(plan, in_int8=nodes, int8_ranges=self.int8_ranges(nodes))
-        return self._sensitivity(findings, plan, [Region("layers", frozenset(layer)) for layer in layers])
+        if (key := ("int8", *findings.cases)) not in self._known:
+            plan = findings.guards("fp16").plan
+            in_float = plan.beyond_fp16 | self.never_int8
+            regions = [
+                Region("layers", frozenset(layer))
+                for layer in int8_layers(self.model)
+                if in_float.isdisjoint(layer) and self._int8_ranges.keys() >= set(layer.values())
+            ]
+            nodes = frozenset(name for region in regions for name in region.nodes)
+            plan = replace(plan, in_int8=nodes, int8_ranges=self.int8_ranges(nodes))
+            self._known[key] = Sensitivity(findings, plan, regions, self.sums_in_half, self.out_of_time)
+        return self._known[key]
 
     def int8_ranges(self, nodes: frozenset[str]) -> frozenset[tuple[str, float]]:
         tensors = {tensor for name, tensor in int8_inputs(self.model).items() if name in nodes}
@@ -48,9 +52,3 @@ class Rankings:
     @cached_property
     def _int8_ranges(self) -> dict[str, float]:
         return calibrate(self.model, dict.fromkeys(int8_inputs(self.model).values()), self.calibration_cases)
-
-    def _sensitivity(self, findings: Findings, plan: Plan, regions: list[Region]) -> Sensitivity:
-        drifts = self.sums_in_half and plan.default == "fp16"  # tensor cores always sum bf16 in fp32
-        return self._known.setdefault(
-            (plan, len(regions), len(findings.cases)), Sensitivity(findings, plan, regions, drifts, self.out_of_time)
-        )

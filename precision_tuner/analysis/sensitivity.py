@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 
@@ -31,6 +32,7 @@ _TERMS_PER_ROUNDING = 32  # tensor cores round a partial sum every 16 terms, and
 _CORES_PER_PASS = 4
 _MOST_AT_ONCE = 4
 
+Score = TypeVar("Score")
 Group = tuple[int, ...]  # positions among the regions
 _Session = tuple[SwitchedGraph, Fp32Runner]
 
@@ -51,8 +53,13 @@ class Sensitivity:
     findings: Findings
     plan: Plan
     regions: list[Region]
-    drifts: bool  # whether products are summed in half precision
+    sums_in_half: bool  # whether the back end may sum an fp16 product in fp16
     out_of_time: Callable[[], bool]
+
+    @property
+    def drifts(self) -> bool:
+        """Whether products are summed in half precision. Tensor cores always sum bf16 in fp32."""
+        return self.sums_in_half and self.plan.default == "fp16"
 
     @property
     def ratio(self) -> float:
@@ -73,8 +80,8 @@ class Sensitivity:
         cases = self._all_rounded[1][: 1 if self.plan.in_int8 else 2]
 
         def squared_errors(groups: list[Group]) -> dict[Group, float]:
-            passes = [(case, group, True) for group in groups for case in cases]
-            errors = np.array([error for error, _ in self._emulate_all(passes)]).reshape(len(groups), -1)
+            passes = [(case, group) for group in groups for case in cases]
+            errors = np.array(self._emulate_all(passes, self._error, drift=True)).reshape(len(groups), -1)
             return dict(zip(groups, np.square(errors).sum(axis=1).tolist(), strict=True))
 
         squares = squared_errors(list(map(tuple, kinds.values()))) if kinds else {}
@@ -103,26 +110,37 @@ class Sensitivity:
     def _round_all(self, *, drift: bool) -> tuple[float, list[Case]]:
         """The gate's worst ratio, and the cases with the largest errors first."""
         cases, everything = self.findings.cases, tuple(range(len(self.regions)))
-        results = dict(zip(cases, self._emulate_all([(case, everything, drift) for case in cases]), strict=True))
-        ratio = max(worst(checks).ratio for checks in check_cases(cases, lambda case: results[case][1]).values())
-        return ratio, sorted(cases, key=lambda case: -results[case][0])
 
-    def _emulate_all(self, passes: list[tuple[Case, Group, bool]]) -> list[tuple[float, list[Check]]]:
+        def score(case: Case, results: Tensors) -> tuple[float, list[Check]]:
+            return self._error(case, results), case.check(self.findings.gate, lambda _: results)
+
+        passes = [(case, everything) for case in cases]
+        scores = dict(zip(cases, self._emulate_all(passes, score, drift=drift), strict=True))
+        ratio = max(worst(checks).ratio for checks in check_cases(cases, lambda case: scores[case][1]).values())
+        return ratio, sorted(cases, key=lambda case: -scores[case][0])
+
+    def _emulate_all(
+        self, passes: list[tuple[Case, Group]], score: Callable[[Case, Tensors], Score], *, drift: bool
+    ) -> list[Score]:
         """One pass cannot keep many cores busy, so a large machine runs a few side by side."""
         session = self._session
-        with ThreadPoolExecutor(min(_MOST_AT_ONCE, max(1, usable_cores() // _CORES_PER_PASS))) as threads:
-            return list(threads.map(lambda arguments: self._emulate(session, *arguments), passes))
 
-    def _emulate(self, session: _Session | None, case: Case, rounded: Group, drift: bool) -> tuple[float, list[Check]]:
-        """A graded error, and the gate's checks. Rounding can break a run, as with an index that leaves its table."""
-        results: Tensors = {}
-        if session is not None:
-            graph, runner = session
-            switches = np.isin(np.arange(len(self.regions)), rounded)
-            with suppress(Exception):
-                results = runner.run(case.inputs | {graph.switches: switches, graph.drift: np.array(drift, np.float32)})
-        graded = _graded_error(case.check(self._graded_gate, lambda _: results)) if results else LARGEST_ERROR
-        return graded, case.check(self.findings.gate, lambda _: results)
+        def emulate(case: Case, rounded: Group) -> Score:
+            results: Tensors = {}
+            if session is not None:
+                graph, runner = session
+                switches = np.isin(np.arange(len(self.regions)), rounded)
+                with suppress(Exception):  # rounding can break a run, as with an index that leaves its table
+                    results = runner.run(
+                        case.inputs | {graph.switches: switches, graph.drift: np.array(drift, np.float32)}
+                    )
+            return score(case, results)
+
+        with ThreadPoolExecutor(min(_MOST_AT_ONCE, max(1, usable_cores() // _CORES_PER_PASS))) as threads:
+            return list(threads.map(lambda arguments: emulate(*arguments), passes))
+
+    def _error(self, case: Case, results: Tensors) -> float:
+        return _graded_error(case.check(self._graded_gate, lambda _: results)) if results else LARGEST_ERROR
 
     @cached_property
     def _session(self) -> _Session | None:

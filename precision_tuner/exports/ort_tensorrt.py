@@ -3,6 +3,7 @@
 from precision_tuner.backends.tensorrt.constraints import weakly_typed_graph
 from precision_tuner.errors import InputError
 from precision_tuner.graph.model import Model
+from precision_tuner.graph.quantize import is_quantized
 from precision_tuner.plan import Plan
 from precision_tuner.samples.shapes import Profile, shape_list
 
@@ -21,7 +22,7 @@ def provider_options(model: Model, plan: Plan, profile: Profile) -> tuple[Model,
     if not plan.uses_tf32:
         raise InputError(f"ONNX Runtime's TensorRT provider cannot turn TF32 off, as this policy does. {_OTHER_ROUTES}")
     options = {f"trt_{plan.default}_enable": "True"} if plan.is_half else {}
-    if any(node.op_type == "DequantizeLinear" for node in graph.nodes.values()):
+    if is_quantized(graph):
         options["trt_int8_enable"] = "True"
     options |= {f"trt_profile_{part}_shapes": shape_list(shapes) for part, shapes in profile.parts().items() if shapes}
     return graph, options

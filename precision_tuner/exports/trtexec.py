@@ -9,6 +9,7 @@ from precision_tuner.backends.tensorrt.constraints import LayerLinks, layer_cons
 from precision_tuner.errors import InputError
 from precision_tuner.graph.editor import Editor
 from precision_tuner.graph.model import COMPARISON_OPS, MOVEMENT_OPS, RESHAPING_OPS, Model
+from precision_tuner.graph.quantize import is_quantized
 from precision_tuner.graph.retype import typed_graph
 from precision_tuner.plan import Plan
 from precision_tuner.samples.shapes import Profile, shape_list
@@ -42,7 +43,7 @@ def trtexec_options(model: Model, plan: Plan, profile: Profile, version: int, *,
 def _with_constraints(model: Model, plan: Plan) -> tuple[Model, list[str]]:
     graph, plan = _addressable(*weakly_typed_graph(model, plan))
     options = [f"--{half}" for half in ("fp16", "bf16") if plan.default == half or (half == "bf16" and plan.in_bf16)]
-    options += ["--int8"] * any(node.op_type == "DequantizeLinear" for node in graph.nodes.values())
+    options += ["--int8"] * is_quantized(graph)
     if not plan.is_half:
         return graph, options
     kernels = {name for node in graph.nodes.values() if node.op_type == "Conv" for name in node.input[1:]}  # no layers

@@ -16,6 +16,11 @@ HALF_SCALE_OPSET = 19
 INT8_MAX = 127
 
 
+def is_quantized(model: Model) -> bool:
+    """A weakly typed builder then needs its INT8 flag."""
+    return any(node.op_type == "DequantizeLinear" for node in model.nodes.values())
+
+
 def channel_axis(model: Model, node: NodeProto) -> int | None:
     """For a product that can run in INT8, the axis of its weights along which the output channels lie."""
     if node.op_type not in ("Conv", "Gemm", "MatMul") or node.input[0] in model.constants:

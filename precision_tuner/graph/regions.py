@@ -1,6 +1,6 @@
 """Find, by dataflow, the groups of nodes that only make sense pinned together."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -100,6 +100,10 @@ class Regions:
             claim("elementwise steps", self._connected(name, free))
         positions = {name: position for position, name in enumerate(model.nodes)}
         return sorted(regions, key=lambda region: min(map(positions.__getitem__, region.nodes)))
+
+    def within(self, nodes: Set[str]) -> list[Region]:
+        """The partition, cut down to these nodes."""
+        return [Region(region.kind, kept) for region in self.partition if (kept := region.nodes & nodes)]
 
     def bridges(self, pinned: Nodes) -> Nodes:
         """The nodes that only move values on their way from fp32 to fp32, and would round them unless pinned."""

@@ -1,7 +1,6 @@
 """What is left of the job's precisions on this back end, GPU and data."""
 
 from dataclasses import dataclass
-from typing import get_args
 
 from precision_tuner.backends.protocol import Lowering
 from precision_tuner.errors import InputError
@@ -33,9 +32,8 @@ def why_no_int8(job: Job, evaluator: Evaluator) -> str | None:
 def settle_offer(job: Job, evaluator: Evaluator, *, forbids_tf32: bool) -> Offer:
     environment, best = evaluator.environment, "best" in job.precisions
     lacks = environment.lacks | ({"tf32": "always_fp32 names a matrix product"} if forbids_tf32 else {})
-    wanted = [name for name in get_args(Precision) if name in job.precisions or (best and name in HALF_PRECISIONS)]
-    notes = [f"{name} skipped: {lacks[name]}" for name in wanted if name in lacks]
-    precisions = [name for name in wanted if name not in lacks]
+    notes = [f"{name} skipped: {lacks[name]}" for name in job.float_precisions if name in lacks]
+    precisions = [name for name in job.float_precisions if name not in lacks]
     if not precisions:
         raise InputError(f"No precision is left to try ({'; '.join(notes)}). Add fp16 or fp32 to --precisions.")
     if no_int8 := best and why_no_int8(job, evaluator):

@@ -93,7 +93,7 @@ class _Search:
 
     def _open(self) -> None:
         """Ranges are measured while the workers load, and emulation goes on while the first builds start."""
-        tries_fp16 = not {"fp16", "best"}.isdisjoint(self._job.precisions)
+        tries_fp16 = "fp16" in self._job.float_precisions
         if tries_fp16:
             self._progress(f"measuring ranges on {len(self._seen)} sample(s)")
             self._findings.guards("fp16")
@@ -218,7 +218,7 @@ class _Search:
         winner = self._winner
         if winner is None or winner.ratio() <= 1:
             return None
-        (rejecting,) = (case for case in self._reference.cases if case.name == winner.worst_case()[0])
+        rejecting = self._reference.case(winner.worst_case()[0])
         is_pooled = any(check.items is not None for check in winner.checks[rejecting.name])
         self._progress(f"{rejecting.name} rejects {winner.candidate.label}, and joins the search")
         for case in self._reference.cases:

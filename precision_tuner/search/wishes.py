@@ -44,8 +44,7 @@ class Wishes:
 
 def _candidate(rules: PrecisionRules, model: Model, job: Job, never_int8: frozenset[str]) -> Candidate:
     plan, groups = rules.resolve(model), rules.groups(model)
-    allowed = {*job.precisions, *(("fp16", "bf16") if "best" in job.precisions else ())}
-    if plan.default not in allowed or ((plan.in_int8 or plan.in_bf16) and "best" not in allowed):
+    if plan.default not in job.float_precisions or ((plan.in_int8 or plan.in_bf16) and "best" not in job.precisions):
         raise InputError("it uses a precision that --precisions leaves out")
     if plan.in_int8 and not job.data:
         raise InputError("INT8 needs --data")

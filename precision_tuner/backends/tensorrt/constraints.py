@@ -12,7 +12,7 @@ from typing import Any
 from precision_tuner.graph.model import MOVEMENT_OPS, Model, inner_nodes
 from precision_tuner.graph.norms import spell_out_pinned_norms
 from precision_tuner.graph.operators import Slots, half_slots
-from precision_tuner.graph.quantize import quantize
+from precision_tuner.graph.quantize import is_quantized, quantize
 from precision_tuner.graph.rewrite import rewritten
 from precision_tuner.graph.spelled import spell_out_constants
 from precision_tuner.plan import Plan, Precision
@@ -116,7 +116,7 @@ def layer_links(layer: Any) -> LayerLinks:
 
 def constrain(trt: Any, network: Any, config: Any, model: Model, plan: Plan, *, insist: bool) -> None:
     """Allow the plan's precisions, and make the builder obey its pins or fail."""
-    if any(node.op_type == "DequantizeLinear" for node in model.nodes.values()):
+    if is_quantized(model):
         config.set_flag(trt.BuilderFlag.INT8)
     if not plan.is_half:
         return
