@@ -102,6 +102,51 @@ def smollm2_12(path):
     smollm2(path, num_hidden_layers=12)
 
 
+class DecoderStep(torch.nn.Module):
+    """With the inputs and outputs of Optimum's export."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, input_ids, attention_mask, position_ids, *past):
+        places = torch.arange(attention_mask.shape[1])
+        keep = (places <= places[past[0].shape[2] :, None]) & (attention_mask[:, None, None] > 0)
+        cache = transformers.DynamicCache.from_legacy_cache(tuple(zip(past[::2], past[1::2], strict=True)))
+        mask = torch.where(keep, 0.0, torch.finfo(torch.float32).min)
+        result = self.model(input_ids, mask, position_ids, cache)
+        return result.logits, *(tensor for layer in result.past_key_values for tensor in layer)
+
+
+def decoder(path, layers=4):
+    """The first layers of SmolLM2 with a KV cache. The samples are prompts, and a rollout makes the later steps."""
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        name, attn_implementation="eager", num_hidden_layers=layers
+    )
+    prompts = [sample["input_ids"][:, : 4 + 4 * index] for index, sample in enumerate(token_samples(name, [1] * 8))]
+    samples = [
+        {"input_ids": ids, "attention_mask": np.ones_like(ids), "position_ids": np.arange(ids.size)[None]}
+        for ids in prompts
+    ]
+    write_job(path, samples, max_shapes="past_key_values.0.key:1x3x480x64", accuracy={"rollout": {"steps": 32}})
+    parts = [f"{layer}.{part}" for layer in range(layers) for part in ("key", "value")]
+    inputs = {"input_ids": {1: "new"}, "attention_mask": {1: "total"}, "position_ids": {1: "new"}}
+    inputs |= {f"past_key_values.{part}": {2: "past"} for part in parts}
+    outputs = {"logits": {1: "new"}} | {f"present.{part}": {2: "total"} for part in parts}
+    ids, past = torch.ones(1, 5, dtype=torch.long), [torch.zeros(1, 3, 2, 64) for _ in parts]
+    torch.onnx.export(
+        DecoderStep(model.float()).eval(),
+        (ids[:, 2:], ids, torch.arange(2, 5)[None], *past),
+        path,
+        input_names=list(inputs),
+        output_names=list(outputs),
+        dynamic_axes=inputs | outputs,
+        opset_version=17,
+        dynamo=False,
+    )
+
+
 def minilm(path):
     """As published, with batches of 1 to 16."""
     shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), path)
@@ -125,7 +170,9 @@ def dinov2(path):
     export(path, pretrained(name), image_samples(name, 8), opset=14)
 
 
-MAKERS = {maker.__name__: maker for maker in (t5, whisper, smollm2, smollm2_12, minilm, resnet50, distilgpt2, dinov2)}
+MAKERS = {
+    maker.__name__: maker for maker in (t5, whisper, smollm2, smollm2_12, decoder, minilm, resnet50, distilgpt2, dinov2)
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

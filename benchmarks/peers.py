@@ -14,7 +14,7 @@ from pathlib import Path
 from threading import Lock
 
 from precision_tuner.accuracy.checks import worst
-from precision_tuner.accuracy.reference import check_cases, make_reference
+from precision_tuner.accuracy.reference import make_reference
 from precision_tuner.backends.tensorrt import TensorRTBackend
 from precision_tuner.backends.tensorrt.library import Library, import_tensorrt
 from precision_tuner.backends.tensorrt.runner import EngineRunner
@@ -42,9 +42,9 @@ class Subject:
                 work.mkdir(parents=True, exist_ok=True)
                 job = load_job(self.job_file, {})
                 model = load_model(Path(job.model), work)[0]
-                samples = load_samples(model, job.data, job.stated_profile)
-                reference = make_reference(model, samples.by_name, samples.profile, job.accuracy)
-                (work / "model.pickle").write_bytes(pickle.dumps((model, samples.profile)))
+                samples = load_samples(model, job)
+                reference = make_reference(model, samples.by_name, job.stated_profile, job.accuracy)
+                (work / "model.pickle").write_bytes(pickle.dumps((model, reference.profile)))
                 (work / "reference.pickle").write_bytes(pickle.dumps(reference))
         return work / "reference.pickle"
 
@@ -54,7 +54,7 @@ class Subject:
 
 def worst_ratios(reference, runner):
     """Of error to limit, for each role of case."""
-    checks = check_cases(reference.cases, lambda case: case.check(reference.gate, runner.run))
+    checks = reference.score(runner.run)
     roles = {case.role for case in reference.cases}
     return {
         role: max(worst(checks[case.name]).ratio for case in reference.cases if case.role == role) for role in roles
@@ -78,7 +78,7 @@ def polygraphy(options, subject, folder):
 def autocast(subject, folder):
     """AutoCast's own graph needs strong typing, so its choice of nodes is built as pins. Run autocast.py first."""
     choice = json.loads(subject.job_file.with_suffix(".autocast.json").read_text())
-    model, profile = subject.model_and_profile()
+    model = subject.model_and_profile()[0]
     norms = spelled_norms(model) if choice["fuses_norms"] else []
     pinned = set(choice["fp32_nodes"]) & model.float_nodes.keys()
     pinned.update(norm.steps[-1].name for norm in norms if norm.steps[-1].output[0] in choice["fp32_tensors"])
@@ -90,8 +90,13 @@ def autocast(subject, folder):
         ):
             pinned.add(name)
     plan = Plan("fp16", frozenset(pinned), True, fused=frozenset().union(*(norm.nodes for norm in norms)))
+    build(plan, subject, folder)
+
+
+def build(plan, subject, folder):
+    model, profile = subject.model_and_profile()
     with closing(Worker(TensorRTBackend())) as worker:
-        worker.call(HOUR, TensorRTBackend.build, model, plan, profile).rename(folder / "autocast.engine")
+        worker.call(HOUR, TensorRTBackend.build, model, plan, profile).rename(folder / "built.engine")
 
 
 PEERS = {
@@ -100,6 +105,7 @@ PEERS = {
     for wide, flags in (("tf32", ["--tf32"]), ("fp32", []))
 }
 PEERS["autocast"] = autocast
+PEERS["fp16"] = partial(build, Plan("fp16", allow_tf32=True))  # an anchor that is timed with the rest
 
 if __name__ == "__main__":
     whole = pickle.loads(Path(sys.argv[1]).read_bytes())

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 # ONNX Runtime reads this once, on import.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["InputError", "MachineError", "TunerError", "build", "diagnose", "export", "tune", "verify"]
 
 if TYPE_CHECKING:

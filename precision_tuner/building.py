@@ -5,16 +5,16 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from precision_tuner.analysis.causes import Cause
 from precision_tuner.backends.protocol import Backend, Latency
 from precision_tuner.backends.select import backend_named
 from precision_tuner.backends.worker import Worker, WorkerError
 from precision_tuner.checking import check, job_for
+from precision_tuner.diagnosis.cause import Cause
 from precision_tuner.errors import InputError, MachineError
 from precision_tuner.files import staged, working_folder
 from precision_tuner.job import BUILD_SECONDS
 from precision_tuner.search.evaluate import Progress
-from precision_tuner.stored import StoredPolicy
+from precision_tuner.stored import PluginPaths, StoredPolicy
 
 _ENGINE_SUFFIXES = (".engine", ".plan", ".trt")
 
@@ -34,6 +34,7 @@ def build(
     *,
     data: str | Path | None = None,
     job: str | Path | None = None,
+    plugins: PluginPaths = None,
     unchecked: bool = False,
     progress: Progress = lambda _: None,
 ) -> BuildResult:
@@ -46,8 +47,9 @@ def build(
             raise InputError(f"{path} exists and may not be an engine. Give -o a name that ends in .engine or .plan.")
         if unchecked and (data or job):
             raise InputError("--unchecked uses no samples and no job. Drop it to check the engine.")
-        settings = None if unchecked else job_for(stored, job, data)
-        backend = backend_named("tensorrt", "use `tune export` for a graph that needs none")
+        settings = None if unchecked else job_for(stored, job, data, plugins)
+        libraries = settings.plugins if settings else stored.plugins_from(plugins)
+        backend = backend_named("tensorrt", "use `tune export` for a graph that needs none", libraries)
         if settings is None:
             progress(f"{stored.path.name}: building")
             return BuildResult(_kept(_build_unchecked(stored, backend), path), checked=False)

@@ -6,18 +6,22 @@ from pathlib import Path
 from typing import Any
 
 from precision_tuner.accuracy.reference import make_reference
-from precision_tuner.analysis.causes import Cause, likely_causes
+from precision_tuner.backends.fp32_engine import stand_in_from
 from precision_tuner.backends.protocol import Backend
+from precision_tuner.diagnosis.cause import Cause
+from precision_tuner.diagnosis.explain import Explanation
+from precision_tuner.diagnosis.precision import Emulator
 from precision_tuner.errors import InputError
 from precision_tuner.job import Job, read_job, with_tolerances
 from precision_tuner.report.evidence import Setting
 from precision_tuner.report.record import relative_to_policy
 from precision_tuner.samples.load import load_samples
+from precision_tuner.samples.script import is_script
 from precision_tuner.samples.shapes import Profile
 from precision_tuner.search.evaluate import Clock, Evaluator, Progress
 from precision_tuner.search.trial import Candidate, Trial
 from precision_tuner.search.wishes import Wishes
-from precision_tuner.stored import StoredPolicy, limits_for
+from precision_tuner.stored import PluginPaths, StoredPolicy, limits_for
 
 
 @dataclass(frozen=True)
@@ -36,7 +40,9 @@ class Checked:
         return [worst[name] for name in sorted(worst)]
 
 
-def job_for(stored: StoredPolicy, job_file: str | Path | None, data: str | Path | None, **tolerances: Any) -> Job:
+def job_for(
+    stored: StoredPolicy, job_file: str | Path | None, data: str | Path | None, plugins: PluginPaths, **tolerances: Any
+) -> Job:
     """What to check against: the policy's own record, unless a job file or an option says otherwise."""
     evidence = stored.evidence
     job = read_job(Path(job_file)) if job_file else Job(model=str(stored.source))
@@ -44,12 +50,18 @@ def job_for(stored: StoredPolicy, job_file: str | Path | None, data: str | Path 
     limits = limits_for(stored.path, stored.document, job.accuracy)
     recorded_data = stored.path.parent / evidence.data.path if evidence.data and evidence.data.path else None
     samples = Path(data) if data else job.data or recorded_data
+    if samples and not (data or job.data) and is_script(samples):
+        raise InputError(
+            f"The samples of {stored.path} come from the script {samples}, and a policy never runs code. If you trust"
+            " it, name it with --data, or in a job for --job."
+        )
     if samples is None or not (data or job.data or samples.exists()):
         where = f"The samples are not at {samples}" if samples else f"{stored.path} names no samples"
         raise InputError(
             f"{where}, so nothing can be checked. Give them with --data; `tune build` also takes --unchecked."
         )
     changes: dict[str, Any] = {"data": samples, "accuracy": with_tolerances(limits, tolerances)}
+    changes["plugins"] = stored.plugins_from(plugins or job.plugins)
     if job.target_latency is None and evidence.latency and evidence.latency.target_ms:
         changes["target_latency"] = evidence.latency.target_ms
         changes["latency_statistic"] = evidence.latency.target_applies_to or "median"
@@ -68,23 +80,20 @@ def _require_rules(stored: StoredPolicy, job: Job) -> None:
 def check(stored: StoredPolicy, job: Job, backend: Backend, engine: Path | None, progress: Progress) -> Checked:
     model, plan = stored.model, stored.plan
     recorded, stated = stored.stated_profile.parts().values(), job.stated_profile.parts().values()
-    samples = load_samples(model, job.data, Profile(*(old | new for old, new in zip(recorded, stated, strict=True))))
-    with closing(Evaluator(backend, model, samples.profile, Clock(job.build_time_limit), 1, progress)) as evaluator:
+    low, usual, high = (old | new for old, new in zip(recorded, stated, strict=True))
+    profile = Profile(low, usual, high, stored.stated_profile.values)
+    samples = load_samples(model, job, profile)
+    with closing(Evaluator(backend, model, Clock(job.build_time_limit), 1, progress)) as evaluator:
         progress(f"{stored.source}: fp32 reference on {len(samples.by_name)} sample(s)")
-        reference = make_reference(model, samples.by_name, samples.profile, job.accuracy)
+        reference = make_reference(model, samples.by_name, profile, job.accuracy, stand_in_from(backend))
         environment = evaluator.environment
         evaluator.submit(Candidate(engine.name if engine else stored.path.name, plan), reference, engine=engine)
-        (trial,) = evaluator.collect(reference.timed_case, lambda _: None)
+        (trial,) = evaluator.collect(reference.timed_case)
     if trial.model_at_fault:
         raise InputError(trial.failure)
-    causes = []
-    if not trial.failure and trial.ratio() > 1:
-        progress("looking for the cause")
-        case = reference.case(trial.worst_case()[0])
-        causes = likely_causes(model, reference.gate, case, plan, sums_in_half=backend.sums_in_half)
+    emulator = Emulator(model, reference, backend.sums_in_half, progress)
+    causes = [] if trial.failure else Explanation(emulator, [trial]).causes
     assert job.data is not None
     data = relative_to_policy(job.data, stored.path), samples.sha256
-    setting = Setting(
-        backend.name, environment, samples.profile, reference, "verified" if backend.uses_gpu else "emulated", *data
-    )
+    setting = Setting(backend.name, environment, reference, "verified" if backend.uses_gpu else "emulated", *data)
     return Checked(setting, trial, causes)

@@ -18,6 +18,7 @@ if sys.platform != "darwin":
 
 _DRIVER_REMEDY = "Repair the driver until `nvidia-smi` works, or pass `--backend emulate` for a draft."
 _FIRST_WITH_BF16_AND_TF32 = 8  # Ampere
+NAN_FILL = 0xFF  # in every float type
 
 
 class CudaError(RuntimeError):
@@ -103,16 +104,16 @@ def _text(buffer: bytes) -> str:
 class Buffer:
     """Device memory, freed with the object.
 
-    It starts as all ones, which is NaN in every float type: an output that an engine never writes must not
-    pass on what an earlier engine left at the same address.
+    It starts as the byte `fill`: an output that an engine never writes must not pass on what an earlier engine left
+    at the same address.
     """
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, fill: int = NAN_FILL) -> None:
         stream()
         self.size = max(size, 1)  # TensorRT wants an address even for an empty tensor
         self.address = int(call("cuMemAlloc", self.size))
         weakref.finalize(self, driver.cuMemFree, self.address)
-        call("cuMemsetD8", self.address, 0xFF, self.size)
+        call("cuMemsetD8", self.address, fill, self.size)
 
     @classmethod
     def holding(cls, array: Array) -> "Buffer":

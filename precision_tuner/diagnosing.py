@@ -1,53 +1,149 @@
-"""`tune diagnose`: why a model goes wrong in half precision."""
+"""`tune diagnose`: why a model's engine goes wrong."""
 
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from precision_tuner.accuracy.checks import Check, worst
-from precision_tuner.accuracy.reference import check_cases, make_reference
-from precision_tuner.analysis.causes import Cause, likely_causes
+import numpy as np
+
+from precision_tuner.accuracy.cases import Reference
+from precision_tuner.accuracy.checks import Check
+from precision_tuner.accuracy.reference import make_reference
 from precision_tuner.backends.emulate import EmulateBackend
-from precision_tuner.errors import InputError
-from precision_tuner.files import working_folder
+from precision_tuner.backends.fp32_engine import stand_in_from
+from precision_tuner.backends.machine import parallel_builds
+from precision_tuner.backends.protocol import Environment
+from precision_tuner.backends.select import select_backend
+from precision_tuner.diagnosis.cause import Cause
+from precision_tuner.diagnosis.explain import Explanation
+from precision_tuner.diagnosis.narrow import Part
+from precision_tuner.diagnosis.precision import Emulator
+from precision_tuner.errors import InputError, MachineError
+from precision_tuner.files import require_report_path, staged, working_folder
 from precision_tuner.graph.load import load_model
+from precision_tuner.graph.save import save_model
 from precision_tuner.graph.source import fetch
 from precision_tuner.job import load_job
-from precision_tuner.plan import HALF_PRECISIONS, Plan, Precision
+from precision_tuner.plan import HALF_PRECISIONS, PRECISIONS, Plan, Precision
+from precision_tuner.report.shareable import MARK, write_shareable
 from precision_tuner.samples.load import load_samples
+from precision_tuner.samples.probes import make_probes
+from precision_tuner.search.evaluate import Clock, Evaluator, Progress
+from precision_tuner.search.trial import Candidate, Trial
+
+_RUNS = 5  # of each case, to catch an answer that changes
 
 
 @dataclass(frozen=True)
 class Diagnosis:
     precision: Precision
-    worst_check: Check  # under emulation, which is optimistic
-    findings: list[Cause]  # empty if that passes
+    worst_check: Check | None  # on the samples and the range ends; None if that engine did not run
+    findings: list[Cause]  # those that only a probe shows come last
     on_real_data: bool
+    backend: str
+    gpu: str | None  # None under emulation, which is optimistic
+    notes: list[str]
+    written: list[Path]
 
 
-def diagnose(source: str | Path | None = None, *, precision: str = "fp16", **options: Any) -> Diagnosis:
-    """Emulate a model or a job's model in plain `precision`, and explain its worst sample if that fails the gate.
+def diagnose(
+    source: str | Path | None = None,
+    *,
+    precision: str = "fp16",
+    share: str | Path | None = None,
+    subgraph: str | Path | None = None,
+    progress: Progress = lambda _: None,
+    **options: Any,
+) -> Diagnosis:
+    """Explain each fault of a model, or a job's model, in plain `precision`. A GPU also tries TF32 and true fp32.
 
-    `options` are keys of the job file.
+    `options` are keys of the job file. `share` takes a report without names, weights or data, and `subgraph` the
+    smallest part of the model that an engine gets wrong.
     """
-    half = next((half for half in HALF_PRECISIONS if half == precision.lower()), None)
-    if half is None:
-        raise InputError(f"--precision: expected fp16 or bf16, not {precision!r}.")
-    job, plan, backend = load_job(source, options), Plan(half), EmulateBackend()
-    with working_folder() as folder:
-        model, _ = load_model(fetch(job.model), folder)
-        samples = load_samples(model, job.data, job.stated_profile)
-        reference = make_reference(model, samples.by_name, samples.profile, job.accuracy)
-        runner = backend.load(backend.build(model, plan, samples.profile), plan)
+    asked = next((name for name in PRECISIONS if name == precision.lower()), None)
+    if asked is None:
+        raise InputError(f"--precision: expected fp16, bf16, tf32 or fp32, not {precision!r}.")
+    job = load_job(source, options).model_copy(update={"target_latency": None})
+    if share:
+        require_report_path(Path(share), "--share", ".json")
+        _require_new(Path(share), "--share", unless=MARK.encode())
+    if subgraph:
+        require_report_path(Path(subgraph), "--subgraph", ".onnx")
+        for path in (Path(subgraph), Path(subgraph).with_suffix(".npz")):
+            _require_new(path, "--subgraph")
+    backend = select_backend(job)
+    if asked == "fp32" and not backend.uses_gpu:
+        raise MachineError("Only an engine can be wrong in true fp32. Run this on a GPU, with a back end that uses it.")
+    with ExitStack() as cleanup:
+        model, _ = load_model(fetch(job.model), cleanup.enter_context(working_folder()))
+        samples, evaluator = load_samples(model, job).by_name, None
+        if backend.uses_gpu:
+            workers = job.workers or min(3, parallel_builds(model.weight_bytes))
+            evaluator = cleanup.enter_context(closing(Evaluator(backend, model, Clock.of(job), workers, progress)))
+        progress(f"{job.model}: {len(model.nodes)} nodes; fp32 reference on {len(samples)} sample(s)")
+        probes = make_probes(model, next(iter(samples.values())))
+        reference = make_reference(model, samples, job.stated_profile, job.accuracy, stand_in_from(backend), probes)
+        emulator = Emulator(model, reference, backend.sums_in_half, progress)
+        if evaluator:
+            environment, trials = evaluator.environment, _built(evaluator, reference, asked)
+        else:
+            progress(f"emulating {asked}")
+            checks = reference.score(emulator.runner(Plan(asked)).run)
+            environment, trials = EmulateBackend().start(), [Trial(Candidate(asked, Plan(asked)), checks=checks)]
+        explanation = Explanation(emulator, trials, evaluator)
+        written = _save_part(explanation.part, Path(subgraph)) if subgraph and explanation.part else []
+        if share:
+            write_shareable(Path(share), model, reference, environment, trials, explanation.causes)
+            written.append(Path(share))
+    real = [case.name for case in reference.cases if case.role != "probe"]
+    check = None if trials[-1].failure else trials[-1].worst_case(real)[1]
+    notes = _notes(environment, reference, trials, real, list(probes))
+    notes += ["no fault was narrowed to a subgraph, so none was written"] * bool(subgraph and not explanation.part)
+    return Diagnosis(asked, check, explanation.causes, bool(job.data), backend.name, environment.gpu, notes, written)
 
-        def run(inputs: Any) -> Any:
-            try:
-                return runner.run(inputs)
-            except Exception:  # rounding broke it, as with an index that leaves its table
-                return {}
 
-        checks = check_cases(reference.cases, lambda case: case.check(reference.gate, run))
-        case = max(reference.cases, key=lambda case: worst(checks[case.name]).ratio)
-        check = worst(checks[case.name])
-        causes = likely_causes(model, reference.gate, case, plan, sums_in_half=False) if check.ratio > 1 else []
-    return Diagnosis(half, check, causes, job.data is not None)
+def _require_new(path: Path, flag: str, unless: bytes | None = None) -> None:
+    if path.exists() and not (unless and unless in path.read_bytes()[:100]):
+        raise InputError(f"{flag}: {path} exists, and may be a file of yours. Remove it, or choose another name.")
+
+
+def _built(evaluator: Evaluator, reference: Reference, asked: Precision) -> list[Trial]:
+    """The widest first, and the one asked for last."""
+    lacks = evaluator.environment.lacks
+    if asked in lacks:
+        raise MachineError(f"--precision {asked}: {lacks[asked]}. Pass `--backend emulate` to emulate it.")
+    evaluator.runs = _RUNS
+    gaps = evaluator.nodes_without_kernel(asked) if asked in HALF_PRECISIONS else frozenset()
+    for name in PRECISIONS[: min(2, PRECISIONS.index(asked))]:
+        if name not in lacks:
+            evaluator.submit(Candidate(name, Plan(name)), reference)
+    evaluator.submit(Candidate(asked, Plan(asked, gaps)), reference)
+    trials = evaluator.collect(None)
+    if all(trial.model_at_fault for trial in trials):
+        raise InputError(trials[0].failure)
+    if stopped := [trial for trial in trials if trial.failure and evaluator.clock.expired]:
+        raise MachineError(f"The {stopped[0].candidate.label} engine was not built in time. Raise --time-limit.")
+    return trials
+
+
+def _notes(
+    environment: Environment, reference: Reference, trials: list[Trial], real: list[str], probes: list[str]
+) -> list[str]:
+    notes = [f"the {trial.candidate.label} engine passes" for trial in trials[:-1] if trial.ratio(real) <= 1]
+    answered = {case.name for case in reference.cases}
+    notes += [
+        f"{name} was left out, since it fails or gives NaN even in fp32" for name in probes if name not in answered
+    ]
+    if reference.cut:
+        notes.append(f"ONNX Runtime cannot run the model, so the reference is {reference.source}")
+    if environment.gpu is None:
+        notes.append("emulation is optimistic and builds no engine, so run this on a GPU as well")
+    return notes
+
+
+def _save_part(part: Part, path: Path) -> list[Path]:
+    save_model(part.model, path, {})
+    with staged(path.with_suffix(".npz")) as stand_in:
+        np.savez(stand_in, **part.inputs)  # type: ignore[arg-type]
+    return [path, path.with_suffix(".npz")]

@@ -8,6 +8,7 @@ import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
+from precision_tuner import sizes
 from precision_tuner.errors import InputError, suggestion
 
 FORMAT = 1
@@ -69,6 +70,7 @@ class _TextLoader(yaml.SafeLoader):
 
 def read_document(path: Path, schema: type[Document]) -> Document:
     try:
+        sizes.require_at_most(path.stat().st_size, sizes.DOCUMENT_BYTES, str(path), "bytes", "Give a job or a policy.")
         content = path.read_bytes()
         fields = yaml.load(content, _TextLoader)
     except OSError as error:

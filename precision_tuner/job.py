@@ -4,7 +4,7 @@ import os
 import re
 from datetime import timedelta
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PositiveInt, ValidationError
 
@@ -12,7 +12,7 @@ from precision_tuner.documents import FORMAT, AnyCase, Format, Patterns, Section
 from precision_tuner.errors import InputError
 from precision_tuner.graph.source import is_on_hub, resolve_source
 from precision_tuner.limits import EVERY_OUTPUT, Limits
-from precision_tuner.plan import HALF_PRECISIONS, Precision
+from precision_tuner.plan import HALF_PRECISIONS, PRECISIONS, Precision
 from precision_tuner.samples.shapes import Profile
 from precision_tuner.spellings import TOLERANCE
 
@@ -58,6 +58,10 @@ def _file_name(value: Any) -> Any:
     return value
 
 
+def _one_or_more(value: Any) -> Any:
+    return [value] if isinstance(value, str | os.PathLike) else value
+
+
 def _listed(value: Any) -> Any:
     return value.split(",") if isinstance(value, str) else value
 
@@ -66,6 +70,7 @@ Milliseconds = Annotated[float, BeforeValidator(lambda value: round(1000 * _seco
 Seconds = Annotated[float, Field(le=30 * 86400), BeforeValidator(lambda value: _seconds(value, "90s, 20m or 2h"), str)]
 Shape = Annotated[tuple[Annotated[int, Field(ge=0)], ...], BeforeValidator(_shape, str | int | list[int])]
 Shapes = Annotated[dict[str, Shape], BeforeValidator(_shapes, str | dict[str, Shape])]
+Paths = Annotated[tuple[Path, ...], BeforeValidator(_one_or_more, str | list[str])]
 RequestedPrecision = Annotated[Literal["fp32", "tf32", "fp16", "bf16", "best"], AnyCase]
 _Listed = BeforeValidator(_listed, str | list[RequestedPrecision])
 
@@ -82,6 +87,7 @@ class Job(Section):
         "fp32", "tf32", "fp16", "bf16",
     )  # fmt: skip
     backend: Annotated[Literal["tensorrt", "onnxruntime", "emulate"], AnyCase] | None = None
+    plugins: Paths = ()
     min_shapes: Shapes = {}  # noqa: RUF012
     opt_shapes: Shapes = {}  # noqa: RUF012
     max_shapes: Shapes = {}  # noqa: RUF012
@@ -99,7 +105,7 @@ class Job(Section):
     def float_precisions(self) -> list[Precision]:
         """`best` brings both half precisions with it."""
         implied = HALF_PRECISIONS if "best" in self.precisions else ()
-        return [name for name in get_args(Precision) if name in (*self.precisions, *implied)]
+        return [name for name in PRECISIONS if name in (*self.precisions, *implied)]
 
     @property
     def stated_profile(self) -> Profile:
@@ -121,13 +127,19 @@ def load_job(source: str | Path | None, options: dict[str, Any]) -> Job:
     job = read_job(Path(source)) if source.lower().endswith((".yaml", ".yml")) else Job(model=source)
     options = dict(options)
     tolerances = {key: options.pop(key, None) for key in ("atol", "rtol")}
+    steps = options.pop("rollout", None)
     try:
         overrides = Job.model_validate({"model": job.model} | options)
+        rollout = Limits.model_validate({"rollout": {"steps": steps}}).rollout
     except ValidationError as error:
         keys, problem = explain(error)
         raise InputError(f"--{str(keys[0]).replace('_', '-')}: {problem}") from error
     job = job.model_copy(update={key: getattr(overrides, key) for key in overrides.model_fields_set})
-    return job.model_copy(update={"accuracy": with_tolerances(job.accuracy, tolerances)})
+    limits = with_tolerances(job.accuracy, tolerances)
+    if steps is not None and rollout:
+        rollout = (limits.rollout or rollout).model_copy(update={"steps": rollout.steps})
+        limits = limits.model_copy(update={"rollout": rollout})
+    return job.model_copy(update={"accuracy": limits})
 
 
 def with_tolerances(limits: Limits, tolerances: dict[str, Any]) -> Limits:
@@ -153,6 +165,7 @@ def read_job(path: Path) -> Job:
         "model": resolve_source(job.model, base),
         "data": job.data and base / job.data.expanduser(),
         "output": base / job.output.expanduser() if job.output else _policy_beside(path),
+        "plugins": tuple(base / path.expanduser() for path in job.plugins),
         "start_from": job.start_from and base / job.start_from.expanduser(),
         "report": job.report and base / job.report.expanduser(),
         "accuracy": job.accuracy.with_outputs_changed(

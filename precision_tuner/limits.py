@@ -78,10 +78,16 @@ class OutputLimits(Section):
         return str(self.function).rpartition(":")[2]
 
 
+class RolloutLimits(Section):
+    steps: Annotated[int, Field(ge=2, le=4096)] = 16
+    token_agreement: Share = 1.0
+
+
 class Limits(Section):
     tensor_error: PositiveFloat = 0.01
     row_error: PositiveFloat = 0.15
     expect_nan: bool = False
+    rollout: RolloutLimits | None = None
     outputs: dict[str, OutputLimits] = {}  # noqa: RUF012
 
     @property

@@ -3,9 +3,10 @@
 import hashlib
 import json
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 Precision = Literal["fp32", "tf32", "fp16", "bf16"]
+PRECISIONS: tuple[Precision, ...] = get_args(Precision)  # the widest first
 HALF_PRECISIONS: tuple[Precision, ...] = ("fp16", "bf16")
 
 # Far below any attention score, yet two such masks added together stay inside half of fp16's range.

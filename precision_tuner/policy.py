@@ -152,6 +152,12 @@ def _rescalable(model: Model) -> list[str]:
     return [name for name, node in model.float_nodes.items() if can_rescale(model, node)]
 
 
+class ValueRange(Section):
+    min: list[int]
+    opt: list[int]
+    max: list[int]
+
+
 class DataEvidence(Section):
     path: str | None = None
     sha256: str | None = None
@@ -186,8 +192,10 @@ class Evidence(Section):
     plan: str | None = None  # the fingerprint of what was measured
     gpu: str | None = None
     versions: dict[str, str] | None = None
+    plugins: dict[str, str] | None = None
     reference: str | None = None
     shapes: dict[str, dict[str, str]] | None = None
+    shape_values: dict[str, ValueRange] | None = None
     data: DataEvidence | None = None
     latency: LatencyEvidence | None = None
     limits: dict[str, float] | None = None

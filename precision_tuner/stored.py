@@ -1,6 +1,8 @@
 """A stored policy with its model, as `build`, `export` and `verify` start from."""
 
+import math
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -17,6 +19,8 @@ from precision_tuner.limits import Limits
 from precision_tuner.plan import Plan
 from precision_tuner.policy import Evidence, Policy, read_policy
 from precision_tuner.samples.shapes import Profile, stated_sizes
+
+PluginPaths = Sequence[str | Path] | str | Path | None
 
 
 @dataclass(frozen=True)
@@ -81,7 +85,19 @@ class StoredPolicy:
             )
         for part, shapes in profile.parts().items():
             stated_sizes(inputs, shapes, part)
-        return Profile(*({name: shapes[name] for name in dynamic} for shapes in profile.parts().values()))
+        if missing := [name for name, spec in inputs.items() if spec.holds_shape and name not in profile.values]:
+            raise InputError(f"{self.path} records no values for the shape input {missing[0]!r}. Tune again.")
+        low, usual, high = ({name: shapes[name] for name in dynamic} for shapes in profile.parts().values())
+        return Profile(low, usual, high, profile.values)
+
+    def plugins_from(self, given: PluginPaths) -> tuple[Path, ...]:
+        """Those that the user names."""
+        if (names := self.evidence.plugins) and not given:
+            raise InputError(
+                f"{self.path} was made with the plugins in {', '.join(names)}, and a policy never loads code. Give"
+                " them with --plugins."
+            )
+        return tuple(map(Path, [given] if isinstance(given, str | os.PathLike) else given or ()))
 
     def beside(self, suffix: str) -> Path:
         return self.path.with_name(self.path.stem.removesuffix(".policy") + suffix)
@@ -101,9 +117,16 @@ def recorded_profile(policy: Policy, path: Path, model: Model) -> Profile:
         for name, parts in ((policy.evidence and policy.evidence.shapes) or {}).items()
         if name in model.inputs
     }
+    values = {
+        name: (tuple(ends.min), tuple(ends.opt), tuple(ends.max))
+        for name, ends in ((policy.evidence and policy.evidence.shape_values) or {}).items()
+        if name in model.inputs and model.inputs[name].holds_shape
+        if {len(ends.min), len(ends.opt), len(ends.max)} == {math.prod(map(int, model.inputs[name].dims))}
+    }
     try:
         parse = TypeAdapter(Shape).validate_python
-        return Profile(*({name: parse(recorded[name][part]) for name in recorded} for part in ("min", "opt", "max")))
+        low, usual, high = ({name: parse(recorded[name][part]) for name in recorded} for part in ("min", "opt", "max"))
+        return Profile(low, usual, high, values)
     except (KeyError, ValidationError) as error:
         raise InputError(
             f"{path}: evidence.shapes needs a min, opt and max for each input, written like 1x3x224x224."

@@ -1,16 +1,19 @@
 """`tune`: from a model and samples to a policy."""
 
-import math
-import time
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from precision_tuner.accuracy.cases import Reference
 from precision_tuner.accuracy.reference import make_reference
+from precision_tuner.backends.fp32_engine import stand_in_from
 from precision_tuner.backends.machine import parallel_builds
 from precision_tuner.backends.protocol import Backend
 from precision_tuner.backends.select import select_backend
+from precision_tuner.diagnosis.cause import Cause
+from precision_tuner.diagnosis.explain import Explanation
+from precision_tuner.diagnosis.precision import Emulator
 from precision_tuner.files import require_report_path, working_folder
 from precision_tuner.graph.load import load_model
 from precision_tuner.graph.model import Model
@@ -37,6 +40,7 @@ class TuneResult:
     outcome: Outcome
     policy: Policy | None = None  # None when no candidate meets the goals
     written: list[Path] = field(default_factory=list)
+    findings: list[Cause] = field(default_factory=list)  # what is wrong with the plain precisions, if nothing wins
 
 
 class Interrupted(KeyboardInterrupt):
@@ -56,25 +60,26 @@ def tune(
     `force` allows a draft to replace a verified policy.
     """
     job = load_job(source, options)
-    clock = Clock(job.build_time_limit, time.monotonic() + (job.time_limit or math.inf))
+    clock = Clock.of(job)
     if job.report:
         require_report_path(job.report, "--report", ".html")
     with working_folder() as folder:
         model, model_files = load_model(fetch(job.model), folder)
         job = continuing(job, model)
-        wishes, samples = Wishes.of(job, model), load_samples(model, job.data, job.stated_profile)
+        wishes, samples = Wishes.of(job, model), load_samples(model, job)
         backend = select_backend(job)
         status: Status = "synthetic" if not job.data else "verified" if backend.uses_gpu else "emulated"
         require_replaceable(job.policy_path, status, force)
         data = relative_to_policy(job.data, job.policy_path) if job.data else None, samples.sha256
 
         workers = _workers(job, backend, model)
-        with closing(Evaluator(backend, model, samples.profile, clock, workers, progress)) as evaluator:
+        with closing(Evaluator(backend, model, clock, workers, progress)) as evaluator:
             progress(f"{job.model}: {len(model.nodes)} nodes; fp32 reference on {len(samples.by_name)} sample(s)")
-            reference = make_reference(model, samples.by_name, samples.profile, job.accuracy)
+            reference = make_reference(model, samples.by_name, job.stated_profile, job.accuracy, stand_in_from(backend))
             outcome = run_search(job, wishes, evaluator, reference)
-            setting = Setting(backend.name, evaluator.environment, samples.profile, reference, status, *data)
-        result = TuneResult(setting, outcome)
+            setting = Setting(backend.name, evaluator.environment, reference, status, *data)
+            findings = [] if outcome.winner else _explain(evaluator, reference, outcome)
+        result = TuneResult(setting, outcome, findings=findings)
         if outcome.winner is not None:
             if outcome.interrupted and job.policy_path.exists():  # which may well be better
                 job = job.model_copy(update={"output": interrupted_path(job.policy_path)})
@@ -86,6 +91,12 @@ def tune(
     if outcome.interrupted:
         raise Interrupted(result)
     return result
+
+
+def _explain(evaluator: Evaluator, reference: Reference, outcome: Outcome) -> list[Cause]:
+    emulator = Emulator(evaluator.model, reference, evaluator.backend.sums_in_half, evaluator.progress)
+    plain = [trial for trial in outcome.trials if trial.is_plain and not (trial.failure and evaluator.clock.expired)]
+    return Explanation(emulator, plain, evaluator if evaluator.backend.uses_gpu else None).causes
 
 
 def _workers(job: Job, backend: Backend, model: Model) -> int:

@@ -7,17 +7,17 @@ from typing import Any
 
 from precision_tuner.accuracy.checks import Check
 from precision_tuner.accuracy.custom import as_recorded
-from precision_tuner.analysis.causes import Cause
 from precision_tuner.backends.protocol import Latency
 from precision_tuner.backends.select import backend_named
 from precision_tuner.checking import Checked, check, job_for
+from precision_tuner.diagnosis.cause import Cause
 from precision_tuner.errors import InputError
 from precision_tuner.files import sha256, working_folder
 from precision_tuner.job import Job
 from precision_tuner.report.record import promote as record_promotion
 from precision_tuner.search.choice import Goal
 from precision_tuner.search.evaluate import Progress
-from precision_tuner.stored import StoredPolicy
+from precision_tuner.stored import PluginPaths, StoredPolicy
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,7 @@ def verify(
     engine: str | Path | None = None,
     data: str | Path | None = None,
     job: str | Path | None = None,
+    plugins: PluginPaths = None,
     latency_tolerance: float = 10,
     atol: Any = None,
     rtol: Any = None,
@@ -61,9 +62,10 @@ def verify(
         raise InputError(f"--latency-tolerance: {latency_tolerance} is not a percentage. Write it like 10.")
     with working_folder() as folder:
         stored = StoredPolicy.open(policy, folder)
-        settings = job_for(stored, job, data, atol=atol, rtol=rtol)
+        settings = job_for(stored, job, data, plugins, atol=atol, rtol=rtol)
         usual = "onnxruntime" if stored.evidence.backend == "onnxruntime" and not engine else "tensorrt"
-        chosen = backend_named(backend or usual, "pass `--backend emulate` to check what can be checked without one")
+        without_a_gpu = "pass `--backend emulate` to check what can be checked without one"
+        chosen = backend_named(backend or usual, without_a_gpu, settings.plugins)
         _require_possible(chosen.name, engine, promote)
         checked = check(stored, settings, chosen, Path(engine).resolve() if engine else None, progress)
 
@@ -150,6 +152,8 @@ def _changes(stored: StoredPolicy, checked: Checked, job: Job, engine: str | Pat
         yield "the shapes have changed"
     if as_recorded(job.accuracy) != stored.document.gate:
         yield "the accuracy limits, or a function behind them, have changed"
+    if (evidence.plugins or {}) != setting.environment.plugins:
+        yield "the plugins have changed"
     if engine and evidence.engine and sha256(Path(engine)) != evidence.engine.sha256:
         yield "the engine is not the one that was measured"
     if setting.environment.gpu is None:

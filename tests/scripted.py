@@ -5,6 +5,7 @@ import signal
 import time
 from dataclasses import dataclass, field, replace
 
+import numpy as np
 import onnx
 
 from precision_tuner.backends.emulate import EmulateBackend, EmulatedRunner
@@ -89,3 +90,49 @@ class ScriptedTensorRT(ScriptedBackend):
         runner = super().load(built, plan)
         runner.milliseconds *= self.slowdown
         return runner
+
+
+class FaultyRunner(ScriptedRunner):
+    def __init__(self, built, fault):
+        super().__init__(built, 1.0, is_half=True)
+        self.fault, self.noise = fault, np.random.default_rng(0)
+
+    def run(self, inputs, fill=0):
+        results = super().run(inputs)
+        name, values = next(iter(results.items()), (None, None))
+        sizes = [len(array) for array in inputs.values() if array.ndim]
+        if self.fault == "unstable when an input is empty" and any(not array.size for array in inputs.values()):
+            results[name] = (values * self.noise.uniform(0, 2)).astype(values.dtype)
+        elif self.fault == "leaves the last value unwritten":
+            values.reshape(-1)[-1:].view(np.uint8)[:] = fill
+        elif self.fault == "wrong at batch 1" and sizes[0] == 1:
+            results[name] = -values
+        elif self.fault == "stops at batch 16" and sizes[0] == 16:
+            raise RuntimeError("an illegal memory access")
+        elif self.fault == "corrupts its own cache" and inputs["past.0.key"].shape[2]:
+            results["present.0.key"][:, :, -1] *= -1
+        return results
+
+
+@dataclass
+class FaultyTensorRT(ScriptedTensorRT):
+    """With the faults of a compiler, in the precisions `only`, and a plugin called Doubler."""
+
+    fault: str | None = None
+    only: tuple = ("fp32", "tf32", "fp16", "bf16")
+
+    def build(self, model, plan, profile):
+        proto = onnx.ModelProto.FromString(model.proto.SerializeToString())
+        for node in proto.graph.node:
+            if node.op_type == "Doubler":
+                node.op_type, node.domain = "Add", ""
+                node.input.append(node.input[0])
+            elif self.fault == "fuses MatMul, Add and Sqrt wrongly" and plan.default in self.only:
+                chain = model.upstream(node.input[:1], lambda step: step.op_type in ("Add", "MatMul"))[:2]
+                is_fused = [step.op_type for step in chain] == ["Add", "MatMul"] and node.op_type == "Sqrt"
+                if is_fused and not any(step.output[0] in model.outputs for step in chain):
+                    node.op_type = "Identity"
+        return super().build(type(model)(proto, model.files), plan, profile)
+
+    def load(self, built, plan):
+        return FaultyRunner(built, self.fault if plan.default in self.only else None)

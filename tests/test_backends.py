@@ -4,6 +4,7 @@ import hashlib
 from functools import cache
 
 import numpy as np
+import onnx
 import pytest
 from graphs import (
     AWKWARD,
@@ -13,12 +14,15 @@ from graphs import (
     FAULTS,
     HEALTHY,
     WEIGHT,
+    Example,
     evaluate,
     load,
     normal,
     parse,
     relative_error,
 )
+from kinds import KINDS, PLUGIN, SHAPE_INPUT
+from reports import ROTARY, decoder
 
 from precision_tuner import MachineError, tune
 from precision_tuner.accuracy.checks import worst
@@ -216,6 +220,32 @@ def test_a_whole_run_records_what_it_measured(backend, tmp_path):
         engine = tmp_path / evidence.engine.path
         assert hashlib.sha256(engine.read_bytes()).hexdigest() == evidence.engine.sha256
         assert_matches(backend.load(engine, result.outcome.winner.plan), example.model, [example.make_inputs(50)], 1e-2)
+
+
+@pytest.mark.parametrize(
+    "example",
+    [SHAPE_INPUT, ROTARY, decoder("float16"), *map(KINDS.get, ["If", "Loop", "scalars, booleans and integers"])],
+    ids=["shape input", "rotary", "cache", "If", "Loop", "scalars"],
+)
+def test_an_unusual_model_passes_twice_with_the_pins_that_it_needs(backend, tmp_path, example):
+    model = load(example.model, tmp_path)
+    samples = {seed: {name: np.asarray(one) for name, one in example.make_inputs(seed).items()} for seed in range(4)}
+    reference = make_reference(model, samples, Profile({}, {}, {}), Limits())
+    plan = Findings(model, reference.gate, reference.cases).guards("fp16").plan
+    checks = reference.score(backend.load(backend.build(model, plan, reference.profile), plan).run, runs=2)
+    assert worst(check for found in checks.values() for check in found).ratio <= 1
+
+
+@pytest.mark.gpu
+def test_tensorrt_is_its_own_reference_where_onnx_runtime_lacks_an_operator(tmp_path):
+    """Its parser goes by an operator's name, whatever the domain."""
+    started("tensorrt")
+    proto = onnx.ModelProto.FromString(PLUGIN.model.SerializeToString())
+    proto.graph.node[1].op_type, proto.graph.node[1].domain = "Neg", "com.example"
+    model, data = Example(proto, PLUGIN.make_inputs).save(tmp_path)
+    result = tune(model, data=data, precisions="fp16")
+    assert result.policy.evidence.reference.startswith("the fp32 engine")
+    assert result.policy.is_verified
 
 
 def test_made_up_data_never_earns_verified(backend, tmp_path):

@@ -7,9 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from precision_tuner import InputError
+from precision_tuner.accuracy.cases import check_cases
 from precision_tuner.accuracy.checks import worst
 from precision_tuner.accuracy.gate import Gate
-from precision_tuner.accuracy.reference import check_cases, make_reference
+from precision_tuner.accuracy.reference import make_reference
 from precision_tuner.limits import Limits
 from precision_tuner.samples.shapes import Profile, settle_profile
 

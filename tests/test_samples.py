@@ -1,10 +1,9 @@
 import numpy as np
 import pytest
-from graphs import HEALTHY, MASKED_ATTENTION, load, normal, parse
+from graphs import MASKED_ATTENTION, load, parse
 
 from precision_tuner import InputError
 from precision_tuner.graph.model import InputSpec
-from precision_tuner.samples.read import read_sample, sample_files
 from precision_tuner.samples.shapes import Profile, resized, settle_profile
 from precision_tuner.samples.synthesize import synthesize
 
@@ -59,13 +58,6 @@ def test_positions_go_on_counting_when_a_sample_grows():
     assert grown["position_ids"].tolist() == [[0, 1, 2, 3, 4]] * 2
 
 
-def test_a_value_for_an_input_with_a_default_is_refused(tmp_path):
-    np.savez(tmp_path / "a.npz", x=normal(2, 64), w=normal(64, 64))
-    model = load(HEALTHY.model, tmp_path)
-    with pytest.raises(InputError, match="required input"):
-        read_sample(tmp_path / "a.npz", model.inputs, model.constants)
-
-
 def test_made_up_ids_are_in_range_and_masks_have_padding(tmp_path):
     samples = synthesize(load(MASKED_ATTENTION.model, tmp_path), Profile({}, {"input_ids": (3, 40)}, {})).values()
     ids, masks = (np.stack([sample[name] for sample in samples]) for name in ("input_ids", "attention_mask"))
@@ -88,29 +80,3 @@ def test_a_made_up_mask_covers_the_cache_and_the_new_tokens(tmp_path):
 def test_made_up_images_have_an_ordinary_size(tmp_path):
     model = load(parse("(float[N,3,H,W] x) => (float[N,3,H,W] y) { y = Relu(x) }"), tmp_path)
     assert {sample["x"].shape for sample in synthesize(model, Profile({}, {}, {})).values()} == {(1, 3, 224, 224)}
-
-
-def test_harmless_differences_in_a_sample_are_accepted(tmp_path):
-    values = normal(2, 64)
-    np.savez_compressed(tmp_path / "a.npz", x=np.asfortranarray(values.astype(">f8")), label=3)
-    (tmp_path / "._a.npz").write_bytes(b"a copy from macOS")
-    (file,) = sample_files(tmp_path)
-    np.testing.assert_array_equal(read_sample(file, load(HEALTHY.model, tmp_path).inputs)["x"], values, strict=True)
-
-
-@pytest.mark.parametrize(
-    ("dtype", "array", "message"),
-    [
-        ("int64", np.array([0.5]), "is float64, but the model takes int64"),
-        ("int32", np.array([2**40]), "is int64, but the model takes int32"),
-        ("float32", np.array([1e300]), "is float64"),
-        ("float32", np.array([200], np.uint8), "is uint8"),
-        ("float32", np.array(["text"]), "the model takes float32"),
-        ("float32", np.array([{}]), "not an .npz file of plain arrays"),
-        ("float32", np.zeros((1, 1)), "has shape 1x1"),
-    ],
-)
-def test_a_sample_that_would_change_is_refused(tmp_path, dtype, array, message):
-    np.savez(tmp_path / "a.npz", x=array)
-    with pytest.raises(InputError, match=message):
-        read_sample(tmp_path / "a.npz", {"x": InputSpec("x", np.dtype(dtype), (1,))})

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from graphs import AWKWARD, BRANCHING, CLASSIFIER, FAULTS, MASKED_ATTENTION, Example, load, normal, parse
+from kinds import KINDS
 
 from precision_tuner import InputError
 from precision_tuner.backends.tensorrt.builder import Builder
@@ -161,3 +162,12 @@ def test_builder_constraints_reach_into_the_bodies_of_a_pinned_if(builder, tmp_p
     names = set(pinned_layers(builder, BRANCHING, tmp_path, {"picked"}))
     assert {"gain", "node_of_big", "node_of_a", "node_of_b"} <= names
     assert not {"h", "y", "w"} & names
+
+
+_BEYOND_RTX = ("sizes that depend on the data", "ConstantOfShape and an operator of ONNX Runtime")
+
+
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind not in _BEYOND_RTX])
+def test_each_kind_of_model_builds_in_fp16(trt, builder, tmp_path, kind):
+    model = load(KINDS[kind].model, tmp_path)
+    assert len(build(trt, builder, model, Plan("fp16"), profile_of(model, KINDS[kind]))[1]) > 0

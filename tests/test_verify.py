@@ -1,4 +1,4 @@
-"""`verify`, `build`, `diagnose` and tuning again. Engines here are scripted, and say nothing about TensorRT."""
+"""`verify`, `build` and tuning again. Engines here are scripted, and say nothing about TensorRT."""
 
 import json
 import shutil
@@ -12,7 +12,7 @@ from graphs import CLASSIFIER, FAULTS, HEALTHY, WEIGHT, Example, chain, parse
 from scripted import ScriptedTensorRT
 from test_cli import edit
 
-from precision_tuner import InputError, MachineError, build, building, diagnose, export, tune, tuning, verify, verifying
+from precision_tuner import InputError, MachineError, build, building, export, tune, tuning, verify, verifying
 from precision_tuner.policy import read_policy
 from precision_tuner.report.verdict import verify_lines
 
@@ -306,23 +306,6 @@ def test_starting_from_a_policy_that_no_longer_fits_or_passes_searches_on(draft,
     assert tune(tmp_path / "model.onnx", **options).outcome.winner.plan.pinned >= OVERFLOW.culprits
     HEALTHY.save(tmp_path)
     assert "starts afresh" in tune(tmp_path / "model.onnx", **options).outcome.notes[0]
-
-
-@pytest.mark.parametrize(
-    ("example", "cause", "node"),
-    [
-        (FAULTS["layer norm squares an outlier"], "overflow", "square"),
-        (FAULTS["epsilon flushes to zero"], "underflow", "square"),
-        (FAULTS["length arithmetic loses digits"], "index arithmetic", "real"),
-        (FAULTS["additive mask input with a fully padded row"], "mask constant", "masked"),
-        (chain(4, culprit=2), "rounding", "t2"),
-        (Example(HEALTHY.model, HEALTHY.make_inputs), None, None),
-    ],
-)
-def test_diagnose_names_the_cause_and_the_node(tmp_path, example, cause, node):
-    model, data = example.save(tmp_path)
-    findings = diagnose(model, data=data).findings
-    assert [(finding.cause, finding.node) for finding in findings[:1]] == [(cause, node)] * bool(cause)
 
 
 def test_a_build_that_the_machine_cannot_do_is_not_a_verdict(policy, gpu):

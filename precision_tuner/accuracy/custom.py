@@ -1,6 +1,5 @@
 """The user's own function as a metric. Only a job's function is ever loaded, never a policy's."""
 
-import runpy
 from collections.abc import Callable
 from functools import cache
 from numbers import Real
@@ -10,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from precision_tuner.accuracy.checks import Check
-from precision_tuner.errors import InputError, suggestion, summary
+from precision_tuner.errors import InputError, summary
 from precision_tuner.files import sha256
 from precision_tuner.graph.model import Array, Tensors
 from precision_tuner.limits import Limits, OutputLimits
+from precision_tuner.scripts import function_in
 
 _CONTRACT = "It takes (reference, actual, inputs), and returns True, False, or the error as a share of its limit."
 
@@ -52,10 +52,5 @@ def _hash(file: Path) -> str:
 
 @cache
 def _load(file: Path, name: str, _content: str) -> Callable[..., Any]:
-    try:
-        names = runpy.run_path(str(file))
-    except Exception as error:
-        raise InputError(f"{file} fails to load: {type(error).__name__}: {summary(error)}. Correct it.") from error
-    if not callable(names.get(name)):
-        raise InputError(f"{file} has no function {name}.{suggestion(name, names)} {_CONTRACT}")
-    return names[name]
+    with function_in(file, name, _CONTRACT) as function:
+        return function

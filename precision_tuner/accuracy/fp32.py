@@ -1,10 +1,42 @@
 """Run a model in true fp32."""
 
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from typing import Protocol
 
 from precision_tuner import cuda, runtime
 from precision_tuner.errors import InputError, summary
+from precision_tuner.graph.editor import with_outputs
+from precision_tuner.graph.foreign import foreign_nodes
 from precision_tuner.graph.model import Model, Tensors
+from precision_tuner.samples.shapes import Profile
+
+
+class Fp32Source(Protocol):
+    @property
+    def source(self) -> str: ...
+
+    def run(self, inputs: Tensors) -> Tensors: ...
+
+    def close(self) -> None: ...
+
+
+StandIn = Callable[[Model, list[str], Profile], Fp32Source]  # for a model, more outputs and a range of shapes
+
+
+def fp32_source(model: Model, extra_outputs: list[str], profile: Profile, stand_in: StandIn | None) -> Fp32Source:
+    try:
+        return Fp32Runner.with_outputs(model, extra_outputs)
+    except InputError as error:
+        if not (nodes := foreign_nodes(model)):
+            raise
+        if stand_in is None:
+            raise InputError(
+                f"ONNX Runtime cannot load the model, whose node {nodes[0].name!r} ({nodes[0].op_type}) is no standard"
+                " operator. If it is a TensorRT plugin, run this with the tensorrt back end on a GPU, adding --plugins"
+                " for a library of your own. Otherwise export the model with standard operators."
+            ) from error
+    return stand_in(model, extra_outputs, profile)
 
 
 class Fp32Runner:
@@ -18,6 +50,17 @@ class Fp32Runner:
                 self._session = runtime.open_session(model.path, cuda={}, fold=fold)
         if self._session is None:
             self._use_cpu()
+
+    @classmethod
+    def with_outputs(cls, model: Model, tensors: Iterable[str]) -> "Fp32Runner":
+        return cls(with_outputs(model, tensors))
+
+    @property
+    def source(self) -> str:
+        return f"onnxruntime {runtime.VERSION}, {self.provider}, fp32"
+
+    def close(self) -> None:
+        self._session = None
 
     @property
     def provider(self) -> str:

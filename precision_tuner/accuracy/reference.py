@@ -1,116 +1,152 @@
-"""The cases that candidates are scored on: each an input with its fp32 answer."""
+"""Make the reference: the fp32 answer to each sample, and to the ends of the shape range."""
 
 import pickle
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Iterator
+from contextlib import closing, suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 
-from precision_tuner.accuracy.checks import Check, pooled, worst
-from precision_tuner.accuracy.fp32 import Fp32Runner
+from precision_tuner.accuracy.cases import Case, Cut, Reference, Role, check_cases
+from precision_tuner.accuracy.checks import worst
+from precision_tuner.accuracy.fp32 import Fp32Runner, Fp32Source, StandIn, fp32_source
 from precision_tuner.accuracy.gate import Gate
 from precision_tuner.accuracy.padding import find_padded_axes
+from precision_tuner.accuracy.rollout import roll_out
 from precision_tuner.errors import InputError, summary
-from precision_tuner.graph.editor import with_outputs
-from precision_tuner.graph.model import Model, Tensors
+from precision_tuner.graph.decoder import Decoder
+from precision_tuner.graph.foreign import without_foreign_nodes
+from precision_tuner.graph.model import Model, Tensors, inner_nodes
 from precision_tuner.limits import Limits
-from precision_tuner.samples.shapes import Profile, Shapes, format_shape, resized, shapes_of
+from precision_tuner.samples.shapes import Profile, Shapes, format_shape, resized, settle_profile, shapes_of
 
 _HOLD_BACK_EVERY = 4
-Role = Literal["search", "held back", "range end"]
+_RANDOM_OPS = ("Bernoulli", "Dropout", "Multinomial", "Random")
 
 
-@dataclass(frozen=True)
-class Case:
-    """Its tensors wait in a private file, so that they need not all fit in memory or be sent to each worker."""
-
-    name: str
-    role: Role
-    file: Path
-    periods: frozenset[int] = frozenset()  # the lengths at which a made input repeats its sample
-
-    def load(self) -> tuple[Tensors, Tensors]:
-        """The inputs, and the reference's results."""
-        return pickle.loads(self.file.read_bytes())
-
-    def check(self, gate: Gate, run: Callable[[Tensors], Tensors]) -> list[Check]:
-        inputs, expected = self.load()
-        return replace(gate, periods=self.periods).check(inputs, expected, run(inputs))
-
-    @property
-    def pool(self) -> str:
-        """Agreement is counted over the search samples, over the held-back ones, and for each range end alone."""
-        return self.name if self.role == "range end" else self.role
-
-    @property
-    def inputs(self) -> Tensors:
-        return self.load()[0]
-
-
-def check_cases(cases: list[Case], check: Callable[[Case], list[Check]]) -> dict[str, list[Check]]:
-    pools: dict[str, dict[str, list[Check]]] = {}
-    for case in cases:
-        pools.setdefault(case.pool, {})[case.name] = check(case)
-    checks = {name: found for pool in pools.values() for name, found in pooled(pool).items()}
-    return {case.name: checks[case.name] for case in cases}
-
-
-@dataclass(frozen=True)
-class Reference:
-    gate: Gate
-    cases: list[Case]
-    timed_case: Case  # at the opt shapes
-    provider: str
-
-    def case(self, name: str) -> Case:
-        return next(case for case in self.cases if case.name == name)
-
-
-def make_reference(model: Model, samples: dict[str, Tensors], profile: Profile, limits: Limits) -> Reference:
+def make_reference(
+    model: Model,
+    samples: dict[str, Tensors],
+    stated: Profile,
+    limits: Limits,
+    stand_in: StandIn | None = None,
+    probes: dict[str, Tensors] | None = None,
+) -> Reference:
+    """`stand_in` replaces ONNX Runtime where that cannot load the model. A probe with no answer is left out."""
     gate = Gate.for_model(model, limits)
-    runner = Fp32Runner(with_outputs(model, gate.inner_tensors))
+    profile = settle_profile(model.inputs, stated, samples)
+    with closing(fp32_source(model, gate.inner_tensors, profile, stand_in)) as runner:
+        maker = _CaseMaker(model, gate, runner)
+        cases = maker.from_samples(samples)
+        if maker.steps:
+            profile = settle_profile(model.inputs, stated, samples | maker.steps)
+        cases += maker.at_range_ends(profile)
+        for name, inputs in (probes or {}).items():
+            with suppress(InputError):
+                cases.append(maker.case(name, "probe", inputs, ""))
+        gate = replace(gate, padded_axes=find_padded_axes(runner.run, samples.values(), model.outputs))
+        cut = None if isinstance(runner, Fp32Runner) else _cut(model, gate, cases)
+        _require_usable_metrics(gate, [case for case in cases if case.role != "probe"])
+        return Reference(gate, cases, maker.by_shapes[_key(profile.opt)], runner.source, profile, maker.decoder, cut)
 
-    def make_case(name: str, role: Role, inputs: Tensors, remedy: str) -> Case:
+
+class _CaseMaker:
+    def __init__(self, model: Model, gate: Gate, runner: Fp32Source) -> None:
+        self._model, self._gate, self._runner = model, gate, runner
+        self.decoder = Decoder.of(model) if gate.limits.rollout else None
+        self.by_shapes: dict[Hashable, Case] = {}
+        self.steps: dict[str, Tensors] = {}  # of the rollouts, for their shapes
+        self._largest: Tensors = {}  # of the inputs that the search may see
+        self._random_nodes = [
+            node
+            for outer in model.nodes.values()
+            for node in (outer, *inner_nodes(outer))
+            if node.op_type.startswith(_RANDOM_OPS) and (node.op_type != "Dropout" or len(node.input) > 2)
+        ]
+
+    def from_samples(self, samples: dict[str, Tensors]) -> list[Case]:
+        cases = []
+        for position, (name, inputs) in enumerate(samples.items(), 1):
+            role: Role = "search" if position % _HOLD_BACK_EVERY else "held back"
+            case = self.case(f"sample {name}", role, inputs, "Give --data valid inputs, or correct --opt-shapes.")
+            for one in self._with_rollout(case):
+                inputs = one.inputs if one.is_last_step else inputs
+                self.by_shapes.setdefault(_key(shapes_of(inputs)), one)
+                if role == "search" and (not self._largest or _size(inputs) > _size(self._largest)):
+                    self._largest = inputs
+                cases.append(one)
+        if not any(case.load()[1][output].size for case in cases for output in self._gate.outputs):
+            raise InputError("Every output is empty on every sample, so nothing could be compared. Give other samples.")
+        return cases
+
+    def _with_rollout(self, case: Case) -> list[Case]:
+        """Its last step is a case too, so that the analysis sees a long cache."""
+        if self.decoder is None or (limits := self._gate.limits.rollout) is None:
+            return [case]
+        made, inputs = roll_out(self.decoder, self._runner.run, case.inputs, limits.steps, case.name)
+        name = case.name.removeprefix("sample ")
+        self.steps |= {f"{name} at step {index}": one for index, one in enumerate(made.steps[1:], 2)}
+        np.save(logits := self._model.files.new_file(".npy"), made.logits)
+        last = self.case(f"step {limits.steps} after {case.name}", case.role, inputs, "Use fewer steps.")
+        return [replace(case, rollout=logits), replace(last, is_last_step=True)]
+
+    def at_range_ends(self, profile: Profile) -> Iterator[Case]:
+        largest = self._largest
+        for part, shapes in profile.parts().items():
+            if _key(shapes) not in self.by_shapes:
+                remedy = f"Set --{part}-shapes to shapes that the model takes, or add a sample of these shapes."
+                case = self.case(f"the {part} shapes", "range end", resized(largest, shapes), remedy)
+                sizes = [pair for name, new in shapes.items() for pair in zip(largest[name].shape, new, strict=True)]
+                self.by_shapes[_key(shapes)] = replace(case, periods=frozenset(a for a, b in sizes if 0 < a < b))
+                yield self.by_shapes[_key(shapes)]
+
+    def case(self, name: str, role: Role, inputs: Tensors, remedy: str) -> Case:
         try:
-            results = runner.run(inputs)
+            results = self._runner.run(inputs)
+        except InputError:
+            raise
         except Exception as error:
             shapes = ", ".join(f"{key}:{format_shape(shape)}" for key, shape in shapes_of(inputs).items())
             raise InputError(f"The model fails in fp32 on {name} ({shapes}): {summary(error)} {remedy}") from error
-        for output in gate.outputs:
-            if not limits.expect_nan and results[output].dtype.kind == "f" and np.isnan(results[output]).any():
+        for output in self._gate.outputs:
+            values = results[output]
+            if not self._gate.limits.expect_nan and values.dtype.kind == "f" and np.isnan(values).any():
                 raise InputError(
                     f"Output {output!r} holds NaN even in fp32 on {name}, so precision is not the cause. {remedy}"
                     " If NaN is right there, set `accuracy: {expect_nan: true}` in a job file."
                 )
-        case = Case(name, role, model.files.new_file(".case"))
-        case.file.write_bytes(pickle.dumps((inputs, results)))
-        return case
+        if self._random_nodes:
+            self._require_repeatable(inputs, results)
+        return Case(name, role, _saved(self._model, inputs, results))
 
-    cases = []
-    by_shapes: dict[Hashable, Case] = {}
-    for position, (name, inputs) in enumerate(samples.items(), 1):
-        role: Role = "search" if position % _HOLD_BACK_EVERY else "held back"
-        cases.append(make_case(f"sample {name}", role, inputs, "Give --data valid inputs, or correct --opt-shapes."))
-        by_shapes.setdefault(_key(shapes_of(inputs)), cases[-1])
+    def _require_repeatable(self, inputs: Tensors, results: Tensors) -> None:
+        check, node = worst(self._gate.check(inputs, results, self._runner.run(inputs))), self._random_nodes[0]
+        if check.ratio > 1:
+            raise InputError(
+                f"Output {check.output!r} differs from run to run, since node {node.name!r} ({node.op_type}) draws"
+                " random numbers. Export the model with the noise as an input, give samples that scale it to zero, or"
+                " ignore that output under accuracy.outputs."
+            )
 
-    if not any(case.load()[1][output].size for case in cases for output in gate.outputs):
-        raise InputError("Every output is empty on every sample, so nothing could be compared. Give other samples.")
 
-    searched = [inputs for inputs, case in zip(samples.values(), cases, strict=True) if case.role == "search"]
-    largest = max(searched, key=lambda sample: sum(array.size for array in sample.values()))
-    for part, shapes in profile.parts().items():
-        if _key(shapes) not in by_shapes:
-            remedy = f"Set --{part}-shapes to shapes that the model takes, or add a sample of these shapes."
-            case = make_case(f"the {part} shapes", "range end", resized(largest, shapes), remedy)
-            sizes = [pair for name, shape in shapes.items() for pair in zip(largest[name].shape, shape, strict=True)]
-            cases.append(replace(case, periods=frozenset(old for old, new in sizes if 0 < old < new)))
-            by_shapes[_key(shapes)] = cases[-1]
+def _saved(model: Model, inputs: Tensors, results: Tensors) -> Path:
+    file = model.files.new_file(".case")
+    file.write_bytes(pickle.dumps((inputs, results)))
+    return file
 
-    gate = replace(gate, padded_axes=find_padded_axes(runner.run, samples.values(), model.outputs))
-    _require_usable_metrics(gate, cases)
-    return Reference(gate, cases, by_shapes[_key(profile.opt)], runner.provider)
+
+def _cut(model: Model, gate: Gate, cases: list[Case]) -> Cut:
+    part, fed = without_foreign_nodes(model, cases[0].load()[1])
+    limits = Limits(tensor_error=gate.limits.tensor_error, row_error=gate.limits.row_error)
+    operands = [name for name in part.outputs if name not in model.outputs]
+    own = replace(gate, outputs=[*gate.outputs, *operands], limits=limits)
+    runner, cut_cases = Fp32Runner.with_outputs(part, gate.inner_tensors), {}
+    for case in cases:
+        inputs, results = case.load()
+        inputs |= {name: results[result].astype(part.inputs[name].dtype) for result, name in fed.items()}
+        cut_cases[case.name] = replace(case, file=_saved(model, inputs, runner.run(inputs)))
+    return Cut(part, own, cut_cases)
 
 
 def _require_usable_metrics(gate: Gate, cases: list[Case]) -> None:
@@ -140,3 +176,7 @@ def _require_usable_metrics(gate: Gate, cases: list[Case]) -> None:
 
 def _key(shapes: Shapes) -> Hashable:
     return frozenset(shapes.items())
+
+
+def _size(inputs: Tensors) -> int:
+    return sum(array.size for array in inputs.values())

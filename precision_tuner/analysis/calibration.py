@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterable
 
 import numpy as np
 
+from precision_tuner.accuracy.cases import Case
 from precision_tuner.accuracy.fp32 import Fp32Runner
-from precision_tuner.accuracy.reference import Case
 from precision_tuner.errors import InputError
 from precision_tuner.graph.editor import Editor
 from precision_tuner.graph.model import Array, Model

@@ -4,10 +4,10 @@ from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from precision_tuner.accuracy.cases import Case, Reference
 from precision_tuner.accuracy.checks import worst
 from precision_tuner.accuracy.fp32 import Fp32Runner
 from precision_tuner.accuracy.gate import Gate
-from precision_tuner.accuracy.reference import Case
 from precision_tuner.analysis.costs import Costs
 from precision_tuner.analysis.hazards import lost_epsilons, overflow_pins, rescaling, underflow_pins
 from precision_tuner.analysis.ranges import Ranges, measure_ranges
@@ -20,6 +20,7 @@ from precision_tuner.graph.regions import Regions
 from precision_tuner.graph.rewrite import rewritten
 from precision_tuner.plan import PinGroup, Plan, Precision, Rescaling
 
+EXACT_UP_TO = {"fp16": 2048, "bf16": 256}
 # A rewrite must be all but invisible in fp32: this share of the gate's limits.
 _UNCHANGED = 0.01
 
@@ -41,6 +42,12 @@ class Findings:
     gate: Gate
     cases: list[Case]
     _required: dict[tuple[Precision, frozenset[str]], list[PinGroup]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, model: Model, reference: Reference, cases: list[Case]) -> "Findings":
+        if (cut := reference.cut) is not None:
+            return cls(cut.model, cut.gate, [cut.cases[case.name] for case in cases])
+        return cls(model, reference.gate, list(cases))
 
     @cached_property
     def masks(self) -> frozenset[str]:
@@ -111,7 +118,7 @@ class Findings:
     def required_pins(self, precision: Precision, fused: frozenset[str] = frozenset()) -> list[PinGroup]:
         """What the precision's range or digits cannot hold."""
         if (precision, fused) not in self._required:
-            why = f"index arithmetic: {precision} counts exactly only to {2048 if precision == 'fp16' else 256}"
+            why = f"index arithmetic: {precision} counts exactly only to {EXACT_UP_TO[precision]}"
             groups = [PinGroup(self.regions.index_arithmetic, why)]
             if precision == "fp16":
                 arguments = (self.model, self.regions, self.ranges_outside(fused))

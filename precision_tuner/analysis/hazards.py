@@ -12,7 +12,7 @@ from precision_tuner.plan import PinGroup, Rescaling
 FP16_MAX = 65504
 _OVERFLOW_RISK = FP16_MAX / 2  # headroom for inputs beyond the samples
 _LARGEST_RESCALING = 64  # more would push ordinary weights toward underflow
-_FP16_LEAST_NORMAL = 2.0**-14
+FP16_LEAST_NORMAL = 2.0**-14
 _FP16_LEAST = 2.0**-24
 _IMPRECISE = 2.0**-18  # below this, fp16 rounds by more than a percent
 
@@ -35,11 +35,15 @@ def overflow_pins(model: Model, regions: Regions, ranges: Ranges) -> list[PinGro
         involved = [tensor for tensor, names in touching.items() if not part.isdisjoint(names)]
         worst = max(involved, key=lambda tensor: (ranges.peak[tensor], tensor))
         peak = ranges.peak[worst]
-        cause = "overflow" if peak > FP16_MAX else "near overflow"
-        groups.append(
-            PinGroup(part, f"{cause}: {_describe(model, worst)} reaches {short_number(peak)}, fp16 ends at {FP16_MAX}")
-        )
+        groups.append(_overflowing(part, describe(model, worst), peak))
+    if bodies := {name: peak for name, peak in ranges.inside.items() if peak > _OVERFLOW_RISK}:
+        groups.append(_overflowing(frozenset(bodies), "a value inside a branch or loop", max(bodies.values())))
     return groups
+
+
+def _overflowing(nodes: frozenset[str], subject: str, peak: float) -> PinGroup:
+    cause = "overflow" if peak > FP16_MAX else "near overflow"
+    return PinGroup(nodes, f"{cause}: {subject} reaches {short_number(peak)}, fp16 ends at {FP16_MAX}")
 
 
 def rescaling(model: Model, ranges: Ranges) -> Rescaling | None:
@@ -67,7 +71,7 @@ def underflow_pins(model: Model, regions: Regions, ranges: Ranges) -> list[PinGr
     nodes: set[str] = set()
     sizes: dict[str, float] = {}
     for tensor, peak in ranges.peak.items():
-        if 0 < peak < _FP16_LEAST_NORMAL and any(node.op_type not in _ADDITIVE for node in model.consumers(tensor)):
+        if 0 < peak < FP16_LEAST_NORMAL and any(node.op_type not in _ADDITIVE for node in model.consumers(tensor)):
             nodes |= _nodes_touching(model, tensor, ignoring=_ADDITIVE)
             sizes[tensor] = peak
 
@@ -82,7 +86,7 @@ def underflow_pins(model: Model, regions: Regions, ranges: Ranges) -> list[PinGr
     if not nodes:
         return []
     worst = min(sizes, key=lambda tensor: (sizes[tensor], tensor))
-    why = f"underflow: {_describe(model, worst)} falls to {short_number(sizes[worst])}, where fp16 loses its digits"
+    why = f"underflow: {describe(model, worst)} falls to {short_number(sizes[worst])}, where fp16 loses its digits"
     return [PinGroup(regions.with_whole_norms(nodes & model.float_nodes.keys()), why)]
 
 
@@ -104,7 +108,7 @@ def _nodes_touching(model: Model, tensor: str, ignoring: Iterable[str]) -> set[s
     return nodes & model.float_nodes.keys()
 
 
-def _describe(model: Model, tensor: str) -> str:
+def describe(model: Model, tensor: str) -> str:
     if tensor in model.producers:
         return model.producers[tensor].op_type
     return "a weight" if tensor in model.constants else f"input {tensor}"

@@ -5,12 +5,15 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
+import onnx
+from onnx import NodeProto, TensorProto
 
 from precision_tuner.accuracy.fp32 import Fp32Runner
 from precision_tuner.graph.editor import Editor
-from precision_tuner.graph.model import RESHAPING_OPS, Array, Model, Tensors
+from precision_tuner.graph.model import RESHAPING_OPS, Array, Model, Tensors, subgraphs
 
 _SAME_VALUES = RESHAPING_OPS | {"Cast", "Transpose"}
+_CONTROL_FLOW = frozenset({"If", "Loop", "Scan"})
 _STEPS_BEFORE_A_DIVISOR = 4
 
 
@@ -19,10 +22,11 @@ class Ranges:
     peak: dict[str, float]  # the largest finite magnitude
     least: dict[str, float]  # the smallest magnitude above zero, for divisors and what they are made from
     shapes: dict[str, tuple[int, ...]]  # on the first sample
+    inside: dict[str, float]  # the peak within each If, Loop and Scan, by node
 
     def only(self, keep: Callable[[str], bool]) -> "Ranges":
         peak, least = ({name: size for name, size in part.items() if keep(name)} for part in (self.peak, self.least))
-        return Ranges(peak, least, self.shapes)
+        return Ranges(peak, least, self.shapes, self.inside)
 
 
 def divisors(model: Model) -> dict[str, list[str]]:
@@ -40,7 +44,7 @@ def divisors(model: Model) -> dict[str, list[str]]:
 def measure_ranges(model: Model, samples: Iterable[Tensors]) -> Ranges:
     watched = _near_divisors(model)
     probed, probes = _add_probes(model, watched)
-    ranges = Ranges({}, {}, {name: tuple(tensor.dims) for name, tensor in model.constants.items()})
+    ranges = Ranges({}, {}, {name: tuple(tensor.dims) for name, tensor in model.constants.items()}, {})
 
     def note(tensor: str, for_peak: list[Array], for_least: list[Array]) -> None:
         ranges.peak[tensor] = max([ranges.peak.get(tensor, 0.0), *map(_peak, for_peak)])
@@ -48,8 +52,8 @@ def measure_ranges(model: Model, samples: Iterable[Tensors]) -> Ranges:
             ranges.least[tensor] = min([ranges.least.get(tensor, math.inf), *map(_least, for_least)])
 
     for name in filter(model.is_float, model.constants):
-        values = [model.values(name)]
-        note(name, values, values)
+        for chunk in model.chunks(name):
+            note(name, [chunk], [chunk])
     runner = Fp32Runner(probed, fold=False)
     for sample in samples:
         results = runner.run(sample)
@@ -58,6 +62,8 @@ def measure_ranges(model: Model, samples: Iterable[Tensors]) -> Ranges:
             ranges.shapes.setdefault(name, sample[name].shape)
         for name, extremes in probes.peak.items():
             note(name, [results[probe] for probe in extremes], [results[probe] for probe in probes.least.get(name, [])])
+        for name, probe in probes.inside.items():
+            ranges.inside[name] = max(ranges.inside.get(name, 0), _peak(results[probe]))
         for name, probe in probes.shape.items():
             ranges.shapes.setdefault(name, tuple(results[probe].tolist()))
     for name, source in probes.aliases.items():
@@ -89,6 +95,7 @@ class _Probes:
     peak: dict[str, list[str]] = field(default_factory=dict)
     least: dict[str, list[str]] = field(default_factory=dict)
     shape: dict[str, str] = field(default_factory=dict)
+    inside: dict[str, str] = field(default_factory=dict)
     aliases: dict[str, str] = field(default_factory=dict)  # tensors that hold another's values need no peak
 
 
@@ -102,7 +109,10 @@ def _add_probes(model: Model, watched: set[str]) -> tuple[Model, _Probes]:
         return output
 
     for node in model.nodes.values():
-        editor.keep(node)
+        copy = editor.keep(node)
+        if node.name in model.float_nodes and node.op_type in _CONTROL_FLOW:
+            probes.inside[node.name] = _probe_bodies(editor, copy, zero)
+            editor.expose(probes.inside[node.name])
         for tensor in filter(model.is_float, node.output):
             probes.shape[tensor] = probe("Shape", tensor)
             if node.op_type in _SAME_VALUES and model.is_float(node.input[0]) and tensor not in watched:
@@ -115,3 +125,21 @@ def _add_probes(model: Model, watched: set[str]) -> tuple[Model, _Probes]:
                 above_zero = editor.add("Where", [editor.add("Greater", [magnitude, zero]), magnitude, infinity])
                 probes.least[tensor] = [probe("ReduceMin", above_zero, keepdims=0)]
     return editor.finish(), probes
+
+
+def _probe_bodies(editor: Editor, node: NodeProto, zero: str) -> str:
+    """Give the node one more output, which holds the largest magnitude in each run of a body."""
+    for body in subgraphs(node):
+        with editor.inside(body):
+            peak = editor.add("Identity", [zero])
+            for inner in body.node:
+                copy, watched = editor.keep(inner), list(filter(editor.model.is_float, inner.output))
+                watched += [_probe_bodies(editor, copy, zero)] if inner.op_type in _CONTROL_FLOW else []
+                for tensor in watched:
+                    peak = editor.add("Max", [editor.add("ReduceMax", [editor.add("Abs", [tensor])], keepdims=0), peak])
+            body.output.append(onnx.helper.make_tensor_value_info(peak, TensorProto.FLOAT, []))
+    for entry in node.attribute:
+        if entry.name in ("scan_output_axes", "scan_output_directions"):
+            entry.ints.append(0)
+    node.output.append(editor.names.fresh(f"{node.name}/peak"))
+    return node.output[-1]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from precision_tuner.accuracy.reference import Case
+from precision_tuner.accuracy.cases import Case
 from precision_tuner.analysis.calibration import calibrate
 from precision_tuner.analysis.findings import Findings
 from precision_tuner.analysis.sensitivity import Sensitivity

@@ -10,15 +10,15 @@ from typing import TypeVar
 
 import numpy as np
 
+from precision_tuner.accuracy.cases import Case, check_cases
 from precision_tuner.accuracy.checks import Check, worst
 from precision_tuner.accuracy.fp32 import Fp32Runner
 from precision_tuner.accuracy.gate import Gate
-from precision_tuner.accuracy.reference import Case, check_cases
 from precision_tuner.analysis.findings import Findings
 from precision_tuner.errors import InputError
 from precision_tuner.graph.editor import with_outputs
 from precision_tuner.graph.model import Tensors
-from precision_tuner.graph.opset import raise_for_bf16
+from precision_tuner.graph.opset import raise_for_half
 from precision_tuner.graph.regions import Region
 from precision_tuner.graph.rewrite import rewritten
 from precision_tuner.graph.switched import SwitchedGraph, switched_graph
@@ -148,7 +148,7 @@ class Sensitivity:
         terms = self.findings.costs.terms if self.drifts else {}
         drifts = {name: math.sqrt(1 + count / _TERMS_PER_ROUNDING) - 1 for name, count in terms.items()}
         try:
-            model, plan = raise_for_bf16(*rewritten(with_outputs(self.findings.model, self._scores), self.plan))
+            model, plan = raise_for_half(*rewritten(with_outputs(self.findings.model, self._scores), self.plan))
             graph = switched_graph(model, plan, self.regions, drifts)
             return graph, Fp32Runner(graph.model, fold=False)
         except InputError:

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import ClassVar
 
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
+
 from precision_tuner import runtime
 from precision_tuner.backends.protocol import Environment
 from precision_tuner.graph.model import Model, Tensors
@@ -15,8 +17,11 @@ class EmulatedRunner:
     def __init__(self, built: Path) -> None:
         self._session = runtime.open_session(built)
 
-    def run(self, inputs: Tensors) -> Tensors:
-        return runtime.run_session(self._session, inputs)
+    def run(self, inputs: Tensors, fill: int = 0) -> Tensors:
+        try:
+            return runtime.run_session(self._session, inputs)
+        except (Fail, InvalidArgument):  # rounding broke it, as with an index that leaves its table
+            return {}
 
     def time(self, inputs: Tensors, seconds: float) -> None:
         return None

@@ -25,7 +25,7 @@ class CudaSessionRunner:
         self._options = {"use_tf32": str(int(plan.uses_tf32)), "user_compute_stream": str(cuda.stream())}
         self._session = runtime.open_session(built, cuda=self._options, fuse=True)
 
-    def run(self, inputs: Tensors) -> Tensors:
+    def run(self, inputs: Tensors, fill: int = 0) -> Tensors:
         return runtime.run_session(self._session, inputs)
 
     def time(self, inputs: Tensors, seconds: float) -> Latency:

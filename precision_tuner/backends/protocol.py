@@ -17,6 +17,7 @@ class Environment:
     versions: dict[str, str]
     gpu: str | None = None
     lacks: dict[Precision, str] = field(default_factory=dict)  # with the reason for each
+    plugins: dict[str, str] = field(default_factory=dict)  # the name and hash of each library
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,8 @@ class EngineLayers:
 
 
 class Runner(Protocol):
-    def run(self, inputs: Tensors) -> Tensors: ...
+    def run(self, inputs: Tensors, fill: int = ...) -> Tensors:
+        """A back end that is handed memory for the outputs first fills it with the byte `fill`."""
 
     def time(self, inputs: Tensors, seconds: float) -> Latency | None:
         """None from a back end that has no latency to report."""

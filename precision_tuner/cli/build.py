@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 import precision_tuner
-from precision_tuner.cli.options import HELP, JobFile, OtherData, PolicyFile, new_app, option, print_lines
+from precision_tuner.cli.options import HELP, JobFile, OtherData, Plugins, PolicyFile, new_app, option, print_lines
 
 build_app = new_app()
 
@@ -16,6 +16,7 @@ def build(
     output: Annotated[str | None, option("OUT", "Default: NAME.engine.", "--output", "-o")] = None,
     data: OtherData = None,
     job: JobFile = None,
+    plugins: Plugins = None,
     unchecked: Annotated[bool, typer.Option("--unchecked", help="Skip the gate, where there are no samples.")] = False,
 ) -> None:
     """Build the policy's TensorRT engine with no search, and write it if it passes the gate."""
@@ -23,6 +24,8 @@ def build(
     from precision_tuner.report.verdict import build_lines
 
     with live_progress() as progress:
-        result = precision_tuner.build(policy, output, data=data, job=job, unchecked=unchecked, progress=progress)
+        result = precision_tuner.build(
+            policy, output, data=data, job=job, plugins=plugins, unchecked=unchecked, progress=progress
+        )
     print_lines(build_lines(result))
     raise typer.Exit(0 if result.path else 1)

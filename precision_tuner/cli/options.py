@@ -18,6 +18,14 @@ def option(metavar: str, text: str, *names: str) -> Any:
     return typer.Option(*names, metavar=metavar, help=text, show_default=False)
 
 
+def job_options(context: typer.Context, *others: str) -> dict[str, Any]:
+    """A command's arguments as the keys of a job, without those named in `others`."""
+    options = {name: value for name, value in context.params.items() if name not in others}
+    for name in ("min_shapes", "opt_shapes", "max_shapes"):
+        options[name] = ",".join(options[name] or []) or None  # the flag may be repeated
+    return options | {"plugins": options["plugins"] or None}
+
+
 def print_lines(lines: Iterable[str]) -> None:
     print(*map(printable, lines), sep="\n")
 
@@ -27,9 +35,18 @@ Source = Annotated[
     typer.Argument(metavar="[MODEL.onnx | JOB.yaml]", help="Default: tune.yaml, or the only .onnx file here."),
 ]
 PolicyFile = Annotated[str, typer.Argument(metavar="POLICY.yaml")]
-Data = Annotated[str | None, option("PATH", "A folder of .npz samples. Without it, inputs are made up.")]
+Data = Annotated[
+    str | None,
+    option("PATH", "A file or folder of samples, or a .py loader. Default: made up."),
+]
 OtherData = Annotated[str | None, option("PATH", "The samples. Default: the job's, or else the policy's.")]
 JobFile = Annotated[str | None, option("JOB.yaml", "Take the data, limits, shapes and target from this job.")]
 Atol = Annotated[list[str] | None, option("[OUTPUT:]X", "Absolute tolerance, as in Polygraphy.", "--atol", "--abs-tol")]
 Rtol = Annotated[list[str] | None, option("[OUTPUT:]X", "Relative tolerance, as in Polygraphy.", "--rtol", "--rel-tol")]
+BackendName = Annotated[str | None, option("NAME", "tensorrt (default with a GPU), onnxruntime or emulate.")]
+MinShapes = Annotated[list[str] | None, option("SHAPES", "Like ids:1x16,mask:1x16. Default: the samples'.")]
+OptShapes = Annotated[list[str] | None, option("SHAPES", "The usual shapes, which are timed.")]
+MaxShapes = Annotated[list[str] | None, option("SHAPES", "The largest shapes that the engine takes.")]
+Plugins = Annotated[list[str] | None, option("LIBRARY", "A TensorRT plugin library to load. May be repeated.")]
+Rollout = Annotated[int | None, option("STEPS", "For a decoder: also decode so many tokens on its own KV cache.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]

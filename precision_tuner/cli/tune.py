@@ -5,7 +5,22 @@ from typing import Annotated
 import typer
 
 import precision_tuner
-from precision_tuner.cli.options import HELP, Atol, Data, Rtol, Source, new_app, option
+from precision_tuner.cli.options import (
+    HELP,
+    Atol,
+    BackendName,
+    Data,
+    MaxShapes,
+    MinShapes,
+    OptShapes,
+    Plugins,
+    Rollout,
+    Rtol,
+    Source,
+    job_options,
+    new_app,
+    option,
+)
 
 tune_app = new_app()
 
@@ -28,10 +43,12 @@ def tune(
     target_latency: Annotated[str | None, option("TIME", "Such as 5ms. The most accurate one within it wins.")] = None,
     objective: Annotated[str | None, option("accurate|fastest", "Default: accurate with a target.")] = None,
     precisions: Annotated[str | None, option("LIST", "Default: fp32,tf32,fp16,bf16. `best` adds INT8.")] = None,
-    backend: Annotated[str | None, option("NAME", "tensorrt (default with a GPU), onnxruntime or emulate.")] = None,
-    min_shapes: Annotated[list[str] | None, option("SHAPES", "Like ids:1x16,mask:1x16. Default: the samples'.")] = None,
-    opt_shapes: Annotated[list[str] | None, option("SHAPES", "The shapes that are timed.")] = None,
-    max_shapes: Annotated[list[str] | None, option("SHAPES", "The largest shapes that the engine takes.")] = None,
+    backend: BackendName = None,
+    min_shapes: MinShapes = None,
+    opt_shapes: OptShapes = None,
+    max_shapes: MaxShapes = None,
+    plugins: Plugins = None,
+    rollout: Rollout = None,
     time_limit: Annotated[str | None, option("TIME", "Such as 20m. The best one found by then wins.")] = None,
     workers: Annotated[int | None, option("N", "Parallel builds. Default: as cores and memory allow.")] = None,
     atol: Atol = None,
@@ -46,12 +63,9 @@ def tune(
     from precision_tuner.report.console import live_progress, print_result
     from precision_tuner.tuning import Interrupted
 
-    options = {name: value for name, value in context.params.items() if name != "version"}
-    for name in ("min_shapes", "opt_shapes", "max_shapes"):
-        options[name] = ",".join(options[name] or []) or None  # the flag may be repeated
     try:
         with live_progress() as progress:
-            result = precision_tuner.tune(progress=progress, **options)
+            result = precision_tuner.tune(progress=progress, **job_options(context, "version"))
     except Interrupted as interrupt:
         print_result(interrupt.result)
         raise

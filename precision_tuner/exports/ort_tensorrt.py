@@ -24,5 +24,9 @@ def provider_options(model: Model, plan: Plan, profile: Profile) -> tuple[Model,
     options = {f"trt_{plan.default}_enable": "True"} if plan.is_half else {}
     if is_quantized(graph):
         options["trt_int8_enable"] = "True"
-    options |= {f"trt_profile_{part}_shapes": shape_list(shapes) for part, shapes in profile.parts().items() if shapes}
+    options |= {
+        f"trt_profile_{part}_shapes": shape_list(shapes)
+        for part, shapes in profile.as_trtexec_takes_it().items()
+        if shapes
+    }
     return graph, options

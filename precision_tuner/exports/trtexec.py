@@ -35,7 +35,9 @@ def trtexec_options(model: Model, plan: Plan, profile: Profile, version: int, *,
         graph, options = typed_graph(model, plan), ["--stronglyTyped"] * (version == 10)
     options += ["--noTF32"] * (not plan.uses_tf32)
     options += [
-        f"--{part}Shapes={shape_list(shapes, quote=True)}" for part, shapes in profile.parts().items() if shapes
+        f"--{part}Shapes={shape_list(shapes, quote=True)}"
+        for part, shapes in profile.as_trtexec_takes_it().items()
+        if shapes
     ]
     return graph, options
 

@@ -1,18 +1,16 @@
 """Derive a new model from an existing one, node by node."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 import onnx
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
+from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto
 
-from precision_tuner.files import Workspace
 from precision_tuner.graph.model import Array, Model, nested_graphs, tensors_read
+from precision_tuner.graph.weights import WeightFile
 from precision_tuner.plan import Plan
-
-# Shape inference reads small constants, so they stay in the graph.
-_INLINE_BYTES = 4096
 
 Branch = Callable[[], Mapping[str, str]]  # adds nodes, and returns its own name for each of an If's outputs
 
@@ -33,25 +31,6 @@ class Names:
         return name
 
 
-class WeightFile:
-    """Moves large tensors out of a graph and into one file of a model's folder."""
-
-    def __init__(self, files: Workspace) -> None:
-        self._path = files.new_file(".weights")
-
-    def store(self, array: Array, name: str) -> TensorProto:
-        tensor = onnx.numpy_helper.from_array(array, name)
-        if array.nbytes <= _INLINE_BYTES or not tensor.HasField("raw_data"):
-            return tensor
-        with self._path.open("ab") as stream:
-            offset = stream.tell()
-            length = stream.write(tensor.raw_data)
-        stub = TensorProto(name=name, data_type=tensor.data_type, dims=tensor.dims, data_location=TensorProto.EXTERNAL)
-        for key, value in {"location": self._path.name, "offset": offset, "length": length}.items():
-            stub.external_data.add(key=key, value=str(value))
-        return stub
-
-
 class Editor:
     """Starts with a model's inputs, outputs and constants, and no nodes. Add nodes in topological order."""
 
@@ -62,7 +41,7 @@ class Editor:
         self._constants = dict(model.constants)
         self._extra_outputs: dict[str, None] = {}
         self._extra_inputs: list[ValueInfoProto] = []
-        self._weights = WeightFile(model.files)
+        self._weights = WeightFile.among(model.files)
 
     def keep(self, node: NodeProto) -> NodeProto:
         """Append a copy of a node, which the caller may go on to change."""
@@ -82,14 +61,28 @@ class Editor:
         """Append a new node under the name and outputs of an old one."""
         self._nodes.append(onnx.helper.make_node(op, inputs, node.output, node.name, **attributes))
 
+    @property
+    def last_node(self) -> NodeProto:
+        return self._nodes[-1]
+
+    @contextmanager
+    def inside(self, body: GraphProto) -> Iterator[None]:
+        """The nodes added meanwhile replace those of `body`."""
+        outer, self._nodes = self._nodes, []
+        yield
+        live = _live(self._nodes, {value.name for value in body.output})
+        del body.node[:]
+        body.node.extend(live)
+        self._nodes = outer
+
     def add_if(self, condition: str, results: Mapping[str, int], then: Branch, otherwise: Branch) -> None:
         """Append an If whose outputs and their types are `results`."""
 
         def body(add_nodes: Branch) -> GraphProto:
-            start, names = len(self._nodes), add_nodes()
-            outputs = [onnx.helper.make_tensor_value_info(names[name], kind, None) for name, kind in results.items()]
-            graph = onnx.helper.make_graph(self._nodes[start:], "branch", [], outputs)
-            del self._nodes[start:]
+            graph = GraphProto(name="branch")
+            with self.inside(graph):
+                names = add_nodes()
+                graph.output.extend(_value(names[name], kind) for name, kind in results.items())
             return graph
 
         name, on, off = self.names.fresh("If"), body(then), body(otherwise)
@@ -98,12 +91,20 @@ class Editor:
         )
 
     def add_input(self, wanted_name: str, element_type: int, shape: Sequence[int]) -> str:
-        name = self.names.fresh(wanted_name)
+        return self.declare_input(self.names.fresh(wanted_name), element_type, shape)
+
+    def declare_input(self, name: str, element_type: int, shape: Sequence[int | None]) -> str:
         self._extra_inputs.append(onnx.helper.make_tensor_value_info(name, element_type, shape))
         return name
 
     def set_constant(self, name: str, array: Array) -> str:
-        self._constants[name] = self._weights.store(array, name)
+        self._constants[name] = self._weights.store(name, array.shape, [array])
+        return name
+
+    def convert_constant(self, constant: str, wanted_name: str, convert: Callable[[Array], Array]) -> str:
+        """Add a constant that is `convert` of each of another's values."""
+        name, dims = self.names.fresh(wanted_name), self.model.constants[constant].dims
+        self._constants[name] = self._weights.store(name, dims, map(convert, self.model.chunks(constant)))
         return name
 
     def add_constant(self, wanted_name: str, array: Array) -> str:
@@ -116,26 +117,38 @@ class Editor:
     def finish(self) -> Model:
         """The new model, without the nodes and constants that no output needs."""
         needed = {*self.model.outputs, *self._extra_outputs}
-        live = []
-        for node in reversed(self._nodes):
-            if not needed.isdisjoint(node.output):
-                live.append(node)
-                needed.update(tensors_read(node))
+        live = _live(self._nodes, needed)
         proto = ModelProto()
         proto.CopyFrom(self.model.proto)
         graph = proto.graph
         del graph.node[:], graph.initializer[:], graph.value_info[:]
-        graph.node.extend(reversed(live))
+        graph.node.extend(live)
         graph.initializer.extend(tensor for name, tensor in self._constants.items() if name in needed)
-        graph.value_info.extend(value for value in self.model.proto.graph.value_info if value.name in needed)
+        declared = {*self._extra_outputs, *(value.name for value in self._extra_inputs)}
+        described = needed - declared
+        graph.value_info.extend(value for value in self.model.proto.graph.value_info if value.name in described)
         graph.input.extend(self._extra_inputs)
-        graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, self._extra_outputs))
+        graph.output.extend(_value(name, self.model.types.get(name)) for name in self._extra_outputs)
         return Model(proto, self.model.files)
 
     def finish_with_pins(self, plan: Plan) -> tuple[Model, Plan]:
         """The new model, and the plan with every added node pinned."""
         model = self.finish()
         return model, replace(plan, pinned=plan.pinned | (model.nodes.keys() - self.model.nodes.keys()))
+
+
+def _live(nodes: list[NodeProto], needed: set[str]) -> list[NodeProto]:
+    """Those that lead to the `needed` tensors, to which all that they read is added."""
+    live = []
+    for node in reversed(nodes):
+        if not needed.isdisjoint(node.output):
+            live.append(node)
+            needed.update(tensors_read(node))
+    return live[::-1]
+
+
+def _value(name: str, element_type: int | None) -> ValueInfoProto:
+    return onnx.helper.make_tensor_value_info(name, element_type, None) if element_type else ValueInfoProto(name=name)
 
 
 def all_names(proto: ModelProto) -> set[str]:

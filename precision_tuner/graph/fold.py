@@ -1,8 +1,7 @@
 """Work out, in true fp32, the integers, sines and cosines that pinned nodes compute from constants alone.
 
 Such a chain often ends exactly on a whole number, as T5's position buckets do, where one bit decides the result.
-TensorRT 8.6 does not keep all of it in fp32 inside a fused region, pinned or not. And a pin on the Transpose in a
-rotary embedding would send that whole region back to fp32.
+TensorRT 8.6 does not keep all of it in fp32 inside a fused region, pinned or not.
 """
 
 from collections.abc import Collection

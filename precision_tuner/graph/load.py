@@ -7,20 +7,20 @@ import numpy as np
 import onnx
 import onnx.inliner
 from google.protobuf.message import DecodeError
-from onnx import GraphProto, ModelProto, TensorProto, external_data_helper
+from onnx import GraphProto, ModelProto, TensorProto
 
-from precision_tuner import runtime
+from precision_tuner import sizes
 from precision_tuner.errors import InputError, summary
 from precision_tuner.files import Workspace, sha256
-from precision_tuner.graph.editor import WeightFile, name_nodes, with_outputs
-from precision_tuner.graph.model import ONNX_DOMAINS, Model, nested_graphs
+from precision_tuner.graph import admit
+from precision_tuner.graph.bodies import hoist_weights, name_tensors_apart
+from precision_tuner.graph.editor import name_nodes, with_outputs
+from precision_tuner.graph.foreign import declare_domains, with_foreign_types
+from precision_tuner.graph.model import ONNX_DOMAINS, Model
 from precision_tuner.graph.opset import raise_opset
+from precision_tuner.graph.weights import WeightFile, inlined, read_chunks
 from precision_tuner.graph.widen import widen, widened
 
-_IO_TYPES = {
-    TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE, TensorProto.BOOL,
-    TensorProto.INT8, TensorProto.UINT8, TensorProto.INT16, TensorProto.INT32, TensorProto.INT64,
-}  # fmt: skip
 _FIRST_IR_WITH_PLAIN_INITIALIZERS = 4
 _OLDEST_OPSET = 9  # for the nodes that analysis and rewrites add
 
@@ -34,61 +34,65 @@ class ModelFiles:
 
 def load_model(path: Path, folder: Path) -> tuple[Model, ModelFiles]:
     """Load `path`, keeping a working copy of its weights in `folder`."""
+    sizes.require_at_most(path.stat().st_size, sizes.GRAPH_BYTES, str(path), "bytes", "Save it with external data.")
     try:
         proto = onnx.load(path, format="protobuf", load_external_data=False)
         if not proto.graph.node or not proto.graph.output:
             raise DecodeError("it holds no graph")
+        admit.require_few_nodes(proto, path)
+        declare_domains(proto)
         proto = onnx.inliner.inline_local_functions(proto) if proto.functions else proto
-        weight_files = _weight_files(proto, path.parent)
+        if proto.functions:
+            raise ValueError("a local function has another opset than the graph")
+        admit.require_plain_tensors(proto.graph, path)
+        weight_files = admit.weight_files(proto, path)
+        name_tensors_apart(proto)
+        hoist_weights(proto.graph)
         proto = _move_weights(proto, path.parent, folder)
-    except (DecodeError, ValueError, onnx.checker.ValidationError) as error:
+    except (DecodeError, KeyError, TypeError, ValueError, RuntimeError, onnx.checker.ValidationError) as error:
         raise InputError(
             f"{path} is not a usable ONNX model: {summary(error)}. Export or download it again, with any external"
             " weight files beside it. If it is a Git LFS pointer, run `git lfs pull`."
         ) from error
-    _check_boundary(proto.graph, path)
     widen(proto)
     name_nodes(proto)
-    _check_order(proto.graph, path)
+    admit.require_order(proto.graph, path)
     files = ModelFiles(sha256(path), sha256(*weight_files) if weight_files else None, weight_files)
     model = with_outputs(Model(proto, Workspace(folder)), [])
-    return _with_custom_types(raise_opset(model, _OLDEST_OPSET, needed_by="Tuning")), files
-
-
-def _with_custom_types(model: Model) -> Model:
-    """ONNX's type inference stops at an operator of another domain, so ask ONNX Runtime what those return."""
-    untyped = [
-        name for name, node in model.producers.items() if node.domain not in ONNX_DOMAINS and name not in model.types
-    ]
-    if not untyped:
-        return model
-    try:
-        results = runtime.open_session(with_outputs(model, untyped).path).get_outputs()
-    except Exception:
-        return model  # making the reference meets the same fault, and explains it
-    elements = {f"tensor({name.lower()})": element for name, element in TensorProto.DataType.items()}
-    model.proto.graph.value_info.extend(
-        onnx.helper.make_tensor_value_info(result.name, elements[result.type], None)
-        for result in results
-        if result.name in untyped and result.type in elements
-    )
-    return Model(model.proto, model.files)
-
-
-def _weight_files(proto: ModelProto, base: Path) -> list[Path]:
-    tensors = [tensor for graph in nested_graphs(proto.graph) for tensor in graph.initializer]
-    tensors += [entry.t for graph in nested_graphs(proto.graph) for node in graph.node for entry in node.attribute]
-    locations = {
-        external_data_helper.ExternalDataInfo(tensor).location
-        for tensor in tensors
-        if external_data_helper.uses_external_data(tensor)
-    }
-    return [base / location for location in sorted(locations)]
+    return with_foreign_types(raise_opset(model, _OLDEST_OPSET, needed_by="Tuning")), files
 
 
 def _move_weights(source: ModelProto, base: Path, folder: Path) -> ModelProto:
     """Turn initializers and Constant nodes alike into fp32 initializers stored under `folder`."""
     graph = source.graph
+    constants, nodes = _constants_and_nodes(graph)
+    weights = WeightFile.among(Workspace(folder))
+    stored = [
+        weights.store(name, tensor.dims, map(widened, read_chunks(tensor, base))) for name, tensor in constants.items()
+    ]
+
+    inputs = [value for value in graph.input if value.name not in constants]
+    described = {*constants, *(value.name for value in [*inputs, *graph.output])}
+    annotations = [value for value in graph.value_info if value.name not in described]
+    for value in annotations:
+        if value.type.HasField("tensor_type"):
+            value.type.tensor_type.ClearField("shape")  # often stale after an edit
+    plain = onnx.helper.make_graph(
+        nodes, graph.name or "model", inputs, graph.output, [], graph.doc_string, annotations
+    )
+    source.ClearField("graph")
+    source.ClearField("training_info")
+    proto = ModelProto()
+    proto.CopyFrom(source)
+    proto.graph.CopyFrom(plain)
+    proto.ir_version = max(proto.ir_version, _FIRST_IR_WITH_PLAIN_INITIALIZERS)
+    for tensor in list(admit.external_tensors(proto)):  # what attributes and bodies hold
+        tensor.CopyFrom(inlined(tensor, base))
+    proto.graph.initializer.extend(stored)
+    return proto
+
+
+def _constants_and_nodes(graph: GraphProto) -> tuple[dict[str, TensorProto], list[onnx.NodeProto]]:
     outputs = {value.name for value in graph.output}
     constants = {tensor.name: tensor for tensor in graph.initializer}
     nodes = []
@@ -100,30 +104,7 @@ def _move_weights(source: ModelProto, base: Path, folder: Path) -> ModelProto:
             constants[node.output[0]] = constants[node.input[0]]
         else:
             nodes.append(node)
-
-    weights, stored = WeightFile(Workspace(folder)), []
-    for name, original in constants.items():
-        tensor = TensorProto()
-        tensor.CopyFrom(original)  # reading loads the bytes into the message; a copy frees them at once
-        stored.append(weights.store(widened(onnx.numpy_helper.to_array(tensor, str(base))), name))
-
-    inputs = [value for value in graph.input if value.name not in constants]
-    described = {*constants, *outputs, *(value.name for value in inputs)}
-    annotations = [value for value in graph.value_info if value.name not in described]
-    for value in annotations:
-        if value.type.HasField("tensor_type"):
-            value.type.tensor_type.ClearField("shape")  # often stale after an edit
-    plain = onnx.helper.make_graph(
-        nodes, graph.name or "model", inputs, graph.output, [], graph.doc_string, annotations, graph.sparse_initializer
-    )
-    source.ClearField("graph")
-    proto = ModelProto()
-    proto.CopyFrom(source)
-    proto.graph.CopyFrom(plain)
-    proto.ir_version = max(proto.ir_version, _FIRST_IR_WITH_PLAIN_INITIALIZERS)
-    external_data_helper.load_external_data_for_model(proto, str(base))  # what attributes and bodies hold
-    proto.graph.initializer.extend(stored)
-    return proto
+    return constants, nodes
 
 
 def _constant_of(node: onnx.NodeProto) -> TensorProto | None:
@@ -134,27 +115,3 @@ def _constant_of(node: onnx.NodeProto) -> TensorProto | None:
             dtype = np.float32 if "float" in entry.name else np.int64
             return onnx.numpy_helper.from_array(np.array(onnx.helper.get_attribute_value(entry), dtype))
     return None
-
-
-def _check_boundary(graph: GraphProto, path: Path) -> None:
-    for value in [*graph.input, *graph.output]:
-        if value.type.tensor_type.elem_type not in _IO_TYPES:
-            raise InputError(
-                f"{path}: {onnx.helper.printable_value_info(value)} cannot be tuned. Export the model with inputs and"
-                " outputs that are fp32, fp16, integer or boolean tensors."
-            )
-    for value in graph.input:
-        if not value.type.tensor_type.HasField("shape"):
-            raise InputError(f"{path}: input {value.name!r} has no rank, which TensorRT needs. Export it with a shape.")
-
-
-def _check_order(graph: GraphProto, path: Path) -> None:
-    known = {"", *(value.name for value in graph.input), *(tensor.name for tensor in graph.initializer)}
-    known.update(tensor.values.name for tensor in graph.sparse_initializer)
-    for node in graph.node:
-        if missing := [name for name in node.input if name not in known]:
-            raise InputError(
-                f"{path}: node {node.name!r} reads {missing[0]!r} before any node makes it. Export the model again,"
-                " or sort it with `polygraphy surgeon sanitize --toposort`."
-            )
-        known.update(node.output)

@@ -1,5 +1,7 @@
 """Find huge mask fill values, such as -3.4e38, and replace them with one that half precision can add."""
 
+from collections.abc import Iterable
+
 import numpy as np
 import onnx
 
@@ -51,15 +53,20 @@ def _tensors_reaching_a_sink(model: Model) -> set[str]:
     return reaching
 
 
-def _known_values(model: Model, tensor: str, samples: list[Tensors]) -> list[Array]:
+def _known_values(model: Model, tensor: str, samples: list[Tensors]) -> Iterable[Array]:
     if tensor in model.constants:
-        return [model.values(tensor)]
+        return model.chunks(tensor)
     if tensor in model.inputs:
         return [sample[tensor] for sample in samples]
     node = model.producers[tensor]
     if node.op_type == "ConstantOfShape" and (value := attribute(node, "value")) is not None:
         return [onnx.numpy_helper.to_array(value)]
     return []
+
+
+def carried_by_masks(model: Model, masks: Iterable[str]) -> set[str]:
+    """The masks, and the tensors that their values reach on the way to a Softmax or the like."""
+    return model.downstream(masks, through=_CARRIERS)
 
 
 def mask_sources(model: Model) -> list[str]:

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, ValueInfoProto
 
 from precision_tuner.files import Workspace
+from precision_tuner.graph.weights import byte_size, read_chunks, read_values
 
 Array = NDArray[Any]
 Tensors = dict[str, Array]
@@ -28,6 +29,14 @@ MOVEMENT_OPS = RESHAPING_OPS | {
 PRODUCT_OPS = frozenset({"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"})
 COMPARISON_OPS = frozenset({"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
 SHAPE_OPS = frozenset({"Shape", "Size"})
+_SHAPE_ARITHMETIC = MOVEMENT_OPS | COMPARISON_OPS | {
+    "Abs", "Add", "Cast", "Ceil", "Clip", "Div", "Floor", "Max", "Min", "Mod", "Mul", "Neg", "ReduceMax", "ReduceMin",
+    "ReduceProd", "ReduceSum", "Round", "Sub",
+}  # fmt: skip
+_FIRST_SHAPE_INPUT = {
+    "ConstantOfShape": 0, "Expand": 1, "Pad": 1, "Range": 0, "Reshape": 1, "Resize": 2, "Slice": 1, "Split": 1,
+    "Tile": 1, "TopK": 1, "Upsample": 1,
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -35,6 +44,7 @@ class InputSpec:
     name: str
     dtype: np.dtype[Any]
     dims: tuple[int | str, ...]  # a dynamic dimension is its symbol, or "?" without one
+    holds_shape: bool = False  # whether its values decide the shape of another tensor
 
     def accepts(self, shape: tuple[int, ...]) -> bool:
         return len(shape) == len(self.dims) and all(
@@ -73,7 +83,16 @@ class Model:
 
     @cached_property
     def inputs(self) -> dict[str, InputSpec]:
-        return {value.name: _input_spec(value) for value in self.proto.graph.input}
+        return {value.name: _input_spec(value, self._decides_a_shape) for value in self.proto.graph.input}
+
+    def _decides_a_shape(self, tensor: str) -> bool:
+        reached = self.downstream([tensor], through=_SHAPE_ARITHMETIC)
+        return any(
+            not reached.isdisjoint(node.input[_FIRST_SHAPE_INPUT[node.op_type] :])
+            for name in reached
+            for node in self.consumers(name)
+            if node.op_type in _FIRST_SHAPE_INPUT
+        )
 
     @cached_property
     def outputs(self) -> list[str]:
@@ -120,8 +139,9 @@ class Model:
 
     @cached_property
     def _inferred(self) -> dict[str, TypeProto.Tensor]:
-        graph = onnx.shape_inference.infer_shapes(self.proto).graph
-        return {value.name: value.type.tensor_type for value in [*graph.value_info, *graph.input, *graph.output]}
+        graphs = list(nested_graphs(onnx.shape_inference.infer_shapes(self.proto).graph))
+        values = [value for graph in reversed(graphs) for value in [*graph.value_info, *graph.input, *graph.output]]
+        return {value.name: value.type.tensor_type for value in values}
 
     @cached_property
     def dims(self) -> dict[str, tuple[int | None, ...]]:
@@ -136,7 +156,7 @@ class Model:
     def types(self) -> dict[str, int]:
         """The element type of each tensor. Sequences, and results that inference cannot reach, are absent."""
         types = {name: tensor.elem_type for name, tensor in self._inferred.items()}
-        types |= {name: tensor.data_type for name, tensor in self.constants.items()}
+        types |= {one.name: one.data_type for graph in nested_graphs(self.proto.graph) for one in graph.initializer}
         return {name: element for name, element in types.items() if element}
 
     def is_float(self, tensor: str) -> bool:
@@ -145,16 +165,16 @@ class Model:
     @cached_property
     def float_nodes(self) -> dict[str, NodeProto]:
         """The nodes for which precision means something."""
-        return {
-            name: node
-            for name, node in self.nodes.items()
-            if node.op_type not in SHAPE_OPS and any(map(self.is_float, [*node.input, *node.output]))
-        }
+        return {name: node for name, node in self.nodes.items() if self.works_on_floats(node)}
+
+    def works_on_floats(self, node: NodeProto) -> bool:
+        return node.op_type not in SHAPE_OPS and any(map(self.is_float, [*node.input, *node.output]))
 
     def values(self, constant: str) -> Array:
-        tensor = TensorProto()
-        tensor.CopyFrom(self.constants[constant])  # reading loads the bytes into the message
-        return onnx.numpy_helper.to_array(tensor, str(self.files.folder))
+        return read_values(self.constants[constant], self.files.folder)
+
+    def chunks(self, constant: str) -> Iterator[Array]:
+        return read_chunks(self.constants[constant], self.files.folder)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -165,19 +185,18 @@ class Model:
 
     @cached_property
     def weight_bytes(self) -> int:
-        return sum(
-            int(np.prod(tensor.dims)) * onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
-            for tensor in self.constants.values()
-        )
+        return sum(map(byte_size, self.constants.values()))
 
 
-def _input_spec(value: ValueInfoProto) -> InputSpec:
+def _input_spec(value: ValueInfoProto, decides_a_shape: Callable[[str], bool]) -> InputSpec:
     tensor: TypeProto.Tensor = value.type.tensor_type
     dims = tuple(
         dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or "?"
         for dim in tensor.shape.dim
     )
-    return InputSpec(value.name, onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type), dims)
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
+    is_short_list = dtype.kind == "i" and len(dims) <= 1 and all(isinstance(dim, int) for dim in dims)
+    return InputSpec(value.name, dtype, dims, is_short_list and decides_a_shape(value.name))
 
 
 def attribute(node: NodeProto, name: str, default: Any = None) -> Any:

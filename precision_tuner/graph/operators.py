@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import onnx
 from onnx import NodeProto, TensorProto
 
-from precision_tuner.graph.model import ONNX_DOMAINS, Model, subgraphs
+from precision_tuner.graph.model import ONNX_DOMAINS, PRODUCT_OPS, Model, attribute, subgraphs
 from precision_tuner.plan import Precision
 
 ELEMENT_TYPES = {"fp32": TensorProto.FLOAT, "fp16": TensorProto.FLOAT16, "bf16": TensorProto.BFLOAT16}
@@ -14,8 +14,8 @@ _SCHEMA_TYPES = {"fp16": "tensor(float16)", "bf16": "tensor(bfloat16)"}
 
 # ONNX allows these in half precision, but TensorRT does not, or their meaning depends on the type.
 _ALWAYS_FP32 = frozenset({
-    "Bernoulli", "BitCast", "Celu", "DequantizeLinear", "EyeLike", "MeanVarianceNormalization", "NonMaxSuppression",
-    "QuantizeLinear", "RandomNormalLike", "RandomUniformLike", "Range", "STFT",
+    "Bernoulli", "BitCast", "Celu", "EyeLike", "MeanVarianceNormalization", "NonMaxSuppression", "RandomNormalLike",
+    "RandomUniformLike", "Range", "STFT",
 })  # fmt: skip
 _WITHOUT_BF16 = frozenset({
     "ConvTranspose", "DeformConv", "GRU", "GlobalLpPool", "HardSwish", "LpNormalization", "LpPool", "Mish", "NonZero",
@@ -35,10 +35,11 @@ def half_slots(model: Model, node: NodeProto, precision: Precision) -> Slots:
     """The positions that change type when a node is given `precision`. None do where it must stay in fp32."""
     if (
         precision not in _SCHEMA_TYPES
-        or node.name not in model.float_nodes
+        or not model.works_on_floats(node)
         or node.domain not in ONNX_DOMAINS
         or node.op_type in _ALWAYS_FP32
-        or (precision == "bf16" and node.op_type in _WITHOUT_BF16)
+        or (precision == "bf16" and (node.op_type in _WITHOUT_BF16 or _is_quantized(model, node)))
+        or attribute(node, "output_dtype") == TensorProto.FLOAT
         or subgraphs(node)
         or any(name and name not in model.types for name in [*node.input, *node.output])
         or not onnx.defs.has(node.op_type, model.opset)
@@ -61,9 +62,24 @@ def half_slots(model: Model, node: NodeProto, precision: Precision) -> Slots:
     outputs = (
         index
         for index, name in enumerate(node.output)
-        if name and _type_variable(schema.outputs, index) in inputs.values()
+        if name and (_type_variable(schema.outputs, index) in inputs.values() or node.op_type == "DequantizeLinear")
     )
     return Slots(frozenset(inputs), frozenset(outputs))
+
+
+def accepts_float(model: Model, node: NodeProto, tensor: str) -> bool:
+    if node.domain not in ONNX_DOMAINS or not onnx.defs.has(node.op_type, model.opset) or tensor not in node.input:
+        return True
+    schema = onnx.defs.get_schema(node.op_type, model.opset)
+    variable = _type_variable(schema.inputs, list(node.input).index(tensor))
+    allowed = {rule.type_param_str: rule.allowed_type_strs for rule in schema.type_constraints}
+    return "tensor(float)" in allowed.get(variable, [variable])
+
+
+def _is_quantized(model: Model, node: NodeProto) -> bool:
+    """bf16 is too coarse for a scale, and a Cast after a DequantizeLinear would keep its product out of INT8."""
+    sources = [model.producers[name] for name in node.input if name in model.producers and node.op_type in PRODUCT_OPS]
+    return any(one.op_type in ("DequantizeLinear", "QuantizeLinear") for one in [node, *sources])
 
 
 def _type_variable(parameters: Sequence[onnx.defs.OpSchema.FormalParameter], index: int) -> str:

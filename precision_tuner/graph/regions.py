@@ -6,7 +6,7 @@ from functools import cached_property
 
 from onnx import NodeProto
 
-from precision_tuner.graph.model import COMPARISON_OPS, MOVEMENT_OPS, PRODUCT_OPS, RESHAPING_OPS, Model
+from precision_tuner.graph.model import COMPARISON_OPS, MOVEMENT_OPS, PRODUCT_OPS, RESHAPING_OPS, Model, subgraphs
 from precision_tuner.graph.norms import is_square
 
 _FUSED_NORMS = frozenset({
@@ -94,6 +94,8 @@ class Regions:
         for name, node in model.float_nodes.items():
             if node.op_type in PRODUCT_OPS:
                 claim("matrix products", [name, *self._bias(node)])
+            elif subgraphs(node):
+                claim("branches and loops", [name])
             elif name in self.residuals:
                 claim("residual sums", [name])
         for name in model.float_nodes:

@@ -9,9 +9,9 @@ from onnx import NodeProto, TensorProto
 
 from precision_tuner.errors import InputError
 from precision_tuner.graph.editor import Editor
-from precision_tuner.graph.model import MOVEMENT_OPS, PRODUCT_OPS, SHAPE_OPS, Array, Model
+from precision_tuner.graph.model import MOVEMENT_OPS, PRODUCT_OPS, SHAPE_OPS, Array, Model, inner_nodes, subgraphs
 from precision_tuner.graph.operators import ELEMENT_TYPES, Slots, half_slots
-from precision_tuner.graph.opset import raise_for_bf16, raise_with_pins
+from precision_tuner.graph.opset import raise_for_half, raise_with_pins
 from precision_tuner.graph.quantize import HALF_SCALE_OPSET, quantize
 from precision_tuner.graph.rewrite import rewritten
 from precision_tuner.plan import Plan, Precision
@@ -22,15 +22,16 @@ _TF32_DROPPED_BITS = 13
 
 def typed_graph(model: Model, plan: Plan) -> Model:
     """Weights and nodes in their planned types, with Casts between. Inputs and outputs keep their types."""
-    lowered, plan = raise_for_bf16(*rewritten(model, plan))
+    lowered, plan = raise_for_half(*rewritten(model, plan))
     if plan.in_int8 and plan.is_half:
         lowered, plan = raise_with_pins(lowered, plan, HALF_SCALE_OPSET, needed_by="INT8")
-    return quantize(_Retyper(lowered, plan).run(), model, plan)
+    return quantize(_Retyper(Editor(lowered), plan).run(), model, plan)
 
 
 def emulated_graph(model: Model, plan: Plan) -> Model:
     """Every node computes in fp32, and its inputs and results are rounded to the planned type."""
-    return quantize(_Emulator(*raise_for_bf16(*rewritten(model, plan))).run(), model, plan)
+    lowered, lowered_plan = raise_for_half(*rewritten(model, plan))
+    return quantize(_Emulator(Editor(lowered), lowered_plan).run(), model, plan)
 
 
 def cast_and_back(editor: Editor, tensor: str, element_type: int) -> str:
@@ -40,42 +41,72 @@ def cast_and_back(editor: Editor, tensor: str, element_type: int) -> str:
 def nodes_without_half(model: Model, precision: Precision) -> frozenset[str]:
     """The nodes that stay in fp32 even unpinned."""
     with suppress(InputError):  # the build reports an opset that cannot be raised
-        model, _ = raise_for_bf16(model, Plan(precision))
-    return frozenset(name for name, node in model.float_nodes.items() if half_slots(model, node, precision) == Slots())
+        model, _ = raise_for_half(model, Plan(precision))
+    return frozenset(name for name, node in model.float_nodes.items() if not takes_half(model, node, precision))
+
+
+def takes_half(model: Model, node: NodeProto, precision: Precision) -> bool:
+    return any(half_slots(model, one, precision) != Slots() for one in [node, *inner_nodes(node)])
+
+
+def round_bodies(editor: Editor, node: NodeProto, plan: Plan) -> None:
+    """Emulate the plan's default precision inside an If, Loop or Scan that `editor` holds."""
+    _Emulator(editor, plan).retype_bodies(node, plan.default)
+
+
+def round_to_tf32(editor: Editor, tensor: str) -> str:
+    """Veltkamp's splitting keeps the leading bits of a float by arithmetic alone."""
+    splitter = editor.add_constant("tf32_splitter", np.array(2**_TF32_DROPPED_BITS + 1, np.float32))
+    scaled = editor.add("Mul", [tensor, splitter])
+    return editor.add("Sub", [scaled, editor.add("Sub", [scaled, tensor])])
 
 
 def narrowed(values: Array, dtype: Any) -> Array:
     """Finite values stay finite, as when TensorRT converts weights."""
     limit = float(ml_dtypes.finfo(dtype).max)
+    if -limit <= values.min(initial=0) and values.max(initial=0) <= limit:
+        return values.astype(dtype)
     return np.where(np.isinf(values), values, np.clip(values, -limit, limit)).astype(dtype)
 
 
 class _Retyper:
-    """A tensor's own name always means its fp32 form, so outputs and the bodies of If and Loop need no change."""
+    """A tensor's own name always means its fp32 form, so the outputs of the graph and of bodies keep their types."""
 
-    def __init__(self, model: Model, plan: Plan) -> None:
-        self.model = model
+    def __init__(self, editor: Editor, plan: Plan) -> None:
+        self.model = editor.model
         self.plan = plan
-        self.editor = Editor(model)
+        self.editor = editor
         self._half_forms: dict[tuple[str, Precision], str] = {}
         self._made_in: dict[str, Precision] = {}
 
     def run(self) -> Model:
-        for node in self.model.nodes.values():
-            precision = self.plan.precision_of(node.name)
-            slots = half_slots(self.model, node, precision)
-            inputs = [self._input(node, index, slots, precision) for index in range(len(node.input))]
-            copy = self.editor.keep(node)
-            copy.input[:] = inputs
-            if self._would_lose_fp32_weights(node):
-                self._keep_fp32_weights(copy)
-            for index in sorted(slots.outputs):
-                tensor = node.output[index]
-                copy.output[index] = self.editor.names.fresh(f"{tensor}__{precision}")
-                half_form = self._finish_half_output(copy, copy.output[index], precision)
-                self._half_forms[tensor, precision], self._made_in[tensor] = half_form, precision
-                self._widen(half_form, tensor)  # dropped again if nothing reads it
+        for name, node in self.model.nodes.items():
+            self._add(node, self.plan.precision_of(name) if name in self.model.float_nodes else "fp32")
         return self.editor.finish()
+
+    def retype_bodies(self, node: NodeProto, precision: Precision) -> None:
+        for body in subgraphs(node):
+            outer = dict(self._half_forms)
+            with self.editor.inside(body):
+                for inner in body.node:
+                    self._add(inner, precision)
+            constants = {key: form for key, form in self._half_forms.items() if key[0] in self.model.constants}
+            self._half_forms = outer | constants
+
+    def _add(self, node: NodeProto, precision: Precision) -> None:
+        slots = half_slots(self.model, node, precision)
+        inputs = [self._input(node, index, slots, precision) for index in range(len(node.input))]
+        copy = self.editor.keep(node)
+        copy.input[:] = inputs
+        self.retype_bodies(copy, precision)
+        if self._would_lose_fp32_weights(node):
+            self._keep_fp32_weights(copy)
+        for index in sorted(slots.outputs):
+            tensor = node.output[index]
+            copy.output[index] = self.editor.names.fresh(f"{tensor}__{precision}")
+            half_form = self._finish_half_output(copy, copy.output[index], precision)
+            self._half_forms[tensor, precision], self._made_in[tensor] = half_form, precision
+            self._widen(half_form, tensor)  # dropped again if nothing reads it
 
     def _input(self, node: NodeProto, index: int, slots: Slots, precision: Precision) -> str:
         tensor = node.input[index]
@@ -111,8 +142,9 @@ class _Retyper:
         return self.editor.add("Cast", [tensor], to=ELEMENT_TYPES[precision])
 
     def _narrow_constant(self, constant: str, precision: Precision) -> str:
-        values = narrowed(self.model.values(constant), _NUMPY_TYPES[precision])
-        return self.editor.add_constant(f"{constant}__{precision}", self._stored(values))
+        return self.editor.convert_constant(
+            constant, f"{constant}__{precision}", lambda values: self._stored(narrowed(values, _NUMPY_TYPES[precision]))
+        )
 
     def _stored(self, values: Array) -> Array:
         return values
@@ -133,13 +165,7 @@ class _Emulator(_Retyper):
         tensor = super()._input(node, index, slots, precision)
         is_factor = node.op_type in PRODUCT_OPS and index < 2 and self.model.is_float(tensor)
         in_tf32 = self.plan.uses_tf32 and is_factor and not slots.inputs and node.name not in self.plan.in_int8
-        return self._round_to_tf32(tensor) if in_tf32 else tensor
-
-    def _round_to_tf32(self, tensor: str) -> str:
-        """Veltkamp's splitting keeps the leading bits of a float by arithmetic alone."""
-        splitter = self.editor.add_constant("tf32_splitter", np.array(2**_TF32_DROPPED_BITS + 1, np.float32))
-        scaled = self.editor.add("Mul", [tensor, splitter])
-        return self.editor.add("Sub", [scaled, self.editor.add("Sub", [scaled, tensor])])
+        return round_to_tf32(self.editor, tensor) if in_tf32 else tensor
 
     def _narrow(self, tensor: str, precision: Precision) -> str:
         return cast_and_back(self.editor, tensor, ELEMENT_TYPES[precision])

@@ -1,6 +1,7 @@
 """The changes to the fp32 graph that a plan asks for, which every lowering applies first."""
 
 from precision_tuner.graph.accumulate import accumulate_in_fp32
+from precision_tuner.graph.angles import take_sines_early
 from precision_tuner.graph.fold import fold_indices
 from precision_tuner.graph.masks import soften_masks
 from precision_tuner.graph.model import Model
@@ -13,5 +14,5 @@ from precision_tuner.plan import Plan
 
 def rewritten(model: Model, plan: Plan) -> tuple[Model, Plan]:
     model, plan = fuse_norms(*rescale_products(soften_masks(fold_indices(model, plan.pinned), plan), plan))
-    model, plan = accumulate_in_fp32(model, plan)
+    model, plan = accumulate_in_fp32(*take_sines_early(model, plan))
     return raise_with_pins(model, plan, PER_CHANNEL_OPSET, needed_by="INT8") if plan.in_int8 else (model, plan)

@@ -6,19 +6,24 @@ import onnx
 
 from precision_tuner.files import staged
 from precision_tuner.graph.model import Model
+from precision_tuner.graph.weights import WeightFile, inlined, is_external
 
-# Protobuf ends at 2 GiB; the rest is room for the graph.
+# Protobuf ends at 2 GiB, and the rest is room for the graph.
 _EMBEDDED_WEIGHT_BYTES = 1_900_000_000
 
 
 def save_model(model: Model, path: Path, metadata: dict[str, str]) -> None:
     """Weights too large for one file go to `<path>.data`."""
-    proto = onnx.load(model.path)
+    proto = onnx.ModelProto()
+    proto.CopyFrom(model.proto)
     onnx.helper.set_model_props(proto, {entry.key: entry.value for entry in proto.metadata_props} | metadata)
-    external = model.weight_bytes > _EMBEDDED_WEIGHT_BYTES
+    is_large = model.weight_bytes > _EMBEDDED_WEIGHT_BYTES
     with staged(path) as stand_in:
-        if external:
-            for tensor in proto.graph.initializer:
-                if onnx.external_data_helper.uses_external_data(model.constants[tensor.name]):
-                    onnx.external_data_helper.set_external_data(tensor, f"{path.name}.data")
+        weights = WeightFile(stand_in.with_name(f"{path.name}.data"))
+        for tensor in filter(is_external, proto.graph.initializer):
+            tensor.CopyFrom(
+                weights.store(tensor.name, tensor.dims, model.chunks(tensor.name))
+                if is_large
+                else inlined(tensor, model.files.folder)
+            )
         onnx.save(proto, stand_in, format="protobuf")

@@ -8,11 +8,11 @@ import numpy as np
 from onnx import NodeProto, TensorProto
 
 from precision_tuner.graph.editor import Editor
-from precision_tuner.graph.model import Model, tensors_read
+from precision_tuner.graph.model import PRODUCT_OPS, Model, tensors_read
 from precision_tuner.graph.operators import ELEMENT_TYPES, Slots, half_slots
 from precision_tuner.graph.quantize import int8_operands, through_int8
 from precision_tuner.graph.regions import Region
-from precision_tuner.graph.retype import cast_and_back
+from precision_tuner.graph.retype import cast_and_back, round_bodies, round_to_tf32, takes_half
 from precision_tuner.plan import Plan
 
 
@@ -24,7 +24,7 @@ class SwitchedGraph:
 
 
 def switched_graph(model: Model, plan: Plan, regions: Sequence[Region], drifts: Mapping[str, float]) -> SwitchedGraph:
-    """A region that is on runs in INT8 if the plan has INT8 nodes, and in the plan's half precision otherwise.
+    """A region that is on runs in INT8 if the plan has INT8 nodes, and in the plan's default precision otherwise.
 
     `drifts` says by how many times its own rounding error a product's result is further off when summed in half
     precision.
@@ -52,7 +52,11 @@ class _Switcher:
         """A region's nodes wait until another node reads one of their results, which may split it in several Ifs."""
         made_by: dict[str, int] = {}
         for name, node in self._model.nodes.items():
-            can_round = name in self._int8_operands or half_slots(self._model, node, self._plan.default) != Slots()
+            can_round = (
+                name in self._int8_operands
+                or (self._plan.default == "tf32" and node.op_type in PRODUCT_OPS)
+                or takes_half(self._model, node, self._plan.default)
+            )
             own = self._region_of.get(name) if can_round else None
             for tensor in tensors_read(node):
                 if made_by.get(tensor, own) != own:
@@ -92,7 +96,11 @@ class _Switcher:
             ]
             for operand in self._int8_operands.get(node.name, []) if rounded else []:
                 inputs[operand.index] = through_int8(editor, inputs[operand.index], TensorProto.FLOAT, operand)
+            if rounded and self._plan.default == "tf32":
+                inputs[:2] = [round_to_tf32(editor, factor) for factor in inputs[:2]]
             copy = editor.keep(node)
+            if in_half:
+                round_bodies(editor, copy, self._plan)
             copy.name = editor.names.fresh(node.name)
             copy.input[:] = inputs
             copy.output[:] = [tensor and editor.names.fresh(tensor) for tensor in node.output]

@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from precision_tuner.diagnosis.cause import finding_lines
 from precision_tuner.errors import printable
 from precision_tuner.policy import PrecisionRules
 from precision_tuner.samples.shapes import Profile, format_shape
@@ -57,6 +58,8 @@ def print_result(result: TuneResult) -> None:
         say("No candidate meets the goals, so no policy was written.", "bold red")
         for trial in outcome.goal.closest(outcome.trials):
             say(f"Closest: {trial.candidate.label}, which {' and '.join(_shortfalls(trial, outcome.goal))}.")
+        for line in finding_lines(result.findings, "What goes wrong without pins:"):
+            say(line)
         say(_remedy(result))
         for path in result.written:
             say(f"Wrote {path}")
@@ -120,7 +123,7 @@ def _remedy(result: TuneResult) -> str:
     if any(trial.ratio() <= 1 for trial in trials):
         return "Raise --target-latency, or tune for smaller opt shapes."
     if any(trial.plan.default == "fp32" for trial in trials):
-        return "Even true fp32 fails, so pins cannot help. Look for random operators, or try another TensorRT version."
+        return "Even true fp32 fails, so pins cannot help. Try another TensorRT version."
     return "Add fp32 to --precisions."
 
 

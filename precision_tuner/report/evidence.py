@@ -2,13 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from typing import get_args
 
-from precision_tuner import __version__, runtime
-from precision_tuner.accuracy.reference import Reference
+from precision_tuner import __version__
+from precision_tuner.accuracy.cases import Reference
 from precision_tuner.backends.protocol import Environment
-from precision_tuner.plan import Plan, Precision
-from precision_tuner.policy import Baseline, DataEvidence, EngineEvidence, Evidence, LatencyEvidence, Status
+from precision_tuner.plan import PRECISIONS
+from precision_tuner.policy import Baseline, DataEvidence, EngineEvidence, Evidence, LatencyEvidence, Status, ValueRange
 from precision_tuner.samples.shapes import Profile, format_shape
 from precision_tuner.search.run import Outcome
 from precision_tuner.search.trial import Trial
@@ -20,11 +19,14 @@ class Setting:
 
     backend: str
     environment: Environment
-    profile: Profile
     reference: Reference
     status: Status
     data_path: str | None
     data_sha256: str | None
+
+    @property
+    def profile(self) -> Profile:
+        return self.reference.profile
 
     @property
     def standing(self) -> str:
@@ -52,13 +54,19 @@ def gather_evidence(setting: Setting, outcome: Outcome, winner: Trial, engine: E
         plan=winner.plan.fingerprint(),
         gpu=environment.gpu,
         versions={"precision-tuner": __version__} | environment.versions,
-        reference=f"onnxruntime {runtime.VERSION}, {reference.provider}, fp32",
+        plugins=environment.plugins or None,
+        reference=reference.source,
         shapes={name: {part: format_shape(parts[part][name]) for part in parts} for name in setting.profile.opt},
+        shape_values={
+            name: ValueRange(min=list(low), opt=list(usual), max=list(high))
+            for name, (low, usual, high) in setting.profile.values.items()
+        }
+        or None,
         data=DataEvidence(
             path=setting.data_path,
             sha256=setting.data_sha256,
-            samples=len(reference.cases) - range_ends,
-            held_back=sum(case.role == "held back" for case in outcome.unseen),
+            samples=sum(case.is_sample for case in reference.cases),
+            held_back=sum(case.role == "held back" and case.is_sample for case in outcome.unseen),
             range_ends=range_ends,
         ),
         latency=_latency(outcome, winner),
@@ -67,8 +75,8 @@ def gather_evidence(setting: Setting, outcome: Outcome, winner: Trial, engine: E
         padding_left_out=list(reference.gate.padded_axes) or None,
         baselines={
             trial.plan.default: _baseline(trial)
-            for trial in sorted(outcome.trials, key=lambda trial: get_args(Precision).index(trial.plan.default))
-            if not trial.failure and _is_plain(trial)
+            for trial in sorted(outcome.trials, key=lambda trial: PRECISIONS.index(trial.plan.default))
+            if not trial.failure and trial.is_plain
         }
         or None,
         engine=engine,
@@ -97,12 +105,6 @@ def _metrics(trial: Trial) -> dict[str, dict[str, float]]:
             errors = metrics.setdefault(check.output, {})
             errors[check.rule] = max(errors.get(check.rule, 0), _rounded(check.error, 2))
     return metrics
-
-
-def _is_plain(trial: Trial) -> bool:
-    """Its label says so even where the back end forced pins on it."""
-    plan = trial.plan
-    return trial.candidate.label == plan.default or plan == Plan(plan.default, allow_tf32=plan.is_half)
 
 
 def _baseline(trial: Trial) -> Baseline:

@@ -59,7 +59,7 @@ def record(
 def promote(stored: StoredPolicy, setting: Setting, trial: Trial, goal: Goal) -> list[Path]:
     """Make a passing check the policy's evidence. Samples stay held back only if they were so when it was tuned."""
     before = stored.evidence.data
-    held_back = [case for case in setting.reference.cases if case.role == "held back"]
+    held_back = [case for case in setting.reference.cases if case.role == "held back" and case.is_sample]
     unseen = held_back[: before.held_back] if before and before.sha256 == setting.data_sha256 else held_back
     risks = (stored.evidence.notes or []) if stored.evidence.plan == trial.plan.fingerprint() else []
     identity = _identity(stored.document.model.path, stored.model, stored.files)

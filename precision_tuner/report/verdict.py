@@ -10,6 +10,7 @@ from xml.etree import ElementTree
 from precision_tuner.accuracy.checks import Check, worst
 from precision_tuner.building import BuildResult
 from precision_tuner.diagnosing import Diagnosis
+from precision_tuner.diagnosis.cause import finding_lines
 from precision_tuner.errors import printable
 from precision_tuner.files import staged
 from precision_tuner.verifying import VerifyResult
@@ -76,21 +77,35 @@ def build_lines(result: BuildResult) -> Iterator[str]:
 
 
 def diagnosis_lines(result: Diagnosis) -> Iterator[str]:
+    subject = (
+        f"The {result.precision} engine ({result.backend}, {result.gpu})"
+        if result.gpu
+        else f"Emulated {result.precision}"
+    )
     data = "your samples" if result.on_real_data else "made-up data"
-    if result.worst_check.ratio <= 1:
-        yield f"Emulated {result.precision} passes on {data}. An engine may still fail, which only `tune` can tell."
-        return
-    yield f"Emulated {result.precision} fails on {data}: {result.worst_check}."
-    yield from (f"Cause: {cause}" for cause in result.findings)
+    if result.worst_check is None:
+        yield f"{subject} did not run."
+    elif result.worst_check.ratio > 1:
+        yield f"{subject} fails on {data}: {result.worst_check}."
+    else:
+        yield f"{subject} passes on {data}."
+    yield from finding_lines([cause for cause in result.findings if not cause.probe], f"Faults on {data}:")
+    heading = f"Faults on probes, which are made inputs and not among {data}:"
+    yield from finding_lines([cause for cause in result.findings if cause.probe], heading)
+    yield from (f"Note: {note}." for note in result.notes)
+    yield from (f"Wrote {path}" for path in result.written)
 
 
 def diagnosis_json(result: Diagnosis) -> str:
     fields = {
         "precision": result.precision,
-        "passes": result.worst_check.ratio <= 1,
+        "passes": not result.findings,
+        "passes_on_samples": all(cause.probe for cause in result.findings),
         "on_real_data": result.on_real_data,
+        "backend": result.backend,
+        "gpu": result.gpu,
     }
-    return json.dumps(fields | {"findings": list(map(asdict, result.findings))}, indent=2)
+    return json.dumps(fields | {"findings": list(map(asdict, result.findings)), "notes": result.notes}, indent=2)
 
 
 def _worst_by_output(result: VerifyResult) -> dict[str, Check]:

@@ -1,24 +1,66 @@
-"""The samples of a run, read or made up, and the range of shapes that goes with them."""
+"""The samples of a run, read or made up."""
 
+import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from precision_tuner import sizes
+from precision_tuner.errors import InputError
 from precision_tuner.files import sha256
+from precision_tuner.graph.decoder import Decoder
 from precision_tuner.graph.model import Model, Tensors
-from precision_tuner.samples.read import read_sample, sample_files
-from precision_tuner.samples.shapes import Profile, settle_profile
+from precision_tuner.job import Job
+from precision_tuner.samples.conform import conformed
+from precision_tuner.samples.formats import HOW_TO_SAVE, Arrays, unpacked_bytes
+from precision_tuner.samples.layout import find_stored, numbered, samples_in
+from precision_tuner.samples.script import is_script, script_samples
+from precision_tuner.samples.shapes import Profile, stated_sizes
 from precision_tuner.samples.synthesize import synthesize
+
+_FEWER = "Give fewer samples: a few dozen that cover your inputs are enough."
 
 
 @dataclass(frozen=True)
 class Samples:
     by_name: dict[str, Tensors]
-    profile: Profile
     sha256: str | None  # None for made-up ones
 
 
-def load_samples(model: Model, data: Path | None, stated: Profile) -> Samples:
-    files = sample_files(data) if data else []
-    samples = {file.name: read_sample(file, model.inputs, model.constants) for file in files}
-    samples = samples or synthesize(model, stated)
-    return Samples(samples, settle_profile(model.inputs, stated, samples), sha256(*files) if files else None)
+def load_samples(model: Model, job: Job, stated: Profile | None = None) -> Samples:
+    """`stated` replaces the job's shapes."""
+    data, stated = job.data, stated or job.stated_profile
+    for part, shapes in stated.parts().items():
+        stated_sizes(model.inputs, shapes, part)
+    decoder = Decoder.of(model) if job.accuracy.rollout else None
+    if data is None:
+        return Samples(synthesize(model, stated), None)
+    if is_script(data):
+        samples = _read(numbered(data.name, script_samples(data)), data, model, decoder)
+        return Samples(samples, _hash_of_values(samples.values()))
+    stored = find_stored(data, model.inputs)
+    files = [file for one in stored for file in one.files]
+    sizes.require_at_most(len(stored), sizes.SAMPLES, str(data), "samples", _FEWER)
+    sizes.require_at_most(sum(map(unpacked_bytes, files)), sizes.SAMPLE_BYTES, str(data), "bytes", _FEWER)
+    found = (sample for one in stored for sample in samples_in(one, model.inputs, stated.opt))
+    return Samples(_read(found, data, model, decoder), sha256(*files))
+
+
+def _read(found: Iterable[tuple[str, Arrays]], data: Path, model: Model, decoder: Decoder | None) -> dict[str, Tensors]:
+    samples, size = {}, 0
+    for name, arrays in found:
+        origin = str(data / name if data.is_dir() and name != data.name else data.parent / name)
+        samples[name] = conformed(arrays, origin, model, decoder)
+        size += sum(array.nbytes for array in samples[name].values())
+        sizes.require_at_most(len(samples), sizes.SAMPLES, str(data), "samples or more", _FEWER)
+        sizes.require_at_most(size, sizes.SAMPLE_BYTES, str(data), "bytes or more", _FEWER)
+    if not samples:
+        raise InputError(f"{data} gives no samples. {HOW_TO_SAVE}")
+    return samples
+
+
+def _hash_of_values(samples: Iterable[Tensors]) -> str:
+    digest = hashlib.sha256()
+    for array in (array for sample in samples for array in sample.values()):
+        digest.update(str(array.shape).encode() + array.tobytes())
+    return digest.hexdigest()

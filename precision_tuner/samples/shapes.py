@@ -1,14 +1,17 @@
 """The range of input shapes that an engine is built for."""
 
+import math
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass
-from itertools import combinations
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import combinations, product
 
 import numpy as np
 
 from precision_tuner.errors import InputError, suggestion
+from precision_tuner.graph.decoder import is_cache
 from precision_tuner.graph.model import Array, InputSpec, Tensors
+from precision_tuner.sizes import SAMPLE_BYTES, require_at_most
 
 Shape = tuple[int, ...]
 Shapes = dict[str, Shape]
@@ -23,9 +26,17 @@ class Profile:
     min: Shapes
     opt: Shapes
     max: Shapes
+    values: dict[str, tuple[Shape, Shape, Shape]] = field(default_factory=dict)  # of inputs that hold a shape
 
     def parts(self) -> dict[str, Shapes]:
         return {"min": self.min, "opt": self.opt, "max": self.max}
+
+    def as_trtexec_takes_it(self) -> dict[str, Shapes]:
+        """An input that holds a shape stands with its values."""
+        return {
+            part: shapes | {name: values[index] for name, values in self.values.items()}
+            for index, (part, shapes) in enumerate(self.parts().items())
+        }
 
 
 def format_shape(shape: tuple[int | str, ...]) -> str:
@@ -81,6 +92,8 @@ def stated_sizes(inputs: Mapping[str, InputSpec], shapes: Shapes, part: str) -> 
                 f"The {part} shape of {name!r} is {format_shape(shape)}, but the model takes"
                 f" {format_shape(inputs[name].dims)}. Only its dynamic dimensions can vary."
             )
+        size = math.prod(shape) * inputs[name].dtype.itemsize
+        require_at_most(size, SAMPLE_BYTES, f"The {part} shape of {name!r}", "bytes", "Narrow the range.")
         sizes |= {(name, axis): size for axis, size in enumerate(shape)}
         by_symbol |= {dim: size for dim, size in zip(inputs[name].dims, shape, strict=True) if dim != "?"}
     shared = {
@@ -101,10 +114,12 @@ def settle_profile(inputs: Mapping[str, InputSpec], stated: Profile, samples: Ma
     counts = Counter(seen)
     commonest = dict(zip(axes, max(counts, key=lambda sizes: (counts[sizes], sum(sizes))), strict=True))
 
+    sums = _sums(columns) | _mask_lengths(inputs, columns)
     opt = commonest | usual
+    opt |= {total: usual.get(total, opt[first] + opt[second]) for total, (first, second) in sums.items()}
     least = {axis: min(*columns[axis], opt[axis]) for axis in axes} | low
     most = {axis: max(*columns[axis], opt[axis]) for axis in axes} | high
-    for total, (first, second) in _sums(columns).items():
+    for total, (first, second) in sums.items():
         for sizes, given in ((least, low), (most, high)):
             sizes[total] = given.get(total, sizes[first] + sizes[second])
 
@@ -112,6 +127,7 @@ def settle_profile(inputs: Mapping[str, InputSpec], stated: Profile, samples: Ma
         return {name: tuple(sizes[name, axis] for axis in range(len(spec.dims))) for name, spec in inputs.items()}
 
     profile = Profile(shapes(least), shapes(opt), shapes(most))
+    profile.values.update(_shape_values(inputs, stated, samples, profile.opt))
     for label, sample in samples.items():
         _require_within(profile, shapes_of(sample), f"sample {label}", "Widen the range, or remove the sample.")
     _require_within(profile, profile.opt, "the opt shapes", "Keep min <= opt <= max in every dimension.")
@@ -126,6 +142,31 @@ def _sums(columns: dict[Axis, tuple[int, ...]]) -> dict[Axis, tuple[Axis, Axis]]
         for first, second in combinations(varying, 2)
     }
     return {axis: totals[sizes] for axis, sizes in columns.items() if sizes in totals and sizes in varying}
+
+
+def _mask_lengths(inputs: Mapping[str, InputSpec], columns: dict[Axis, Shape]) -> dict[Axis, tuple[Axis, Axis]]:
+    """The same for a decoder whose samples all have one length of cache, or all one new token."""
+    lengths = [(name, axis) for name, axis in columns if axis and isinstance(inputs[name].dims[axis], str)]
+    masks = [(name, axis) for name, axis in lengths if "mask" in name.lower() and axis + 1 == len(inputs[name].dims)]
+    pasts = [axis for axis in lengths if is_cache(axis[0])]
+    news = [axis for axis in lengths if not is_cache(axis[0]) and "mask" not in axis[0].lower()]
+    return {
+        mask: (past, new)
+        for mask, past, new in product(masks, pasts, news)
+        if columns[mask] == tuple(map(sum, zip(columns[past], columns[new], strict=True)))
+        and inputs[mask[0]].dims[mask[1]] not in {inputs[new[0]].dims[new[1]]} - {"?"}
+    }
+
+
+def _shape_values(
+    inputs: Mapping[str, InputSpec], stated: Profile, samples: Mapping[str, Tensors], opt: Shapes
+) -> Iterator[tuple[str, tuple[Shape, Shape, Shape]]]:
+    """From the least to the largest in the samples. Opt is that of the sample that is timed, if there is one."""
+    timed = next((sample for sample in samples.values() if shapes_of(sample) == opt), next(iter(samples.values())))
+    for name in (name for name, spec in inputs.items() if spec.holds_shape):
+        seen = np.array([*(sample[name].ravel() for sample in samples.values()), *stated.values.get(name, [])])
+        low, usual, high = (tuple(row.tolist()) for row in (seen.min(axis=0), timed[name].ravel(), seen.max(axis=0)))
+        yield name, (low, usual, high)
 
 
 def _require_within(profile: Profile, shapes: Shapes, owner: str, remedy: str) -> None:

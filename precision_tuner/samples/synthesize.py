@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from precision_tuner.errors import InputError
 from precision_tuner.graph.model import RESHAPING_OPS, Array, InputSpec, Model, Tensors, attribute
 from precision_tuner.samples.shapes import Axis, Profile, Shape, Shapes, stated_sizes
 
@@ -13,6 +14,8 @@ _ID_CARRIERS = RESHAPING_OPS | {"Cast", "Expand", "Slice", "Transpose"}
 
 
 def synthesize(model: Model, stated: Profile) -> dict[str, Tensors]:
+    if unknown := [name for name, spec in model.inputs.items() if spec.holds_shape and not _is_a_length(spec)]:
+        raise InputError(f"Input {unknown[0]!r} holds a shape, which cannot be made up. Give samples with --data.")
     random = np.random.default_rng(0)
     shapes = _shapes(model, stated)
     samples = {}
@@ -69,10 +72,14 @@ def _values(model: Model, spec: InputSpec, shapes: Shapes, random: np.random.Gen
         return random.integers(0, 256, shape)
     if "position" in name and shape:
         return np.broadcast_to(np.arange(shape[-1]), shape)
-    if "len" in name and len(shape) <= 1:
+    if _is_a_length(spec):
         return np.full(shape, max((size for other in shapes.values() for size in other[1:]), default=1))
     rows = _table_rows(model, spec.name) or 2
     return random.integers(0, min(rows, 2 if spec.dtype.kind == "b" else np.iinfo(spec.dtype).max), shape)
+
+
+def _is_a_length(spec: InputSpec) -> bool:
+    return "len" in spec.name.lower() and len(spec.dims) <= 1
 
 
 def _padding_mask(shape: Shape, random: np.random.Generator, padded: bool) -> Array:

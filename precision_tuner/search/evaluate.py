@@ -10,16 +10,16 @@ from functools import cached_property
 from pathlib import Path
 from threading import Lock
 
+from precision_tuner.accuracy.cases import Case, Reference
 from precision_tuner.accuracy.checks import Check
-from precision_tuner.accuracy.reference import Case, Reference, check_cases
 from precision_tuner.backends.machine import wait_for_quiet_gpu
 from precision_tuner.backends.protocol import Backend, EngineLayers, Environment, Latency
 from precision_tuner.backends.worker import Worker, WorkerError
 from precision_tuner.errors import InputError, MachineError, TunerError
 from precision_tuner.files import Workspace
 from precision_tuner.graph.model import Model
+from precision_tuner.job import Job
 from precision_tuner.plan import Plan, Precision
-from precision_tuner.samples.shapes import Profile
 from precision_tuner.search.trial import Candidate, Trial
 
 Progress = Callable[[str], None]
@@ -33,6 +33,10 @@ _BRIEF_TIMING_SECONDS = 0.1  # for an engine that fails the gate
 class Clock:
     build_seconds: float
     deadline: float = math.inf  # on time.monotonic
+
+    @classmethod
+    def of(cls, job: Job) -> "Clock":
+        return cls(job.build_time_limit, time.monotonic() + (job.time_limit or math.inf))
 
     @property
     def expired(self) -> bool:
@@ -54,12 +58,10 @@ class _Build:
 class Evaluator:
     """Owns the workers of one back end. The first start at once, and load while the caller prepares the reference."""
 
-    def __init__(
-        self, backend: Backend, model: Model, profile: Profile, clock: Clock, workers: int, progress: Progress
-    ) -> None:
+    def __init__(self, backend: Backend, model: Model, clock: Clock, workers: int, progress: Progress) -> None:
         self.backend = backend
         self.model = model
-        self.profile = profile
+        self.runs = 2 if backend.uses_gpu else 1  # of each case
         self.clock = clock
         self.progress = progress
         self.width = workers
@@ -113,14 +115,20 @@ class Evaluator:
             model.files.clear()
 
     def submit(
-        self, candidate: Candidate, reference: Reference, *, time_at_once: bool = False, engine: Path | None = None
+        self,
+        candidate: Candidate,
+        reference: Reference,
+        *,
+        time_at_once: bool = False,
+        engine: Path | None = None,
+        part: Model | None = None,
     ) -> None:
-        """Start as soon as a worker is free. An `engine` is loaded instead of built.
+        """Start as soon as a worker is free. An `engine` is loaded instead of built, and a `part` replaces the model.
 
         `time_at_once` also takes an upper bound on its latency, under load.
         """
         build = _Build(Trial(candidate, built=engine), self.model.files.subset())
-        build.future = self._threads.submit(self._build, build, reference, time_at_once)
+        build.future = self._threads.submit(self._build, build, part or self.model, reference, time_at_once)
         self._builds.append(build)
 
     def stop(self, reason: str, applies: Callable[[Plan], bool] = lambda _: True) -> None:
@@ -132,8 +140,8 @@ class Evaluator:
                     if build.worker is not None:
                         build.worker.kill()
 
-    def collect(self, timed_case: Case, on_scored: Callable[[Trial], None]) -> list[Trial]:
-        """Wait for what was submitted, and time it. `on_scored` may submit or stop more.
+    def collect(self, timed_case: Case | None, on_scored: Callable[[Trial], None] = lambda _: None) -> list[Trial]:
+        """Wait for what was submitted, and time it on `timed_case`. `on_scored` may submit or stop more.
 
         After an interruption, a second call goes on from there.
         """
@@ -143,14 +151,14 @@ class Evaluator:
                 running[future].is_reported = True
                 on_scored(running[future].trial)
         trials = [build.trial for build in self._builds]
-        if self.backend.uses_gpu:
+        if self.backend.uses_gpu and timed_case:
             self._time([trial for trial in trials if not trial.failure and not trial.latency], timed_case)
         for build in self._builds:
             build.files.clear(keep=build.trial.engine)
         self._builds = []
         return trials
 
-    def _build(self, build: _Build, reference: Reference, time_at_once: bool) -> None:
+    def _build(self, build: _Build, model: Model, reference: Reference, time_at_once: bool) -> None:
         trial, label = build.trial, build.trial.candidate.label
         with self._lock:
             if not trial.failure and self.clock.expired:
@@ -164,7 +172,7 @@ class Evaluator:
         self.progress(f"{label}: {'loading' if trial.built else 'building' if self.backend.uses_gpu else 'emulating'}")
         try:
             worker.environment()
-            arguments = (Model(self.model.proto, build.files), trial, self.profile, reference, time_at_once)
+            arguments = (Model(model.proto, build.files), trial, reference, self.runs, time_at_once)
             result = worker.call(self.clock.allowance(), _build_and_score, *arguments)
         except (WorkerError, TunerError) as error:
             trial.failure, trial.model_at_fault = trial.failure or str(error), isinstance(error, InputError)
@@ -205,11 +213,11 @@ def _nodes_without_kernel(backend: Backend, model: Model, precision: Precision) 
 
 
 def _build_and_score(
-    backend: Backend, model: Model, trial: Trial, profile: Profile, reference: Reference, time_at_once: bool
+    backend: Backend, model: Model, trial: Trial, reference: Reference, runs: int, time_at_once: bool
 ) -> tuple[Path, dict[str, list[Check]], EngineLayers | None, Latency | None]:
-    built = trial.built or backend.build(model, trial.plan, profile)
+    built = trial.built or backend.build(model, trial.plan, reference.profile)
     runner = backend.load(built, trial.plan)
-    checks = check_cases(reference.cases, lambda case: case.check(reference.gate, runner.run))
+    checks = reference.score(runner.run, runs)
     # With no time to fill it takes a few launches only, too few to disturb the other builds.
     latency = runner.time(reference.timed_case.inputs, seconds=0) if time_at_once else None
     return built, checks, runner.layers(), latency

@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 
+from precision_tuner.accuracy.cases import Reference
 from precision_tuner.backends.protocol import Lowering
 from precision_tuner.errors import InputError
+from precision_tuner.graph.foreign import foreign_nodes
 from precision_tuner.job import Job
 from precision_tuner.plan import HALF_PRECISIONS, PinGroup, Precision
 from precision_tuner.search.evaluate import Evaluator
@@ -29,7 +31,7 @@ def why_no_int8(job: Job, evaluator: Evaluator) -> str | None:
     return None if job.data else "it is calibrated on real samples only, so pass --data"
 
 
-def settle_offer(job: Job, evaluator: Evaluator, *, forbids_tf32: bool) -> Offer:
+def settle_offer(job: Job, evaluator: Evaluator, reference: Reference, *, forbids_tf32: bool) -> Offer:
     environment, best = evaluator.environment, "best" in job.precisions
     lacks = environment.lacks | ({"tf32": "always_fp32 names a matrix product"} if forbids_tf32 else {})
     notes = [f"{name} skipped: {lacks[name]}" for name in job.float_precisions if name in lacks]
@@ -39,10 +41,13 @@ def settle_offer(job: Job, evaluator: Evaluator, *, forbids_tf32: bool) -> Offer
     if no_int8 := best and why_no_int8(job, evaluator):
         notes.append(f"INT8 skipped: {no_int8}")
 
-    gaps = {}
+    gaps, model = {}, evaluator.model
+    plugins = frozenset(node.name for node in foreign_nodes(model) if reference.cut).intersection(model.float_nodes)
     for precision in filter(HALF_PRECISIONS.__contains__, precisions):
-        if nodes := evaluator.nodes_without_kernel(precision):
-            operators = ", ".join(sorted({evaluator.model.nodes[name].op_type for name in nodes}))
+        if plugins:
+            gaps[precision] = PinGroup(plugins, "what happens inside a plugin cannot be measured")
+        elif nodes := evaluator.nodes_without_kernel(precision):
+            operators = ", ".join(sorted({model.nodes[name].op_type for name in nodes}))
             why = f"{evaluator.backend.name} has no {precision} kernel for {operators}"
             gaps[precision] = PinGroup(nodes, why)
             notes.append(f"{why}: those nodes stay in fp32")

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 
-from precision_tuner.accuracy.reference import Case, Reference
+from precision_tuner.accuracy.cases import Case, Reference
 from precision_tuner.analysis.findings import Findings
 from precision_tuner.analysis.rankings import Rankings
 from precision_tuner.errors import InputError, MachineError
@@ -51,10 +51,10 @@ class _Search:
         self._reference = reference
         self._seen = [case for case in reference.cases if case.role == "search"]
         self._names = [case.name for case in self._seen]
-        self._findings = Findings(evaluator.model, reference.gate, list(self._seen))
+        self._findings = Findings.of(evaluator.model, reference, self._seen)
         self._rankings = Rankings(
-            evaluator.model,
-            list(self._seen),
+            self._findings.model,
+            self._findings.cases,
             evaluator.backend.sums_in_half,
             lambda: self._clock.expired,
             wishes.never_int8,
@@ -127,7 +127,9 @@ class _Search:
 
     def _start_proposing(self) -> Proposer:
         if self._offer is None:
-            self._offer = settle_offer(self._job, self._evaluator, forbids_tf32=self._wishes.forbids_tf32)
+            self._offer = settle_offer(
+                self._job, self._evaluator, self._reference, forbids_tf32=self._wishes.forbids_tf32
+            )
             self._notes += self._offer.notes
         space = Space(self._findings, self._rankings, self._offer, self._wishes)
         self._proposer = Proposer(space, self._goal, self._names, self._trials)
@@ -230,7 +232,7 @@ class _Search:
     def _take_in_new_cases(self, rejected: Trial) -> None:
         """After a near miss that calls for no new pins, the rankings and what was learned along them still hold."""
         assert self._offer is not None
-        before, self._findings = self._findings, Findings(self._evaluator.model, self._reference.gate, list(self._seen))
+        before, self._findings = self._findings, Findings.of(self._evaluator.model, self._reference, self._seen)
         if rejected.ratio() > REBUILD_NOISE or any(
             self._findings.guards(half).plan != before.guards(half).plan for half in self._offer.halves
         ):

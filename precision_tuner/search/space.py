@@ -97,7 +97,7 @@ class Space:
             named += [("rounding pins", group) for group in self._rounding_pins(point, guards.plan.pinned)]
 
         taken = {name for name in nodes if not point.pin_movement and nodes[name].op_type in MOVEMENT_OPS}
-        taken -= self._wishes.always_fp32.nodes
+        taken -= self._wishes.always_fp32.nodes.union(*(gap.nodes for gap in self._gaps.values()))
         groups, parts = [], [str(point.base)]
         for part, group in named:
             if added := group.nodes - taken:

@@ -39,6 +39,12 @@ class Trial:
         return self.candidate.plan
 
     @property
+    def is_plain(self) -> bool:
+        """Its label says so even where the back end forced pins on it."""
+        plan = self.plan
+        return self.candidate.label == plan.default or plan == Plan(plan.default, allow_tf32=plan.is_half)
+
+    @property
     def engine(self) -> Path | None:
         """The built file, if it is an engine and might be shipped."""
         return self.built if self.built and self.built.suffix == ".engine" and self.ratio() <= 1 else None

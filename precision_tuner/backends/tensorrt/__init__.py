@@ -1,5 +1,6 @@
 """TensorRT 8.6, 10, 11 and RTX."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import ClassVar
 
@@ -10,6 +11,7 @@ from precision_tuner.backends.tensorrt.library import Library, import_tensorrt
 from precision_tuner.backends.tensorrt.runner import EngineRunner
 from precision_tuner.backends.tensorrt.timing_cache import shared_timings
 from precision_tuner.errors import MachineError, summary
+from precision_tuner.files import sha256
 from precision_tuner.graph.model import Model
 from precision_tuner.plan import Plan, Precision
 from precision_tuner.samples.shapes import Profile
@@ -21,8 +23,13 @@ class TensorRTBackend:
     runs_int8: ClassVar[bool] = True
     sums_in_half: ClassVar[bool] = True
 
+    def __init__(self, plugins: Sequence[Path] = ()) -> None:
+        self._plugins = [path.resolve() for path in plugins]
+
     def start(self) -> Environment:
         self._library = library = Library(import_tensorrt())
+        for path in self._plugins:
+            library.load_plugins(path)
         device = cuda.device()
         try:
             cuda.stream()
@@ -36,7 +43,9 @@ class TensorRTBackend:
         if not library.has_bf16:
             lacks["bf16"] = f"{library.title} has no bf16"
         versions = {library.trt.__name__: library.trt.__version__, "cuda_driver": device.cuda_driver}
-        return Environment(library.lowering, versions, device.name, lacks)
+        return Environment(
+            library.lowering, versions, device.name, lacks, {path.name: sha256(path) for path in self._plugins}
+        )
 
     def nodes_without_kernel(self, model: Model, precision: Precision) -> frozenset[str]:
         return frozenset()  # the typed graph already keeps TensorRT's gaps in fp32

@@ -55,17 +55,23 @@ class Builder:
             reasons = [str(parser.get_error(index)) for index in range(parser.num_errors)]
             raise InputError(
                 f"{library.title} cannot parse the model: {summary('; '.join(reasons) or library.problems())}."
-                " Export it without that operator, or use a newer TensorRT."
+                " Give its plugin with --plugins, export it without that operator, or use a newer TensorRT."
             )
         return network, parser
 
     def _add_profile(self, network: Any, config: Any, profile: Profile) -> None:
         inputs = list(map(network.get_input, range(network.num_inputs)))
-        if shape_inputs := [tensor.name for tensor in inputs if tensor.is_shape_tensor]:
-            raise InputError(f"Input {shape_inputs[0]!r} holds a shape. Export the model with it as a constant.")
         shapes = self._builder.create_optimization_profile()
-        for name in (tensor.name for tensor in inputs if -1 in tuple(tensor.shape)):
-            shapes.set_shape(name, *(for_input(name, part) for part in profile.parts().values()))
+        for tensor in inputs:
+            if tensor.is_shape_tensor:
+                if tensor.name not in profile.values:
+                    raise InputError(
+                        f"Input {tensor.name!r} holds a shape, but no range is known for its values. Export it as a"
+                        " constant, or as integers of a fixed count, and tune again."
+                    )
+                shapes.set_shape_input(tensor.name, *map(list, profile.values[tensor.name]))
+            elif -1 in tuple(tensor.shape):
+                shapes.set_shape(tensor.name, *(for_input(tensor.name, part) for part in profile.parts().values()))
         config.add_optimization_profile(shapes)  # even if empty: 8.6 needs one for outputs sized by the data
 
     def build(self, prepared: PreparedNetwork) -> memoryview:

@@ -1,12 +1,14 @@
 """The installed TensorRT, and the one place that knows how its versions differ."""
 
+import ctypes
 from collections.abc import Mapping
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, TypeVar
 
 from precision_tuner.backends.protocol import Lowering
-from precision_tuner.errors import MachineError, summary
+from precision_tuner.errors import InputError, MachineError, summary
 
 Value = TypeVar("Value")
 _OLDEST = (8, 6)
@@ -50,6 +52,15 @@ class Library:
         self._errors: list[str] = []
         self.logger = _collecting_logger(trt, self._errors)
         trt.init_libnvinfer_plugins(self.logger, "")
+
+    def load_plugins(self, path: Path) -> None:
+        """Most libraries register their plugins on loading. Newer ones wait to be asked."""
+        try:
+            loaded = ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
+        except OSError as error:
+            raise InputError(f"--plugins: {summary(error)}. Give a library built for {self.title}.") from error
+        if hasattr(loaded, "setLoggerFinder"):
+            self.trt.get_plugin_registry().load_library(str(path))
 
     def problems(self) -> str:
         """The errors logged since the last call."""

@@ -30,11 +30,11 @@ class EngineRunner:
         self._dtypes = {name: np.dtype(_NUMPY_TYPES[self._engine.get_tensor_dtype(name).name]) for name in names}
         self._inputs = [name for name in names if self._engine.get_tensor_mode(name).name == "INPUT"]
         self._outputs = {name: _output_holder(library.trt) for name in names if name not in self._inputs}
-        self._input_buffers: list[cuda.Buffer] = []
+        self._input_memory: dict[str, cuda.Buffer | Array] = {}
         self._sized_by_data = False
 
-    def run(self, inputs: Tensors) -> Tensors:
-        self._bind(inputs)
+    def run(self, inputs: Tensors, fill: int = cuda.NAN_FILL) -> Tensors:
+        self._bind(inputs, fill)
         self._launch()
         cuda.synchronize()
         return {name: held.buffer.read(held.shape, self._dtypes[name]) for name, held in self._outputs.items()}
@@ -53,21 +53,27 @@ class EngineRunner:
         except ValueError:
             return None  # it only explains slow engines, and a quote in a node's name can break it
 
-    def _bind(self, inputs: Tensors) -> None:
+    def _bind(self, inputs: Tensors, fill: int = cuda.NAN_FILL) -> None:
         context = self._context
-        inputs = {name: for_input(name, inputs) for name in self._inputs}
-        self._input_buffers = [cuda.Buffer.holding(self._converted(name, inputs[name])) for name in self._inputs]
-        for name, buffer in zip(self._inputs, self._input_buffers, strict=True):
-            self._require(context.set_input_shape(name, inputs[name].shape), f"set the shape of {name!r}")
-            self._require(context.set_tensor_address(name, buffer.address), f"bind {name!r}")
+        for name in self._inputs:
+            array = self._converted(name, for_input(name, inputs))
+            if self._engine.get_tensor_location(name).name == "HOST":  # it holds a shape
+                self._input_memory[name] = array = array.copy()
+                address = array.ctypes.data
+            else:
+                self._input_memory[name] = buffer = cuda.Buffer.holding(array)
+                address = buffer.address
+            if tuple(self._engine.get_tensor_shape(name)) != array.shape:
+                self._require(context.set_input_shape(name, array.shape), f"set the shape of {name!r}")
+            self._require(context.set_tensor_address(name, address), f"bind {name!r}")
         for name, held in self._outputs.items():
             held.shape = tuple(context.get_tensor_shape(name))
             if -1 in held.shape:
                 self._sized_by_data = True
-                held.buffer = cuda.Buffer(0)
+                held.buffer, held.fill = cuda.Buffer(0), fill
                 self._require(context.set_output_allocator(name, held), f"bind {name!r}")
             else:
-                held.buffer = cuda.Buffer(math.prod(held.shape) * self._dtypes[name].itemsize)
+                held.buffer = cuda.Buffer(math.prod(held.shape) * self._dtypes[name].itemsize, fill)
                 self._require(context.set_tensor_address(name, held.buffer.address), f"bind {name!r}")
 
     def _converted(self, name: str, array: Array) -> Array:
@@ -91,6 +97,7 @@ def _output_holder(trt: Any) -> Any:
 
     class OutputHolder(trt.IOutputAllocator):  # type: ignore[misc]
         buffer: cuda.Buffer
+        fill: int
         shape: tuple[int, ...]
 
         def __init__(self) -> None:
@@ -98,7 +105,7 @@ def _output_holder(trt: Any) -> Any:
 
         def reallocate_output(self, name: str, memory: int, size: int, alignment: int) -> int:
             if size > self.buffer.size:
-                self.buffer = cuda.Buffer(size)
+                self.buffer = cuda.Buffer(size, self.fill)
             return self.buffer.address
 
         def notify_shape(self, name: str, shape: Any) -> None:

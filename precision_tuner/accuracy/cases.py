@@ -1,0 +1,105 @@
+"""The cases that candidates are scored on: each an input with its fp32 answer."""
+
+import pickle
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from precision_tuner.accuracy.checks import Check, pooled
+from precision_tuner.accuracy.gate import Gate
+from precision_tuner.accuracy.rollout import check_rollout
+from precision_tuner.accuracy.stability import FILLS, PoisonedRun, check_runs
+from precision_tuner.errors import TunerError, summary
+from precision_tuner.graph.decoder import Decoder
+from precision_tuner.graph.model import Model, Tensors
+from precision_tuner.samples.shapes import Profile
+
+Role = Literal["search", "held back", "range end", "probe"]
+
+
+@dataclass(frozen=True)
+class Case:
+    """Its tensors wait in a private file, so that they need not all fit in memory or be sent to each worker."""
+
+    name: str
+    role: Role
+    file: Path
+    periods: frozenset[int] = frozenset()  # the lengths at which a made input repeats its sample
+    rollout: Path | None = None  # the reference's logits at each step from here
+    is_last_step: bool = False  # of a rollout from a sample, whose role it shares
+
+    def load(self) -> tuple[Tensors, Tensors]:
+        """The inputs, and the reference's results."""
+        return pickle.loads(self.file.read_bytes())
+
+    def check(self, gate: Gate, run: Callable[[Tensors], Tensors]) -> list[Check]:
+        return self.check_runs(gate, lambda inputs, _: run(inputs), runs=1)
+
+    def check_runs(self, gate: Gate, run: PoisonedRun, runs: int) -> list[Check]:
+        return check_runs(replace(gate, periods=self.periods), *self.load(), run, runs)
+
+    @property
+    def pool(self) -> str:
+        """Agreement is counted over the search samples, over the held-back ones, and for each made input alone."""
+        return self.role if self.role in ("search", "held back") else self.name
+
+    @property
+    def is_sample(self) -> bool:
+        return self.role in ("search", "held back") and not self.is_last_step
+
+    @property
+    def inputs(self) -> Tensors:
+        return self.load()[0]
+
+    @property
+    def failure_prefix(self) -> str:
+        return f"on {self.name}: "
+
+
+def check_cases(cases: list[Case], check: Callable[[Case], list[Check]]) -> dict[str, list[Check]]:
+    pools: dict[str, dict[str, list[Check]]] = {}
+    for case in cases:
+        pools.setdefault(case.pool, {})[case.name] = check(case)
+    checks = {name: found for pool in pools.values() for name, found in pooled(pool).items()}
+    return {case.name: checks[case.name] for case in cases}
+
+
+@dataclass(frozen=True)
+class Cut:
+    """A model without the plugins that ONNX Runtime cannot run, for analysis. The cases hold their results."""
+
+    model: Model
+    gate: Gate
+    cases: dict[str, Case]
+
+
+@dataclass(frozen=True)
+class Reference:
+    gate: Gate
+    cases: list[Case]
+    timed_case: Case  # at the opt shapes
+    source: str  # what computed it
+    profile: Profile
+    decoder: Decoder | None = None
+    cut: Cut | None = None
+
+    def case(self, name: str) -> Case:
+        return next(case for case in self.cases if case.name == name)
+
+    def score(self, run: PoisonedRun, runs: int = 1) -> dict[str, list[Check]]:
+        def check(case: Case) -> list[Check]:
+            try:
+                checks = case.check_runs(self.gate, run, runs)
+                if self.decoder and case.rollout:
+                    arguments = (case.inputs, np.load(case.rollout), self.gate.limits)
+                    checks.append(check_rollout(self.decoder, lambda inputs: run(inputs, FILLS[0]), *arguments))
+            except TunerError:
+                raise
+            except Exception as error:
+                raise RuntimeError(case.failure_prefix + summary(error)) from error
+            return checks
+
+        return check_cases(self.cases, check)

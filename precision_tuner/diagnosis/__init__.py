@@ -1,0 +1,1 @@
+"""Say why a plan or an engine is wrong."""

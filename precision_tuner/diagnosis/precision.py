@@ -1,0 +1,127 @@
+"""Faults of precision, confirmed by emulating the plan with each suspect in turn as the only one left."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from precision_tuner.accuracy.cases import Case, Reference
+from precision_tuner.accuracy.checks import Check, worst
+from precision_tuner.analysis.findings import Findings
+from precision_tuner.analysis.sensitivity import Sensitivity
+from precision_tuner.backends.emulate import EmulatedRunner
+from precision_tuner.diagnosis.cause import Cause, figures
+from precision_tuner.diagnosis.suspects import Suspect, cured, find_suspects
+from precision_tuner.graph.model import PRODUCT_OPS, Model
+from precision_tuner.graph.retype import emulated_graph
+from precision_tuner.plan import Plan
+
+_MOST_CASES = 4  # of the user's, and as many probes
+_CLEARLY_WORSE = 2
+_SURPRISE = 10  # an engine's error over the emulated one
+
+
+@dataclass
+class Emulator:
+    """Keeps one plan loaded."""
+
+    model: Model
+    reference: Reference
+    sums_in_half: bool
+    progress: Callable[[str], None] = lambda _: None
+    _checks: dict[tuple[Plan, str], Check] = field(default_factory=dict)
+    _loaded: tuple[Plan, EmulatedRunner, Model] | None = None
+
+    def worst_check(self, plan: Plan, case: Case) -> Check:
+        if (plan, case.name) not in self._checks:
+            findings = Findings.of(self.model, self.reference, [case])
+            self._checks[plan, case.name] = worst(findings.cases[0].check(findings.gate, self.runner(plan).run))
+        return self._checks[plan, case.name]
+
+    def runner(self, plan: Plan) -> EmulatedRunner:
+        if self._loaded is None or self._loaded[0] != plan:
+            self.unload()
+            source = self.reference.cut.model if self.reference.cut else self.model
+            graph = emulated_graph(Model(source.proto, source.files.subset()), plan)
+            self._loaded = plan, EmulatedRunner(graph.path), graph
+        return self._loaded[1]
+
+    def unload(self) -> None:
+        if self._loaded is not None:
+            files, self._loaded = self._loaded[2].files, None
+            files.clear()
+
+
+def precision_causes(emulator: Emulator, plan: Plan, failing: dict[Case, Check]) -> Iterator[Cause | Case]:
+    """For the cases that an engine or the emulation fails, worst first. One that precision cannot explain is yielded.
+
+    Each cause is cured before the next case is looked at, so none is reported twice.
+    """
+    current, rounding_ratio = plan, 0.0
+    examined = {False: 0, True: 0}
+    for case, seen in failing.items():
+        is_probe = case.role == "probe"
+        is_new = not any(examined.values()) or emulator.worst_check(current, case).ratio > max(1, 4 * rounding_ratio)
+        if not is_new or examined[is_probe] == _MOST_CASES:
+            continue
+        examined[is_probe] += 1
+        emulator.progress(f"looking for the cause on {case.name}")
+        findings = Findings.of(emulator.model, emulator.reference, [case])
+        before, suspects = emulator.worst_check(current, case), find_suspects(findings, current)
+        guilty = _guilty(emulator, current, case, suspects, before)
+        for suspect, effect in guilty:
+            outcome = f". With every other fault cured, emulation still gives {effect}" if effect else ""
+            numbers = figures(magnitude=suspect.magnitude, error_to_limit=(effect or seen).ratio)
+            yield Cause(
+                suspect.cause, suspect.node, case.name, suspect.evidence + outcome, suspect.fix, is_probe, numbers
+            )
+        cleared = cured(current, suspects if guilty else [])
+        current, left = cured(current, (suspect for suspect, _ in guilty)), emulator.worst_check(cleared, case)
+        # Degenerate inputs magnify rounding, so on a probe it counts only if it ends in NaN.
+        if rounding_ratio or (guilty and left.ratio <= 1) or (is_probe and seen.rule != "finite"):
+            continue
+        rounding_ratio = max(left.ratio, 1)
+        yield _rounding(emulator, findings, cleared, case, left if guilty else seen)
+    emulator.unload()
+
+
+def _guilty(
+    emulator: Emulator, plan: Plan, case: Case, suspects: list[Suspect], before: Check
+) -> list[tuple[Suspect, Check | None]]:
+    """Each with its effect alone, where emulation shows one."""
+    certain = [(suspect, None) for suspect in suspects if suspect.cause == "overflow"]
+    if before.ratio <= 1:  # only the engine fails; emulation saturates constants and sums in fp32
+        return list(certain)
+    floor = emulator.worst_check(cured(plan, suspects), case).ratio
+    if math.isinf(floor) or (floor > 1 and before.ratio <= _CLEARLY_WORSE * floor):
+        return list(certain)
+    alone = [
+        (suspect, emulator.worst_check(cured(plan, (other for other in suspects if other != suspect)), case))
+        for suspect in suspects
+    ]
+    limit = 1 if floor <= 1 else _CLEARLY_WORSE * floor
+    # Where the pins of one cure another too, none shows alone.
+    return [(suspect, effect) for suspect, effect in alone if effect.ratio > limit] or [(suspects[0], None)]
+
+
+def _rounding(emulator: Emulator, findings: Findings, plan: Plan, case: Case, seen: Check) -> Cause | Case:
+    nodes = findings.model.nodes
+    products = {name for name, node in nodes.items() if node.op_type in PRODUCT_OPS}
+    rounded = plan.in_int8 or (nodes.keys() - plan.pinned if plan.is_half else products)
+    emulator.unload()
+    sensitivity = Sensitivity(findings, plan, findings.regions.within(rounded), emulator.sums_in_half, lambda: False)
+    is_graded = (seen.limit > 0 and seen.items is None) or seen.rule == "finite"
+    if not sensitivity.regions or (is_graded and seen.ratio > _SURPRISE * max(sensitivity.ratio, 0.2)):
+        return case
+    culprit = max(sensitivity.ranking, key=lambda culprit: culprit.share)
+    names = list(filter(culprit.nodes.__contains__, nodes))
+    node = next(filter(products.__contains__, names), names[0])
+    share = f"its group of {len(names)} node(s) causes {culprit.share:.0%} of the squared error in emulation"
+    if plan.is_half:
+        cause = "quantization" if plan.in_int8 else "rounding"
+        evidence, fix = f"small errors add up to {seen}; {share}", "Run `tune` to find the cheapest pins."
+    else:
+        cause = "tf32"
+        evidence = f"TensorRT's default fp32 rounds the factors of products to 10 bits, which gives {seen}; {share}"
+        fix = "Turn TF32 off (trtexec --noTF32), as `tune` does where it must."
+    numbers = figures(error_to_limit=seen.ratio, share=culprit.share)
+    return Cause(cause, node, case.name, evidence, fix, case.role == "probe", numbers)

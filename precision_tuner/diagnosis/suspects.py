@@ -1,0 +1,128 @@
+"""What the ranges of a sample hold against a half-precision plan, each with the change that would cure it."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+
+from precision_tuner.analysis.findings import EXACT_UP_TO, Findings
+from precision_tuner.analysis.hazards import (
+    FP16_LEAST_NORMAL,
+    FP16_MAX,
+    describe,
+    overflow_pins,
+    short_number,
+    underflow_pins,
+)
+from precision_tuner.graph.masks import carried_by_masks, find_masks
+from precision_tuner.plan import MASK_FILL, Plan
+
+_BF16_MAX = 3.39e38
+
+
+@dataclass(frozen=True)
+class Suspect:
+    cause: str
+    node: str
+    evidence: str
+    fix: str
+    magnitude: float
+    pins: frozenset[str] = frozenset()
+    masks: frozenset[str] = frozenset()
+
+
+def cured(plan: Plan, suspects: Iterable[Suspect]) -> Plan:
+    for suspect in suspects:
+        plan = replace(plan, pinned=plan.pinned | suspect.pins, masks=plan.masks | suspect.masks)
+    return plan
+
+
+def find_suspects(findings: Findings, plan: Plan) -> list[Suspect]:
+    """For the one case of `findings`."""
+    return list(_Survey(findings, plan).suspects()) if plan.is_half else []
+
+
+class _Survey:
+    def __init__(self, findings: Findings, plan: Plan) -> None:
+        self._findings, self._plan, self._model = findings, plan, findings.model
+        self._ranges = findings.ranges_outside(plan.fused)
+        self._fills = find_masks(self._model, [case.inputs for case in findings.cases])
+        self._masked = carried_by_masks(self._model, self._fills.keys() - findings.masks)
+
+    def suspects(self) -> Iterator[Suspect]:
+        if self._plan.default == "fp16":
+            yield from self._overflow()
+        yield from self._masks()
+        if self._plan.default == "fp16":
+            yield from self._underflow()
+        yield from self._index_arithmetic()
+
+    def _pins_for_overflow(self, *, of_masks: bool) -> frozenset[str]:
+        ranges = self._ranges.only(lambda name: (name in self._masked) == of_masks)
+        groups = overflow_pins(self._model, self._findings.regions, replace(ranges, inside={}) if of_masks else ranges)
+        return frozenset().union(*(group.nodes for group in groups)) - self._plan.beyond_fp16
+
+    def _in_order(self, nodes: frozenset[str]) -> list[str]:
+        return list(filter(nodes.__contains__, self._model.nodes))
+
+    def _overflow(self) -> Iterator[Suspect]:
+        pins, peaks = self._pins_for_overflow(of_masks=False), self._ranges.peak
+        for name in self._in_order(pins):
+            node = self._model.nodes[name]
+            sizes = [
+                (peaks.get(tensor, 0), describe(self._model, tensor))
+                for tensor in [*node.input, *node.output]
+                if tensor not in self._masked
+            ]
+            for peak, subject in [*sizes, (self._ranges.inside.get(name, 0), f"a value inside this {node.op_type}")]:
+                if peak > FP16_MAX:
+                    evidence = f"{subject} reaches {short_number(peak)}, and fp16 ends at {FP16_MAX}"
+                    fix = f"Keep the {len(pins)} node(s) that hold such values in fp32, as `tune` does, or use bf16."
+                    yield Suspect("overflow", name, evidence, fix, peak, pins)
+                    return
+
+    def _masks(self) -> Iterator[Suspect]:
+        plan, model = self._plan, self._model
+        largest = FP16_MAX / 2 if plan.default == "fp16" else _BF16_MAX
+        fills = {name: size for name, size in self._fills.items() if size > largest and name not in plan.masks}
+        readers = frozenset(node.name for name in fills for node in model.consumers(name)) - plan.pinned
+        if not readers:
+            return
+        pins, size = self._pins_for_overflow(of_masks=True), max(fills.values())
+        evidence = f"a mask is filled with {short_number(-size)}, which {plan.default} cannot hold or add to"
+        fix = f"Keep the {len(pins)} node(s) that carry it in fp32" if pins else f"Use a fill such as {MASK_FILL:g}"
+        softened = self._findings.masks.intersection(fills)
+        yield Suspect(
+            "mask constant", self._in_order(readers)[0], evidence, f"{fix}, as `tune` does.", size, pins, softened
+        )
+
+    def _underflow(self) -> Iterator[Suspect]:
+        model, ranges = self._model, self._ranges
+        for group in underflow_pins(model, self._findings.regions, ranges):
+            pins = group.nodes - self._plan.pinned
+            tiny = [
+                (name, tensor, size)
+                for name in self._in_order(pins)
+                for tensor in [*model.nodes[name].input, *model.nodes[name].output]
+                if 0 < (size := ranges.least.get(tensor, ranges.peak.get(tensor, 0))) < FP16_LEAST_NORMAL
+            ]
+            for name, tensor, size in sorted(tiny, key=lambda entry: entry[1] not in model.constants)[:1]:
+                is_epsilon = tensor in model.constants and model.nodes[name].op_type in ("Add", "Clip", "Max")
+                loss = "fp16 flushes to zero" if size < 2.0**-25 else "keeps few digits in fp16"
+                subject = "an epsilon" if is_epsilon else describe(model, tensor)
+                evidence = f"{subject} is as small as {short_number(size)}, which {loss}"
+                fix = f"Keep the {len(pins)} node(s) around it in fp32, as `tune` does, or use bf16."
+                yield Suspect("underflow", name, evidence, fix, size, pins)
+
+    def _index_arithmetic(self) -> Iterator[Suspect]:
+        nodes, half = self._model.nodes, self._plan.default
+        if not (pins := self._findings.regions.index_arithmetic - self._plan.pinned):
+            return
+        peaks = {name: self._ranges.peak.get(nodes[name].output[0], 0) for name in self._in_order(pins)}
+        name = next((name for name, peak in peaks.items() if peak > EXACT_UP_TO[half]), next(iter(peaks)))
+        kind = "angles" if any(nodes[name].op_type in ("Cos", "Sin") for name in pins) else "positions or lengths"
+        peak = max(peaks.values())
+        evidence = (
+            f"{kind} up to {peak:.5g} are computed in {half}, which has about {3 if half == 'fp16' else 2} digits and"
+            f" counts exactly only to {EXACT_UP_TO[half]}"
+        )
+        fix = f"Keep these {len(pins)} node(s) in fp32, as `tune` does."
+        yield Suspect("index arithmetic", name, evidence, fix, peak, pins)

@@ -1,0 +1,110 @@
+"""How a decoder's outputs become its next inputs, going by the names that exporters give them."""
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+
+from precision_tuner.errors import InputError
+from precision_tuner.graph.model import Array, InputSpec, Model, Tensors
+
+_CACHE_WORDS = re.compile(r"past|cache|present|kv", re.IGNORECASE)
+_ROLES = {"k": "key", "v": "value", "keys": "key", "values": "value", "cross": "encoder"}
+_REMEDY = "Remove accuracy.rollout, or name the inputs and outputs as Optimum does."
+
+
+def is_cache(name: str) -> bool:
+    return _CACHE_WORDS.search(name) is not None and "position" not in name.lower()
+
+
+@dataclass(frozen=True)
+class Decoder:
+    inputs: dict[str, InputSpec]
+    ids: str
+    logits: str
+    caches: dict[str, str]  # each input, with the output that replaces it
+
+    @classmethod
+    def of(cls, model: Model) -> "Decoder":
+        ids = [
+            name
+            for name, spec in model.inputs.items()
+            if spec.dtype.kind == "i" and len(spec.dims) == 2
+            if re.search("ids|token", name.lower()) and not re.search("position|type|mask", name.lower())
+        ]
+        scores = [name for name in model.outputs if not is_cache(name) and _holds_floats(model, name)]
+        logits = [name for name in scores if "logit" in name.lower()] or scores
+        if not ids or len(logits) != 1:
+            raise InputError(f"A rollout needs an input of token ids and one output of logits. {_REMEDY}")
+        pasts = [name for name, spec in model.inputs.items() if is_cache(name) and spec.dtype.kind == "f"]
+        presents = {_slot(name): name for name in model.outputs if is_cache(name)}
+        caches = {name: presents[_slot(name)] for name in pasts if _slot(name) in presents}
+        unfed = [name for name in pasts if name not in caches and "encoder" not in _slot(name)]
+        if unfed or len(set(caches.values())) < len(caches):
+            raise InputError(f"A rollout finds no output of its own for the cache {(unfed or pasts)[0]!r}. {_REMEDY}")
+        return cls(model.inputs, max(ids, key=lambda name: "decoder" in name), logits[0], caches)
+
+    def empty_caches(self, batch: int) -> Tensors:
+        """Those whose only dynamic dimensions are the batch and the length."""
+        found = {}
+        for name in self.caches:
+            first, *rest = self.inputs[name].dims
+            if sum(isinstance(dim, str) for dim in rest) == 1:
+                shape = [batch if isinstance(first, str) else first, *(0 if isinstance(d, str) else d for d in rest)]
+                found[name] = np.zeros(shape, self.inputs[name].dtype)
+        return found
+
+    def last_logits(self, results: Tensors) -> Array:
+        logits = results[self.logits]
+        return logits.reshape(len(logits), -1, logits.shape[-1])[:, -1]
+
+    def next_inputs(self, inputs: Tensors, results: Tensors, tokens: Array) -> Tensors:
+        """Without a cache, the new tokens join the old ones."""
+
+        def extended(old: Array, column: Array) -> Array:
+            return column if self.caches else np.concatenate([old, column], -1)
+
+        following = {}
+        for name, old in inputs.items():
+            lowered = name.lower()
+            is_own = "encoder" not in lowered and ("decoder" in lowered or "decoder" not in self.ids)
+            new = old
+            if name == self.ids:
+                new = extended(old, tokens[:, None])
+            elif name in self.caches and results[self.caches[name]].size:  # a merged decoder repeats no cross cache
+                new = results[self.caches[name]]
+            elif "use_cache" in lowered:
+                new = np.ones_like(old)
+            elif is_own and "position" in lowered:
+                new = extended(old, old[..., -1:] + 1)
+            elif is_own and "type" in lowered:
+                new = extended(old, old[..., -1:])
+            elif is_own and "mask" in lowered:
+                new = self._grown_mask(old)
+            following[name] = new.astype(old.dtype, copy=False)
+        return following
+
+    def _grown_mask(self, mask: Array) -> Array:
+        """The new token sees what the last one saw, and itself."""
+        seen = mask.max(axis=-1, keepdims=True) if mask.dtype.kind == "f" else np.ones_like(mask[..., -1:])
+        if mask.ndim == 2:
+            return np.concatenate([mask, seen], -1)
+        if mask.dtype.kind != "f":
+            seen = mask[..., -1:, -1:] + np.zeros_like(mask[..., -1:])  # what marks a position as seen
+        row = np.concatenate([mask, seen], -1)[..., -1:, :]
+        if self.caches:
+            return row
+        hidden = np.broadcast_to(mask[..., :1, -1:], seen.shape)
+        return np.concatenate([np.concatenate([mask, hidden], -1), row], -2)
+
+
+def _holds_floats(model: Model, output: str) -> bool:
+    source = model.producers.get(output)
+    return model.is_float(output) or bool(source and source.op_type == "Cast" and model.is_float(source.input[0]))
+
+
+def _slot(name: str) -> frozenset[str]:
+    """What `past_key_values.0.key` and `present.0.key` have in common."""
+    words = re.findall(r"\d+|[a-z]+", re.sub("key_values?", "", name.lower()))
+    words = [_ROLES.get(word, word) for word in words]
+    return frozenset(word for word in words if word.isdigit() or word in ("key", "value", "encoder"))

@@ -1,0 +1,83 @@
+"""Operators that ONNX does not define: those of ONNX Runtime, and TensorRT plugins."""
+
+import onnx
+from onnx import ModelProto, NodeProto, TensorProto
+
+from precision_tuner import runtime
+from precision_tuner.graph.editor import Editor, with_outputs
+from precision_tuner.graph.model import ONNX_DOMAINS, Model, Tensors, inner_nodes, nested_graphs, tensors_read
+from precision_tuner.graph.operators import accepts_float
+
+_PLUGIN_DOMAIN = "trt.plugins"  # TensorRT goes by an operator's name alone, but ONNX's own tools need a domain
+
+
+def foreign_nodes(model: Model) -> list[NodeProto]:
+    """With each If, Loop or Scan that holds one."""
+    return [node for node in model.nodes.values() if any(map(_is_foreign, [node, *inner_nodes(node)]))]
+
+
+def _is_foreign(node: NodeProto) -> bool:
+    return not onnx.defs.has(node.op_type, "" if node.domain in ONNX_DOMAINS else node.domain)
+
+
+def declare_domains(proto: ModelProto) -> None:
+    """Graphs that were edited by hand often lack the import, without which nothing can be inferred."""
+    declared = {*ONNX_DOMAINS, *(entry.domain for entry in proto.opset_import)}
+    used = {node.domain for graph in nested_graphs(proto.graph) for node in graph.node}
+    proto.opset_import.extend(onnx.helper.make_opsetid(domain, 1) for domain in sorted(used - declared))
+
+
+def with_foreign_types(model: Model) -> Model:
+    """ONNX's type inference stops at such an operator, so ask ONNX Runtime what it returns, or else guess."""
+    if not (nodes := foreign_nodes(model)):
+        return model
+    untyped = [name for node in nodes for name in node.output if name and name not in model.types]
+    try:
+        results = runtime.open_session(with_outputs(model, untyped).path).get_outputs()
+    except Exception:
+        for node in (node for graph in nested_graphs(model.proto.graph) for node in graph.node):
+            if node.domain in ONNX_DOMAINS and _is_foreign(node):
+                node.domain = _PLUGIN_DOMAIN
+        declare_domains(model.proto)
+        types = {name: _guessed_type(model, name) for name in untyped}
+    else:
+        elements = {f"tensor({name.lower()})": element for name, element in TensorProto.DataType.items()}
+        types = {one.name: elements[one.type] for one in results if one.name in untyped and one.type in elements}
+    graph = model.proto.graph
+    annotations = [value for value in graph.value_info if value.name not in types]
+    annotations += [onnx.helper.make_tensor_value_info(name, element, None) for name, element in types.items()]
+    del graph.value_info[:]
+    graph.value_info.extend(annotations)
+    return Model(model.proto, model.files)
+
+
+def _guessed_type(model: Model, tensor: str) -> int:
+    """The fp32 engine that serves as the reference confirms it."""
+    is_float = all(accepts_float(model, reader, tensor) for reader in model.consumers(tensor))
+    return TensorProto.FLOAT if is_float else TensorProto.INT32
+
+
+def foreign_results(model: Model) -> list[str]:
+    return [name for node in foreign_nodes(model) for name in node.output if name]
+
+
+def without_foreign_nodes(model: Model, results: Tensors) -> tuple[Model, dict[str, str]]:
+    """A model that takes their results as inputs and gives their operands as outputs, and the input for each result.
+
+    Each leaves an Identity of its name, so that plans for this model fit the whole one.
+    """
+    editor, inputs, foreign = Editor(model), {}, {node.name for node in foreign_nodes(model)}
+    for name, node in model.nodes.items():
+        if name not in foreign:
+            editor.keep(node)
+            continue
+        for operand in tensors_read(node):
+            if operand in model.producers and model.is_float(operand):
+                editor.expose(operand)
+        first, *others = filter(None, node.output)
+        for result in (first, *others):
+            wanted = editor.names.fresh(result) if result == first else result
+            inputs[result] = editor.declare_input(wanted, model.types[result], [None] * results[result].ndim)
+        editor.keep(onnx.helper.make_node("Identity", [inputs[first]], [first], name))
+        editor.expose(first)
+    return editor.finish(), inputs

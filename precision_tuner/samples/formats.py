@@ -1,0 +1,111 @@
+"""The arrays in each kind of data file. None is ever unpickled."""
+
+import base64
+import json
+import math
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from io import BytesIO
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+
+from precision_tuner.errors import InputError, summary
+from precision_tuner.graph.model import Array, InputSpec
+from precision_tuner.graph.weights import is_external
+from precision_tuner.samples.shapes import Shape, format_shape
+
+Arrays = Mapping[str, Callable[[], Array]]  # read only if the model takes them
+HOW_TO_SAVE = "Save each sample with `numpy.savez(path, **inputs)`."
+_FAULTS = (
+    DecodeError, EOFError, KeyError, MemoryError, OSError, RuntimeError, TypeError, ValueError, zipfile.BadZipFile,
+    zlib.error,
+)  # fmt: skip
+
+
+@contextmanager
+def _reading(file: Path, kind: str, remedy: str = HOW_TO_SAVE) -> Iterator[None]:
+    try:
+        yield
+    except _FAULTS as error:
+        raise InputError(f"{file} is not {kind}: {summary(error)}. {remedy}") from error
+
+
+_reading_npz = partial(_reading, kind="an .npz file of plain arrays")
+
+
+def unpacked_bytes(file: Path) -> int:
+    if file.suffix.lower() != ".npz":
+        return file.stat().st_size
+    with _reading_npz(file), zipfile.ZipFile(file) as archive:
+        return sum(member.file_size for member in archive.infolist())
+
+
+def npz_arrays(file: Path) -> Arrays:
+    def read(member: str) -> Array:
+        with _reading_npz(file), zipfile.ZipFile(file) as archive, archive.open(member) as stream:
+            return _npy(stream)
+
+    with _reading_npz(file), zipfile.ZipFile(file) as archive:
+        return {member.removesuffix(".npy"): partial(read, member) for member in archive.namelist()}
+
+
+def npy_array(file: Path) -> Array:
+    with _reading(file, "an .npy file of a plain array"), file.open("rb") as stream:
+        return _npy(stream)
+
+
+def _npy(stream: IO[bytes]) -> Array:
+    return np.lib.format.read_array(stream, allow_pickle=False)
+
+
+def onnx_tensor(file: Path) -> tuple[str, Array]:
+    """With the name that it gives itself, which may be empty."""
+    with _reading(file, "an ONNX tensor that holds its own values"):
+        tensor = onnx.load_tensor(file, format="protobuf")
+        if is_external(tensor):
+            raise ValueError("it refers to another file")
+        return tensor.name, onnx.numpy_helper.to_array(tensor)
+
+
+def raw_array(file: Path, spec: InputSpec, stated: Shape | None) -> Array:
+    """As trtexec's --loadInputs takes it: values with no shape or type. TensorRT 8.6 binds int64 as int32."""
+    dims, size = stated or spec.dims, file.stat().st_size
+    dtypes = [spec.dtype, np.dtype(np.int32)] if spec.dtype == np.int64 else [spec.dtype]
+    known = math.prod(dim for dim in dims if isinstance(dim, int))
+    unknown = sum(isinstance(dim, str) for dim in dims)
+    if unknown > (len(dtypes) == 1):
+        raise InputError(f"{file} does not say its shape. Give that of {spec.name!r} with --opt-shapes.")
+    for dtype in dtypes:
+        if size == known * dtype.itemsize or (unknown and known and size % (known * dtype.itemsize) == 0):
+            return np.fromfile(file, dtype).reshape([-1 if isinstance(dim, str) else dim for dim in dims])
+    raise InputError(
+        f"{file} has {size} bytes, which does not fit {spec.name!r} as {spec.dtype} of shape {format_shape(dims)}."
+        " Write it with `array.tofile(path)` in that type and shape."
+    )
+
+
+def polygraphy_samples(file: Path) -> list[Arrays]:
+    """From `polygraphy run --save-inputs`, or `save_json` on a list of feed dictionaries."""
+    reading = partial(
+        _reading, file, "a Polygraphy file of NumPy inputs", "Save NumPy arrays with `polygraphy run --save-inputs`."
+    )
+
+    def read(entry: Any) -> Array:
+        with reading():
+            entry = entry.get("values", entry) if isinstance(entry, dict) else {}
+            if "array" not in entry:
+                raise ValueError("it holds something else, such as a pickled PyTorch tensor")
+            return _npy(BytesIO(base64.b64decode(entry["array"], validate=True)))
+
+    with reading():
+        feeds = json.loads(file.read_bytes())
+        feeds = [dict(feed) for feed in (feeds if isinstance(feeds, list) else [feeds])]
+        feeds = [dict(feed["outputs"] if feed.get("polygraphy_class") else feed) for feed in feeds]
+        return [{name: partial(read, entry) for name, entry in feed.items()} for feed in feeds]

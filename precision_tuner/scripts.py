@@ -1,0 +1,27 @@
+"""Load a function from a file that the user's job or command names."""
+
+import runpy
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from precision_tuner.errors import InputError, suggestion, summary
+
+
+@contextmanager
+def function_in(file: Path, name: str, contract: str) -> Iterator[Callable[..., Any]]:
+    """Meanwhile the modules beside the file can be imported. `contract` says what the function must do."""
+    folder = str(file.parent.resolve())
+    sys.path.insert(0, folder)
+    try:
+        try:
+            names = runpy.run_path(str(file))
+        except (Exception, SystemExit) as error:
+            raise InputError(f"{file} fails to load: {type(error).__name__}: {summary(error)}. Correct it.") from error
+        if not callable(names.get(name)):
+            raise InputError(f"{file} has no function {name}.{suggestion(name, names)} {contract}")
+        yield names[name]
+    finally:
+        sys.path.remove(folder)
