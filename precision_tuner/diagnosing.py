@@ -22,6 +22,7 @@ from precision_tuner.diagnosis.precision import Emulator
 from precision_tuner.errors import InputError, MachineError
 from precision_tuner.files import require_report_path, staged, working_folder
 from precision_tuner.graph.load import load_model
+from precision_tuner.graph.operators import half_on_request
 from precision_tuner.graph.save import save_model
 from precision_tuner.graph.source import fetch
 from precision_tuner.job import load_job
@@ -38,7 +39,8 @@ _RUNS = 5  # of each case, to catch an answer that changes
 @dataclass(frozen=True)
 class Diagnosis:
     precision: Precision
-    worst_check: Check | None  # on the samples and the range ends; None if that engine did not run
+    worst_case: str | None  # among the samples and the range ends; None if that engine did not run
+    worst_check: Check | None
     findings: list[Cause]  # those that only a probe shows come last
     on_real_data: bool
     backend: str
@@ -89,18 +91,21 @@ def diagnose(
             environment, trials = evaluator.environment, _built(evaluator, reference, asked)
         else:
             progress(f"emulating {asked}")
-            checks = reference.score(emulator.runner(Plan(asked)).run)
-            environment, trials = EmulateBackend().start(), [Trial(Candidate(asked, Plan(asked)), checks=checks)]
+            plain = Candidate(asked, Plan(asked, also_half=half_on_request(model)))
+            checks = reference.score(emulator.runner(plain.plan).run)
+            environment, trials = EmulateBackend().start(), [Trial(plain, checks=checks)]
         explanation = Explanation(emulator, trials, evaluator)
         written = _save_part(explanation.part, Path(subgraph)) if subgraph and explanation.part else []
         if share:
             write_shareable(Path(share), model, reference, environment, trials, explanation.causes)
             written.append(Path(share))
     real = [case.name for case in reference.cases if case.role != "probe"]
-    check = None if trials[-1].failure else trials[-1].worst_case(real)[1]
+    case, check = (None, None) if trials[-1].failure else trials[-1].worst_case(real)
     notes = _notes(environment, reference, trials, real, list(probes))
     notes += ["no fault was narrowed to a subgraph, so none was written"] * bool(subgraph and not explanation.part)
-    return Diagnosis(asked, check, explanation.causes, bool(job.data), backend.name, environment.gpu, notes, written)
+    return Diagnosis(
+        asked, case, check, explanation.causes, bool(job.data), backend.name, environment.gpu, notes, written
+    )
 
 
 def _require_new(path: Path, flag: str, unless: bytes | None = None) -> None:
@@ -118,7 +123,7 @@ def _built(evaluator: Evaluator, reference: Reference, asked: Precision) -> list
     for name in PRECISIONS[: min(2, PRECISIONS.index(asked))]:
         if name not in lacks:
             evaluator.submit(Candidate(name, Plan(name)), reference)
-    evaluator.submit(Candidate(asked, Plan(asked, gaps)), reference)
+    evaluator.submit(Candidate(asked, Plan(asked, gaps, also_half=half_on_request(evaluator.model))), reference)
     trials = evaluator.collect(None)
     if all(trial.model_at_fault for trial in trials):
         raise InputError(trials[0].failure)

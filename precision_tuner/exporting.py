@@ -8,7 +8,6 @@ from pathlib import Path
 import onnx
 from google.protobuf.message import DecodeError
 
-from precision_tuner import __version__
 from precision_tuner.errors import InputError
 from precision_tuner.exports.ort_tensorrt import provider_options
 from precision_tuner.exports.trtexec import trtexec_options
@@ -115,7 +114,5 @@ def _standing(evidence: Evidence, plan: Plan) -> str:
         return (
             "unverified: the policy was measured through builder constraints, and a typed graph may round differently"
         )
-    if (release := (evidence.versions or {}).get("precision-tuner")) != __version__:
-        return f"unverified: it was measured with precision-tuner {release}, which may have written another graph"
     caveat = "" if evidence.backend == "tensorrt" else ", but not with TensorRT"
     return f"verified with {evidence.backend} on {evidence.gpu}{caveat}"

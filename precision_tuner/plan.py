@@ -26,6 +26,7 @@ class Plan:
     in_bf16: frozenset[str] = frozenset()
     in_int8: frozenset[str] = frozenset()
     int8_ranges: frozenset[tuple[str, float]] = frozenset()  # for their inputs, the magnitude that becomes 127
+    also_half: frozenset[str] = frozenset()  # If, Loop, Scan and Q/DQ nodes, which otherwise stay in fp32
 
     @property
     def is_half(self) -> bool:
@@ -57,6 +58,7 @@ class Plan:
             all(getattr(self, name) == getattr(other, name) for name in same)
             and self.pinned <= other.pinned
             and self.accumulated <= other.accumulated | other.pinned
+            and other.also_half <= self.also_half
             and self.uses_tf32 >= other.uses_tf32
         )
 
@@ -64,7 +66,7 @@ class Plan:
         """Stored in policies, so a part that a plan does not use must leave it unchanged."""
         fields: list[object] = [self.default, sorted(self.pinned), self.uses_tf32, sorted(self.masks), self.mask_fill]
         fields += sorted(self.rescaled)
-        optional = ("fused", "accumulated", "in_bf16", "in_int8", "int8_ranges")
+        optional = ("fused", "accumulated", "in_bf16", "in_int8", "int8_ranges", "also_half")
         fields += [{name: sorted(part)} for name in optional if (part := getattr(self, name))]
         return hashlib.sha256(json.dumps(fields).encode()).hexdigest()[:16]
 

@@ -12,6 +12,7 @@ from precision_tuner.graph.accumulate import matrix_products
 from precision_tuner.graph.masks import mask_sources
 from precision_tuner.graph.model import Model
 from precision_tuner.graph.norms import spelled_norms
+from precision_tuner.graph.operators import half_on_request
 from precision_tuner.graph.patterns import patterns_for, select
 from precision_tuner.graph.quantize import int8_inputs
 from precision_tuner.graph.rescale import can_rescale
@@ -60,6 +61,7 @@ class PrecisionRules(Section):
     masks: MaskRule | None = None
     fuse_norms: Patterns | None = None
     fp32_accumulation: Patterns | None = None
+    also_half: Patterns | None = None
     int8_ranges: dict[str, PositiveFloat] | None = None
 
     @classmethod
@@ -88,6 +90,7 @@ class PrecisionRules(Section):
             masks=masks if plan.masks else None,
             fuse_norms=patterns_for(plan.fused, model.float_nodes) or None,
             fp32_accumulation=patterns_for(plan.accumulated, matrix_products(model)) or None,
+            also_half=patterns_for(plan.also_half, half_on_request(model)) or None,
             int8_ranges={name: ranges[name] for name in int8_inputs(model).values() if name in ranges} or None,
         )
 
@@ -116,6 +119,7 @@ class PrecisionRules(Section):
             in_bf16,
             in_int8,
             frozenset(map(self._int8_range, (activations[name] for name in sorted(in_int8)))),
+            select(self.also_half or [], half_on_request(model), "If, Loop, Scan or Q/DQ node") - pinned,
         )
 
     def groups(self, model: Model) -> list[PinGroup]:

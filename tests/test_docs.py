@@ -142,11 +142,13 @@ TEMPLATES = {
     "decoder": Example(
         parse(
             """(int64[1,S] input_ids, int64[1,T] attention_mask, float[1,3,P,64] "past_key_values.0.key")
-            => (float[1,3,S,50] logits, float[1,3,T,64] present) {
+            => (float[1,S,50] logits, float[1,3,T,64] "present.0.key") {
                 rows = Gather(table, input_ids)  new = Transpose<perm=[0,2,1,3]>(rows)
-                present = Concat<axis=2>("past_key_values.0.key", new)  keys = Transpose<perm=[0,1,3,2]>(present)
+                present = Concat<axis=2>("past_key_values.0.key", new)  "present.0.key" = Identity(present)
+                keys = Transpose<perm=[0,1,3,2]>(present)
                 scores = MatMul(new, keys)  keep = Cast<to=1>(attention_mask)  kept = Mul(scores, keep)
-                weights = Softmax<axis=-1>(kept)  mixed = MatMul(weights, present)  logits = MatMul(mixed, w) }""",
+                weights = Softmax<axis=-1>(kept)  mixed = MatMul(weights, present)
+                merged = ReduceMean<axes=[1], keepdims=0>(mixed)  logits = MatMul(merged, w) }""",
             table=normal(50, 3, 64, scale=0.3),
             w=normal(64, 50, seed=1),
         ),

@@ -9,10 +9,12 @@ from kinds import KINDS, PLUGIN, SHAPE_INPUT, in_branches, quantized, rows
 from onnx import TensorProto
 from reports import ROTARY
 from scripted import FaultyTensorRT
+from test_cli import edit
 
 from precision_tuner import InputError, export, runtime, tune, tuning, verify, verifying
 from precision_tuner.graph import save, weights
 from precision_tuner.graph.load import load_model
+from precision_tuner.graph.operators import half_on_request
 from precision_tuner.graph.regions import Regions
 from precision_tuner.graph.retype import typed_graph
 from precision_tuner.graph.rewrite import rewritten
@@ -36,7 +38,7 @@ def test_it_is_tuned_exported_and_verified(tmp_path, kind):
     assert boundary(typed) == boundary(example.model)
 
     loaded = load(example.model, tmp_path)
-    in_bf16 = typed_graph(loaded, Plan("bf16"))
+    in_bf16 = typed_graph(loaded, Plan("bf16", also_half=half_on_request(loaded)))
     onnx.checker.check_model(in_bf16.path, full_check=True)
     for sample in example.samples(2):
         sample = {name: np.asarray(values) for name, values in sample.items()}
@@ -50,18 +52,30 @@ def test_branches_and_their_weights_run_in_half_precision_unless_pinned(tmp_path
     example = in_branches()
     model = load(example.model, tmp_path)
     for pins, element, least in [((), TensorProto.FLOAT16, 1e-5), (("h", "y"), TensorProto.FLOAT, 0)]:
-        typed = typed_graph(model, Plan("fp16", frozenset(pins)))
+        typed = typed_graph(model, Plan("fp16", frozenset(pins), also_half=half_on_request(model)))
         assert {tensor.data_type for tensor in typed.constants.values()} == {element}
         for sample in example.samples(2):
             error = relative_error(evaluate(typed.path, sample)["y"], evaluate(example.model, sample)["y"])
             assert least <= error <= 300 * least
 
 
+def test_a_policy_that_does_not_list_a_branch_keeps_it_in_fp32(tmp_path):
+    model, data = in_branches().save(tmp_path)
+    policy = tune(model, data=data, backend="emulate", precisions="fp16").written[0]
+
+    def weight_types():
+        return {tensor.data_type for tensor in onnx.load(export(policy).path).graph.initializer}
+
+    assert weight_types() == {TensorProto.FLOAT16}
+    edit(policy, "  also_half: [y]\n", "")
+    assert weight_types() == {TensorProto.FLOAT}
+
+
 @pytest.mark.parametrize("opset", [13, 19, 23])
 def test_a_quantized_model_keeps_its_ranges_and_its_other_layers_become_fp16(tmp_path, opset):
     model = load(quantized(opset).model, tmp_path)
     for half in ("fp16", "bf16"):
-        typed = typed_graph(model, Plan(half))
+        typed = typed_graph(model, Plan(half, also_half=half_on_request(model)))
         sources = [typed.producers[name] for name in typed.nodes["first"].input]
         assert [node.op_type for node in sources] == ["DequantizeLinear"] * 2
         assert [typed.values(node.input[1]) for node in sources] == [1 / 32] * 2

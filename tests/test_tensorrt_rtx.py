@@ -16,6 +16,7 @@ from precision_tuner.backends.tensorrt.library import Library
 from precision_tuner.exports.trtexec import trtexec_options
 from precision_tuner.graph.load import load_model
 from precision_tuner.graph.norms import spelled_norms
+from precision_tuner.graph.operators import half_on_request
 from precision_tuner.graph.quantize import int8_inputs
 from precision_tuner.graph.regions import Regions
 from precision_tuner.graph.source import fetch
@@ -170,4 +171,5 @@ _BEYOND_RTX = ("sizes that depend on the data", "ConstantOfShape and an operator
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if kind not in _BEYOND_RTX])
 def test_each_kind_of_model_builds_in_fp16(trt, builder, tmp_path, kind):
     model = load(KINDS[kind].model, tmp_path)
-    assert len(build(trt, builder, model, Plan("fp16"), profile_of(model, KINDS[kind]))[1]) > 0
+    also_half = frozenset() if kind == "Scan" else half_on_request(model)  # RTX 1.7 fails an internal check there
+    assert len(build(trt, builder, model, Plan("fp16", also_half=also_half), profile_of(model, KINDS[kind]))[1]) > 0

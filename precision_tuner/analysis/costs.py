@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from onnx import NodeProto
 
 from precision_tuner.graph.model import MOVEMENT_OPS, PRODUCT_OPS, Model, attribute
+from precision_tuner.graph.operators import half_on_request
 from precision_tuner.graph.regions import Regions
 from precision_tuner.graph.retype import nodes_without_half
 from precision_tuner.plan import Plan, Precision
@@ -20,6 +21,7 @@ class Costs:
     def __init__(self, model: Model, regions: Regions, shapes: dict[str, tuple[int, ...]]) -> None:
         self._model = model
         self._shapes = shapes
+        self._on_request = half_on_request(model)
         self._always_fp32: dict[Precision, frozenset[str]] = {}
         self.terms = {
             name: self._terms(node) for name, node in model.float_nodes.items() if node.op_type in PRODUCT_OPS
@@ -41,10 +43,11 @@ class Costs:
         if plan.default not in self._always_fp32:
             self._always_fp32[plan.default] = nodes_without_half(self._model, plan.default)
         work = 1 + _FUSED_SHARE * self.of_nodes(dict(plan.rescaled))
+        in_fp32 = self._always_fp32[plan.default] | (self._on_request - plan.also_half)
         for name, in_half in self._in_half.items():
             if name in plan.in_int8:
                 work += in_half / 2
-            elif plan.precision_of(name) == "fp32" or name in self._always_fp32[plan.default]:
+            elif plan.precision_of(name) == "fp32" or name in in_fp32:
                 work += in_half * (_TRUE_FP32_SLOWDOWN if name in self.terms and not plan.uses_tf32 else 2)
             else:
                 work += in_half

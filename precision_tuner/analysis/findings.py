@@ -16,6 +16,7 @@ from precision_tuner.graph.accumulate import matrix_products
 from precision_tuner.graph.masks import find_masks, soften_masks
 from precision_tuner.graph.model import Model
 from precision_tuner.graph.norms import spelled_norms
+from precision_tuner.graph.operators import half_on_request
 from precision_tuner.graph.regions import Regions
 from precision_tuner.graph.rewrite import rewritten
 from precision_tuner.plan import PinGroup, Plan, Precision, Rescaling
@@ -133,7 +134,9 @@ class Findings:
         groups = [replace(group, nodes=group.nodes - spared) for group in self.required_pins(precision, fused)]
         pinned = frozenset().union(*(group.nodes for group in groups))
         factors = rescaled.factors if rescaled else frozenset()
-        return Guards(Plan(precision, pinned, True, self.masks, rescaled=factors, fused=fused), groups, rescaled)
+        also_half = half_on_request(self.model) - pinned if rewrites else frozenset()
+        plan = Plan(precision, pinned, True, self.masks, rescaled=factors, fused=fused, also_half=also_half)
+        return Guards(plan, groups, rescaled)
 
     def risks(self, plan: Plan) -> list[str]:
         """What a passing plan leaves exposed to inputs unlike the samples."""

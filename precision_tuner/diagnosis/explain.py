@@ -39,7 +39,7 @@ class Explanation:
         if trial.failure:
             yield from [] if trial.stopped else [_failure(trial, self._reference)]
             return
-        checks = {case: worst(trial.checks[case.name]) for case in self._reference.cases}
+        checks = {case: _most_telling(trial.checks[case.name]) for case in self._reference.cases}
         order = sorted(checks, key=lambda case: (_remoteness(case, checks[case]), -checks[case].ratio))
         failing = {case: checks[case] for case in order if checks[case].ratio > 1 and case.name not in self._explained}
         end = _only_end(self._reference, [case for case in failing if case.role != "probe"])
@@ -99,6 +99,11 @@ class Explanation:
             evidence += ". It passes with its inner tensors exposed, so a fusion is at fault"
             fix += " Mark those tensors as outputs of the model."
         return Cause(name, next(iter(nodes)), case.name, evidence, f"{fix} {_REPORT_IT}", is_probe, numbers, (*nodes,))
+
+
+def _most_telling(checks: list[Check]) -> Check:
+    of_one_step = worst(check for check in checks if check.rule != ROLLOUT)
+    return of_one_step if of_one_step.ratio > 1 else worst(checks)
 
 
 def _remoteness(case: Case, check: Check) -> tuple[bool, ...]:

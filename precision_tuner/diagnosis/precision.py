@@ -69,7 +69,7 @@ def precision_causes(emulator: Emulator, plan: Plan, failing: dict[Case, Check])
         before, suspects = emulator.worst_check(current, case), find_suspects(findings, current)
         guilty = _guilty(emulator, current, case, suspects, before)
         for suspect, effect in guilty:
-            outcome = f". With every other fault cured, emulation still gives {effect}" if effect else ""
+            outcome = f". Emulated with no other fault, it gives {effect}" if effect else ""
             numbers = figures(magnitude=suspect.magnitude, error_to_limit=(effect or seen).ratio)
             yield Cause(
                 suspect.cause, suspect.node, case.name, suspect.evidence + outcome, suspect.fix, is_probe, numbers

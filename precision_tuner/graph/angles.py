@@ -30,14 +30,13 @@ def take_sines_early(model: Model, plan: Plan) -> tuple[Model, Plan]:
 
 
 def _can_go_early(model: Model, node: NodeProto, plan: Plan) -> bool:
-    """Only if its result is rounded anyway."""
-    return (
-        node.op_type in ("Cos", "Sin")
-        and node.input[0] in model.producers
-        and model.producers[node.input[0]].op_type in _MOVES | {"Cast", "Concat", "MatMul"}
-        and node.output[0] not in model.outputs
-        and not any(reader.name in plan.pinned for reader in model.consumers(node.output[0]))
+    """The moves will round the sine, so either they or its readers must round already."""
+    if node.op_type not in ("Cos", "Sin") or (source := model.producers.get(node.input[0])) is None:
+        return False
+    stays_fp32 = node.output[0] in model.outputs or any(
+        one.name in plan.pinned for one in model.consumers(node.output[0])
     )
+    return source.op_type in _MOVES | {"Cast", "Concat", "MatMul"} and not (stays_fp32 and source.name in plan.pinned)
 
 
 class _EarlySine:

@@ -10,6 +10,7 @@ from precision_tuner.graph.model import ONNX_DOMAINS, PRODUCT_OPS, Model, attrib
 from precision_tuner.plan import Precision
 
 ELEMENT_TYPES = {"fp32": TensorProto.FLOAT, "fp16": TensorProto.FLOAT16, "bf16": TensorProto.BFLOAT16}
+QDQ_OPS = frozenset({"DequantizeLinear", "QuantizeLinear"})
 _SCHEMA_TYPES = {"fp16": "tensor(float16)", "bf16": "tensor(bfloat16)"}
 
 # ONNX allows these in half precision, but TensorRT does not, or their meaning depends on the type.
@@ -29,6 +30,11 @@ _EXACT_INPUTS = {"Dropout": (1,), "OneHot": (0, 1), "Resize": (1, 2), "Upsample"
 class Slots:
     inputs: frozenset[int] = frozenset()
     outputs: frozenset[int] = frozenset()
+
+
+def half_on_request(model: Model) -> frozenset[str]:
+    """The nodes that take a half precision only if a plan lists them, since TensorRT cannot always build them in it."""
+    return frozenset(name for name, node in model.float_nodes.items() if subgraphs(node) or node.op_type in QDQ_OPS)
 
 
 def half_slots(model: Model, node: NodeProto, precision: Precision) -> Slots:
@@ -79,7 +85,7 @@ def accepts_float(model: Model, node: NodeProto, tensor: str) -> bool:
 def _is_quantized(model: Model, node: NodeProto) -> bool:
     """bf16 is too coarse for a scale, and a Cast after a DequantizeLinear would keep its product out of INT8."""
     sources = [model.producers[name] for name in node.input if name in model.producers and node.op_type in PRODUCT_OPS]
-    return any(one.op_type in ("DequantizeLinear", "QuantizeLinear") for one in [node, *sources])
+    return any(one.op_type in QDQ_OPS for one in [node, *sources])
 
 
 def _type_variable(parameters: Sequence[onnx.defs.OpSchema.FormalParameter], index: int) -> str:

@@ -49,7 +49,7 @@ def raise_with_pins(model: Model, plan: Plan, opset: int, needed_by: str) -> tup
 
 def raise_for_half(model: Model, plan: Plan) -> tuple[Model, Plan]:
     """To where the model's operators take the plan's types."""
-    if plan.default == "fp16" and is_quantized(model):
+    if plan.default == "fp16" and plan.also_half and is_quantized(model):
         with suppress(InputError):  # its Q/DQ nodes then stay in fp32
             model, plan = raise_with_pins(model, plan, HALF_SCALE_OPSET, needed_by="Q/DQ in fp16")
     if not plan.uses_bf16:

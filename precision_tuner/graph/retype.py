@@ -10,7 +10,7 @@ from onnx import NodeProto, TensorProto
 from precision_tuner.errors import InputError
 from precision_tuner.graph.editor import Editor
 from precision_tuner.graph.model import MOVEMENT_OPS, PRODUCT_OPS, SHAPE_OPS, Array, Model, inner_nodes, subgraphs
-from precision_tuner.graph.operators import ELEMENT_TYPES, Slots, half_slots
+from precision_tuner.graph.operators import ELEMENT_TYPES, Slots, half_on_request, half_slots
 from precision_tuner.graph.opset import raise_for_half, raise_with_pins
 from precision_tuner.graph.quantize import HALF_SCALE_OPSET, quantize
 from precision_tuner.graph.rewrite import rewritten
@@ -41,7 +41,7 @@ def cast_and_back(editor: Editor, tensor: str, element_type: int) -> str:
 def nodes_without_half(model: Model, precision: Precision) -> frozenset[str]:
     """The nodes that stay in fp32 even unpinned."""
     with suppress(InputError):  # the build reports an opset that cannot be raised
-        model, _ = raise_for_half(model, Plan(precision))
+        model, _ = raise_for_half(model, Plan(precision, also_half=half_on_request(model)))
     return frozenset(name for name, node in model.float_nodes.items() if not takes_half(model, node, precision))
 
 
@@ -80,8 +80,9 @@ class _Retyper:
         self._made_in: dict[str, Precision] = {}
 
     def run(self) -> Model:
+        in_half = self.model.float_nodes.keys() - (half_on_request(self.model) - self.plan.also_half)
         for name, node in self.model.nodes.items():
-            self._add(node, self.plan.precision_of(name) if name in self.model.float_nodes else "fp32")
+            self._add(node, self.plan.precision_of(name) if name in in_half else "fp32")
         return self.editor.finish()
 
     def retype_bodies(self, node: NodeProto, precision: Precision) -> None:

@@ -147,5 +147,7 @@ def _rule_lines(rules: PrecisionRules, winner: Trial) -> Iterator[str]:
         yield f"  {len(winner.plan.fused)} node(s) of spelled-out norms fused into LayerNormalization"
     if rules.fp32_accumulation:
         yield f"  {len(winner.plan.accumulated)} product(s) summed in fp32"
+    if rules.also_half:
+        yield f"  {len(winner.plan.also_half)} If, Loop, Scan or Q/DQ node(s) in {rules.default} too"
     if rules.masks:
         yield f"  {len(winner.plan.masks)} mask fill(s) set to {rules.masks.fill:g}"

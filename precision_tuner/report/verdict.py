@@ -86,7 +86,7 @@ def diagnosis_lines(result: Diagnosis) -> Iterator[str]:
     if result.worst_check is None:
         yield f"{subject} did not run."
     elif result.worst_check.ratio > 1:
-        yield f"{subject} fails on {data}: {result.worst_check}."
+        yield f"{subject} fails on {result.worst_case}: {result.worst_check}."
     else:
         yield f"{subject} passes on {data}."
     yield from finding_lines([cause for cause in result.findings if not cause.probe], f"Faults on {data}:")

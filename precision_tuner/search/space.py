@@ -113,6 +113,7 @@ class Space:
             plan,
             pinned=pinned,
             in_bf16=in_bf16,
+            also_half=plan.also_half - pinned,
             allow_tf32=(point.allow_tf32 and not self._wishes.forbids_tf32)
             or not any(nodes[name].op_type in PRODUCT_OPS for name in pinned),
             rescaled=rescaling.factors if rescaling else frozenset(),
@@ -164,6 +165,7 @@ def _label(parts: list[str], plan: Plan) -> str:
         "rescaled": plan.rescaled,
         "norms fused": plan.fused,
         "fp32 sums": plan.accumulated,
+        "bodies and Q/DQ too": plan.also_half,
         "TF32 off": not plan.allow_tf32,
     }
     name = " + ".join(dict.fromkeys(filter(None, parts)))
