@@ -91,7 +91,7 @@ def check(stored: StoredPolicy, job: Job, backend: Backend, engine: Path | None,
         (trial,) = evaluator.collect(reference.timed_case)
     if trial.model_at_fault:
         raise InputError(trial.failure)
-    emulator = Emulator(model, reference, backend.sums_in_half, progress)
+    emulator = Emulator(model, reference, backend, progress)
     causes = [] if trial.failure else Explanation(emulator, [trial]).causes
     assert job.data is not None
     data = relative_to_policy(job.data, stored.path), samples.sha256

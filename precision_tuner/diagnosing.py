@@ -22,6 +22,7 @@ from precision_tuner.diagnosis.precision import Emulator
 from precision_tuner.errors import InputError, MachineError
 from precision_tuner.files import require_report_path, staged, working_folder
 from precision_tuner.graph.load import load_model
+from precision_tuner.graph.loops import open_ended_loops
 from precision_tuner.graph.operators import half_on_request
 from precision_tuner.graph.save import save_model
 from precision_tuner.graph.source import fetch
@@ -47,6 +48,11 @@ class Diagnosis:
     gpu: str | None  # None under emulation, which is optimistic
     notes: list[str]
     written: list[Path]
+
+    @property
+    def passes_on_samples(self) -> bool:
+        is_right = self.worst_check is not None and self.worst_check.ratio <= 1
+        return is_right and all(cause.probe for cause in self.findings)
 
 
 def diagnose(
@@ -86,7 +92,7 @@ def diagnose(
         progress(f"{job.model}: {len(model.nodes)} nodes; fp32 reference on {len(samples)} sample(s)")
         probes = make_probes(model, next(iter(samples.values())))
         reference = make_reference(model, samples, job.stated_profile, job.accuracy, stand_in_from(backend), probes)
-        emulator = Emulator(model, reference, backend.sums_in_half, progress)
+        emulator = Emulator(model, reference, backend, progress)
         if evaluator:
             environment, trials = evaluator.environment, _built(evaluator, reference, asked)
         else:
@@ -102,6 +108,14 @@ def diagnose(
     real = [case.name for case in reference.cases if case.role != "probe"]
     case, check = (None, None) if trials[-1].failure else trials[-1].worst_case(real)
     notes = _notes(environment, reference, trials, real, list(probes))
+    notes += [
+        f"floats decide when loop {name} ends, so rounding may keep it running; emulation left it in fp32"
+        for name in sorted(open_ended_loops(model))
+    ]
+    if explanation.causes and (
+        job.always_fp32 or any(one.key.startswith("precision_tuner") for one in model.proto.metadata_props)
+    ):
+        notes.append(f"plain {asked} ignores pins and Casts, so check a fix with `tune verify`")
     notes += ["no fault was narrowed to a subgraph, so none was written"] * bool(subgraph and not explanation.part)
     return Diagnosis(
         asked, case, check, explanation.causes, bool(job.data), backend.name, environment.gpu, notes, written

@@ -2,7 +2,7 @@
 
 import json
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import onnx
@@ -12,7 +12,8 @@ from precision_tuner.errors import InputError
 from precision_tuner.exports.ort_tensorrt import provider_options
 from precision_tuner.exports.trtexec import trtexec_options
 from precision_tuner.files import staged, working_folder
-from precision_tuner.graph.model import Model
+from precision_tuner.graph.model import Model, subgraphs
+from precision_tuner.graph.operators import left_in_fp32
 from precision_tuner.graph.retype import typed_graph
 from precision_tuner.graph.save import save_model
 from precision_tuner.plan import Plan
@@ -62,7 +63,7 @@ def export(
         elif format == "trtexec":
             graph, standing, text = _trtexec(stored, plan, graph_path.name, trt_version)
         else:
-            graph, standing, text = _ort_tensorrt(stored, plan, graph_path.name)
+            graph, standing, text = _ort_tensorrt(stored, graph_path.name)
         save_model(graph, graph_path, {_EVIDENCE_KEY: standing})
         if text is not None:
             with staged(path) as stand_in:
@@ -77,7 +78,9 @@ def _trtexec(stored: StoredPolicy, plan: Plan, graph_name: str, version: int | N
     measured = (evidence.versions or {}).get("tensorrt", "").partition(".")[0]
     version = version or next((major for major in _TRT_VERSIONS if str(major) == measured), _TRT_VERSIONS[-1])
     weak = version == 8 or (version == 10 and evidence.lowering == "builder-constraints")
-    graph, options = trtexec_options(stored.model, plan, stored.dynamic_profile, version, weak=weak)
+    graph, options = trtexec_options(
+        stored.model, _for_weak_typing(stored) if weak else plan, stored.dynamic_profile, version, weak=weak
+    )
     standing = "unverified: check the engine that trtexec builds with `tune verify --engine`"
     words = [f"--onnx={graph_name}", f"--saveEngine={stored.beside('.engine').name}", *options]
     command = " \\\n  ".join(["trtexec", *map(shlex.quote, words), '"$@"'])
@@ -85,11 +88,21 @@ def _trtexec(stored: StoredPolicy, plan: Plan, graph_name: str, version: int | N
     return graph, standing, f'{heading}\ncd -- "$(dirname -- "$0")" || exit\nexec {command}\n'
 
 
-def _ort_tensorrt(stored: StoredPolicy, plan: Plan, graph_name: str) -> tuple[Model, str, str]:
-    graph, options = provider_options(stored.model, plan, stored.dynamic_profile)
+def _ort_tensorrt(stored: StoredPolicy, graph_name: str) -> tuple[Model, str, str]:
+    graph, options = provider_options(stored.model, _for_weak_typing(stored), stored.dynamic_profile)
     standing = "unverified: ONNX Runtime builds an engine of its own, which was not measured"
     settings = {_EVIDENCE_KEY: standing, "model": graph_name, "provider_options": options}
     return graph, standing, json.dumps(settings, indent=2) + "\n"
+
+
+def _for_weak_typing(stored: StoredPolicy) -> Plan:
+    """Such a builder would run in half precision the bodies that were measured in fp32."""
+    model, plan = stored.model, stored.plan
+    if stored.evidence.lowering == "builder-constraints" or not plan.is_half:
+        return plan
+    return replace(
+        plan, pinned=plan.pinned | {name for name in left_in_fp32(model, plan) if subgraphs(model.nodes[name])}
+    )
 
 
 def _is_an_export(path: Path) -> bool:

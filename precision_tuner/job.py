@@ -123,7 +123,7 @@ def load_job(source: str | Path | None, options: dict[str, Any]) -> Job:
         raise InputError(f"Give tune the path of a model or job file, not a {type(source).__name__}. Save it first.")
     source = os.fspath(source or _only_job_here())
     if source.endswith(".policy.yaml"):
-        raise InputError(f"{source} is a policy, not a job. Use `tune export {source}`, or tune its model.")
+        raise InputError(f"{source} is a policy, not a job. Use `tune verify` or `tune export` on it.")
     job = read_job(Path(source)) if source.lower().endswith((".yaml", ".yml")) else Job(model=source)
     options = dict(options)
     tolerances = {key: options.pop(key, None) for key in ("atol", "rtol")}

@@ -27,6 +27,7 @@ class Plan:
     in_int8: frozenset[str] = frozenset()
     int8_ranges: frozenset[tuple[str, float]] = frozenset()  # for their inputs, the magnitude that becomes 127
     also_half: frozenset[str] = frozenset()  # If, Loop, Scan and Q/DQ nodes, which otherwise stay in fp32
+    early_sines: frozenset[str] = frozenset()  # Sin and Cos nodes that are taken before their angle is moved
 
     @property
     def is_half(self) -> bool:
@@ -53,7 +54,7 @@ class Plan:
 
     def is_within(self, other: "Plan") -> bool:
         """Whether `other` is this plan with at most more fp32 work, and so cannot be faster."""
-        same = ("default", "fused", "in_bf16", "in_int8")
+        same = ("default", "fused", "in_bf16", "in_int8", "early_sines")
         return (
             all(getattr(self, name) == getattr(other, name) for name in same)
             and self.pinned <= other.pinned
@@ -66,7 +67,7 @@ class Plan:
         """Stored in policies, so a part that a plan does not use must leave it unchanged."""
         fields: list[object] = [self.default, sorted(self.pinned), self.uses_tf32, sorted(self.masks), self.mask_fill]
         fields += sorted(self.rescaled)
-        optional = ("fused", "accumulated", "in_bf16", "in_int8", "int8_ranges", "also_half")
+        optional = ("fused", "accumulated", "in_bf16", "in_int8", "int8_ranges", "also_half", "early_sines")
         fields += [{name: sorted(part)} for name in optional if (part := getattr(self, name))]
         return hashlib.sha256(json.dumps(fields).encode()).hexdigest()[:16]
 

@@ -9,6 +9,7 @@ from pydantic import AfterValidator, Field, PositiveFloat
 from precision_tuner.documents import AnyCase, Format, Patterns, Section, read_document
 from precision_tuner.errors import InputError
 from precision_tuner.graph.accumulate import matrix_products
+from precision_tuner.graph.angles import late_sines
 from precision_tuner.graph.masks import mask_sources
 from precision_tuner.graph.model import Model
 from precision_tuner.graph.norms import spelled_norms
@@ -61,6 +62,7 @@ class PrecisionRules(Section):
     masks: MaskRule | None = None
     fuse_norms: Patterns | None = None
     fp32_accumulation: Patterns | None = None
+    early_sines: Patterns | None = None
     also_half: Patterns | None = None
     int8_ranges: dict[str, PositiveFloat] | None = None
 
@@ -90,6 +92,7 @@ class PrecisionRules(Section):
             masks=masks if plan.masks else None,
             fuse_norms=patterns_for(plan.fused, model.float_nodes) or None,
             fp32_accumulation=patterns_for(plan.accumulated, matrix_products(model)) or None,
+            early_sines=patterns_for(plan.early_sines, late_sines(model)) or None,
             also_half=patterns_for(plan.also_half, half_on_request(model)) or None,
             int8_ranges={name: ranges[name] for name in int8_inputs(model).values() if name in ranges} or None,
         )
@@ -120,6 +123,7 @@ class PrecisionRules(Section):
             in_int8,
             frozenset(map(self._int8_range, (activations[name] for name in sorted(in_int8)))),
             select(self.also_half or [], half_on_request(model), "If, Loop, Scan or Q/DQ node") - pinned,
+            select(self.early_sines or [], late_sines(model), "Sin or Cos of a moved angle"),
         )
 
     def groups(self, model: Model) -> list[PinGroup]:

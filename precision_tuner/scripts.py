@@ -19,7 +19,8 @@ def function_in(file: Path, name: str, contract: str) -> Iterator[Callable[..., 
         try:
             names = runpy.run_path(str(file))
         except (Exception, SystemExit) as error:
-            raise InputError(f"{file} fails to load: {type(error).__name__}: {summary(error)}. Correct it.") from error
+            remedy = "Install it beside precision-tuner." if isinstance(error, ImportError) else "Correct it."
+            raise InputError(f"{file} fails to load: {type(error).__name__}: {summary(error)}. {remedy}") from error
         if not callable(names.get(name)):
             raise InputError(f"{file} has no function {name}.{suggestion(name, names)} {contract}")
         yield names[name]

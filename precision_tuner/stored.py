@@ -143,9 +143,10 @@ def _require_functions(path: Path, recorded: Limits, given: Limits) -> None:
 
 
 def limits_for(path: Path, policy: Policy, given: Limits) -> Limits:
-    """A job that sets no limits takes the policy's, so that none is dropped unasked."""
+    """A job that sets no limits, or no rollout, takes the policy's, so that none is dropped unasked."""
     _require_functions(path, policy.gate, given)
-    return policy.gate if given == Limits() else given
+    others = policy.gate if given.model_copy(update={"rollout": None}) == Limits() else given
+    return others.model_copy(update={"rollout": given.rollout or policy.gate.rollout})
 
 
 def continuing(job: Job, model: Model) -> Job:

@@ -94,7 +94,7 @@ def tune(
 
 
 def _explain(evaluator: Evaluator, reference: Reference, outcome: Outcome) -> list[Cause]:
-    emulator = Emulator(evaluator.model, reference, evaluator.backend.sums_in_half, evaluator.progress)
+    emulator = Emulator(evaluator.model, reference, evaluator.backend, evaluator.progress)
     plain = [trial for trial in outcome.trials if trial.is_plain and not (trial.failure and evaluator.clock.expired)]
     return Explanation(emulator, plain, evaluator if evaluator.backend.uses_gpu else None).causes
 

@@ -13,8 +13,10 @@ from test_cli import edit
 
 from precision_tuner import InputError, export, runtime, tune, tuning, verify, verifying
 from precision_tuner.graph import save, weights
+from precision_tuner.graph.angles import late_sines
 from precision_tuner.graph.load import load_model
 from precision_tuner.graph.operators import half_on_request
+from precision_tuner.graph.quantize import quantized_products
 from precision_tuner.graph.regions import Regions
 from precision_tuner.graph.retype import typed_graph
 from precision_tuner.graph.rewrite import rewritten
@@ -75,7 +77,10 @@ def test_a_policy_that_does_not_list_a_branch_keeps_it_in_fp32(tmp_path):
 def test_a_quantized_model_keeps_its_ranges_and_its_other_layers_become_fp16(tmp_path, opset):
     model = load(quantized(opset).model, tmp_path)
     for half in ("fp16", "bf16"):
-        typed = typed_graph(model, Plan(half, also_half=half_on_request(model)))
+        typed = typed_graph(
+            model,
+            Plan(half, quantized_products(model) if half == "bf16" else frozenset(), also_half=half_on_request(model)),
+        )
         sources = [typed.producers[name] for name in typed.nodes["first"].input]
         assert [node.op_type for node in sources] == ["DequantizeLinear"] * 2
         assert [typed.values(node.input[1]) for node in sources] == [1 / 32] * 2
@@ -84,7 +89,7 @@ def test_a_quantized_model_keeps_its_ranges_and_its_other_layers_become_fp16(tmp
 
 def test_a_rotary_embedding_needs_no_pin_on_its_moves(tmp_path):
     model = load(ROTARY.model, tmp_path)
-    lowered, plan = rewritten(model, Plan("fp16", Regions(model).index_arithmetic))
+    lowered, plan = rewritten(model, Plan("fp16", Regions(model).index_arithmetic, early_sines=late_sines(model)))
     assert {lowered.nodes[name].op_type for name in plan.pinned & lowered.nodes.keys()} == {"Cast", "Cos", "Mul", "Sin"}
     sample = ROTARY.make_inputs(1)
     assert relative_error(evaluate(lowered.path, sample)["y"], evaluate(ROTARY.model, sample)["y"]) < 1e-6

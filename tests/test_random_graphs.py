@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from precision_tuner import runtime
 from precision_tuner.graph.accumulate import matrix_products
+from precision_tuner.graph.angles import late_sines
 from precision_tuner.graph.norms import spelled_norms
 from precision_tuner.graph.operators import half_on_request
 from precision_tuner.graph.quantize import int8_inputs
@@ -96,6 +97,7 @@ def random_plan(draw, model):
         accumulated=some(matrix_products(model)) - in_int8,
         in_bf16=in_bf16,
         in_int8=in_int8,
+        early_sines=some(late_sines(model)),
         also_half=half_on_request(model) - some(model.nodes),
         int8_ranges=frozenset((tensor, 4.0) for name, tensor in int8_inputs(model).items() if name in in_int8),
     )

@@ -41,7 +41,7 @@ def test_a_mask_stays_as_long_as_past_plus_new():
         ({"max": {"ids": (1, 16)}}, "Widen the range"),
         ({"opt": {"ids": (9, 16)}, "max": {"ids": (4, 16)}}, "min <= opt <= max"),
         ({"max": {"idz": (4, 16)}}, "Did you mean 'ids'"),
-        ({"min": {"ids": (4,)}}, "batchxlength"),
+        ({"min": {"ids": (4,)}}, "batch, length"),
     ],
 )
 def test_bad_ranges(stated, message):

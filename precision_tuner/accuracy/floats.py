@@ -19,7 +19,7 @@ def check_finite(name: str, reference: Array, actual: Array) -> Check:
     same = (actual == reference) | (np.isnan(actual) & np.isnan(reference))
     masked = reference == -np.inf
     wrong = int(np.count_nonzero(~same & (~np.isfinite(actual) | (~np.isfinite(reference) & ~masked))))
-    return Check.absolute(name, "finite", wrong, f"{wrong} values are NaN or infinite in only one of the two")
+    return Check.absolute(name, "finite", wrong, f"{wrong} values differ from the reference by being NaN or infinite")
 
 
 def check_floats(

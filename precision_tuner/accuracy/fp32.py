@@ -7,7 +7,7 @@ from typing import Protocol
 from precision_tuner import cuda, runtime
 from precision_tuner.errors import InputError, summary
 from precision_tuner.graph.editor import with_outputs
-from precision_tuner.graph.foreign import foreign_nodes
+from precision_tuner.graph.foreign import blamed_node
 from precision_tuner.graph.model import Model, Tensors
 from precision_tuner.samples.shapes import Profile
 
@@ -28,11 +28,11 @@ def fp32_source(model: Model, extra_outputs: list[str], profile: Profile, stand_
     try:
         return Fp32Runner.with_outputs(model, extra_outputs)
     except InputError as error:
-        if not (nodes := foreign_nodes(model)):
+        if (node := blamed_node(model, error.__cause__)) is None:
             raise
         if stand_in is None:
             raise InputError(
-                f"ONNX Runtime cannot load the model, whose node {nodes[0].name!r} ({nodes[0].op_type}) is no standard"
+                f"ONNX Runtime cannot load the model, whose node {node.name!r} ({node.op_type}) is no standard"
                 " operator. If it is a TensorRT plugin, run this with the tensorrt back end on a GPU, adding --plugins"
                 " for a library of your own. Otherwise export the model with standard operators."
             ) from error

@@ -19,7 +19,15 @@ from precision_tuner.graph.decoder import Decoder
 from precision_tuner.graph.foreign import without_foreign_nodes
 from precision_tuner.graph.model import Model, Tensors, inner_nodes
 from precision_tuner.limits import Limits
-from precision_tuner.samples.shapes import Profile, Shapes, format_shape, resized, settle_profile, shapes_of
+from precision_tuner.samples.shapes import (
+    Profile,
+    Shapes,
+    format_shape,
+    resized,
+    settle_profile,
+    shapes_of,
+    shapes_or_values,
+)
 
 _HOLD_BACK_EVERY = 4
 _RANDOM_OPS = ("Bernoulli", "Dropout", "Multinomial", "Random")
@@ -48,7 +56,8 @@ def make_reference(
         gate = replace(gate, padded_axes=find_padded_axes(runner.run, samples.values(), model.outputs))
         cut = None if isinstance(runner, Fp32Runner) else _cut(model, gate, cases)
         _require_usable_metrics(gate, [case for case in cases if case.role != "probe"])
-        return Reference(gate, cases, maker.by_shapes[_key(profile.opt)], runner.source, profile, maker.decoder, cut)
+        timed = maker.by_shapes[_key(profile.as_trtexec_takes_it()["opt"])]
+        return Reference(gate, cases, timed, runner.source, profile, maker.decoder, cut)
 
 
 class _CaseMaker:
@@ -57,7 +66,8 @@ class _CaseMaker:
         self.decoder = Decoder.of(model) if gate.limits.rollout else None
         self.by_shapes: dict[Hashable, Case] = {}
         self.steps: dict[str, Tensors] = {}  # of the rollouts, for their shapes
-        self._largest: Tensors = {}  # of the inputs that the search may see
+        # Of all inputs that the search may see, and of those with an empty tensor, which may switch a branch too.
+        self._largest: dict[bool, Tensors] = {False: {}, True: {}}
         self._random_nodes = [
             node
             for outer in model.nodes.values()
@@ -72,9 +82,9 @@ class _CaseMaker:
             case = self.case(f"sample {name}", role, inputs, "Give --data valid inputs, or correct --opt-shapes.")
             for one in self._with_rollout(case):
                 inputs = one.inputs if one.is_last_step else inputs
-                self.by_shapes.setdefault(_key(shapes_of(inputs)), one)
-                if role == "search" and (not self._largest or _size(inputs) > _size(self._largest)):
-                    self._largest = inputs
+                self.by_shapes.setdefault(_key(shapes_or_values(self._model.inputs, inputs)), one)
+                for is_empty in {False, any(not array.size for array in inputs.values())} if role == "search" else ():
+                    self._largest[is_empty] = max(self._largest[is_empty] or inputs, inputs, key=_size)
                 cases.append(one)
         if not any(case.load()[1][output].size for case in cases for output in self._gate.outputs):
             raise InputError("Every output is empty on every sample, so nothing could be compared. Give other samples.")
@@ -92,14 +102,16 @@ class _CaseMaker:
         return [replace(case, rollout=logits), replace(last, is_last_step=True)]
 
     def at_range_ends(self, profile: Profile) -> Iterator[Case]:
-        largest = self._largest
-        for part, shapes in profile.parts().items():
-            if _key(shapes) not in self.by_shapes:
-                remedy = f"Set --{part}-shapes to shapes that the model takes, or add a sample of these shapes."
-                case = self.case(f"the {part} shapes", "range end", resized(largest, shapes), remedy)
-                sizes = [pair for name, new in shapes.items() for pair in zip(largest[name].shape, new, strict=True)]
-                self.by_shapes[_key(shapes)] = replace(case, periods=frozenset(a for a, b in sizes if 0 < a < b))
-                yield self.by_shapes[_key(shapes)]
+        for (part, shapes), ends in zip(profile.parts().items(), profile.as_trtexec_takes_it().values(), strict=True):
+            if _key(ends) in self.by_shapes:
+                continue
+            source = self._largest[any(0 in shape for shape in shapes.values())] or self._largest[False]
+            values = {name: np.array(ends[name], source[name].dtype).reshape(shapes[name]) for name in profile.values}
+            remedy = f"Set --{part}-shapes to shapes that the model takes, or add a sample of these shapes."
+            case = self.case(f"the {part} shapes", "range end", resized(source, shapes) | values, remedy)
+            sizes = [pair for name, new in shapes.items() for pair in zip(source[name].shape, new, strict=True)]
+            self.by_shapes[_key(ends)] = replace(case, periods=frozenset(a for a, b in sizes if 0 < a < b))
+            yield self.by_shapes[_key(ends)]
 
     def case(self, name: str, role: Role, inputs: Tensors, remedy: str) -> Case:
         try:
@@ -123,10 +135,11 @@ class _CaseMaker:
     def _require_repeatable(self, inputs: Tensors, results: Tensors) -> None:
         check, node = worst(self._gate.check(inputs, results, self._runner.run(inputs))), self._random_nodes[0]
         if check.ratio > 1:
+            others = " Or ignore that output under accuracy.outputs." * (len(self._gate.outputs) > 1)
             raise InputError(
                 f"Output {check.output!r} differs from run to run, since node {node.name!r} ({node.op_type}) draws"
-                " random numbers. Export the model with the noise as an input, give samples that scale it to zero, or"
-                " ignore that output under accuracy.outputs."
+                " random numbers. Export the model with the noise as an input or, if an input scales the noise, make"
+                f" that zero in the samples.{others}"
             )
 
 

@@ -13,10 +13,13 @@ from precision_tuner.analysis.hazards import lost_epsilons, overflow_pins, resca
 from precision_tuner.analysis.ranges import Ranges, measure_ranges
 from precision_tuner.errors import InputError
 from precision_tuner.graph.accumulate import matrix_products
+from precision_tuner.graph.angles import late_sines
+from precision_tuner.graph.loops import open_ended_loops
 from precision_tuner.graph.masks import find_masks, soften_masks
 from precision_tuner.graph.model import Model
 from precision_tuner.graph.norms import spelled_norms
 from precision_tuner.graph.operators import half_on_request
+from precision_tuner.graph.quantize import quantized_products
 from precision_tuner.graph.regions import Regions
 from precision_tuner.graph.rewrite import rewritten
 from precision_tuner.plan import PinGroup, Plan, Precision, Rescaling
@@ -121,6 +124,10 @@ class Findings:
         if (precision, fused) not in self._required:
             why = f"index arithmetic: {precision} counts exactly only to {EXACT_UP_TO[precision]}"
             groups = [PinGroup(self.regions.index_arithmetic, why)]
+            groups.append(PinGroup(open_ended_loops(self.model), "floats decide when this loop ends"))
+            if precision == "bf16":
+                why = "a Cast after their DequantizeLinear would keep these out of INT8"
+                groups.append(PinGroup(quantized_products(self.model), why))
             if precision == "fp16":
                 arguments = (self.model, self.regions, self.ranges_outside(fused))
                 groups = [*overflow_pins(*arguments), *underflow_pins(*arguments), *groups]
@@ -136,7 +143,18 @@ class Findings:
         factors = rescaled.factors if rescaled else frozenset()
         also_half = half_on_request(self.model) - pinned if rewrites else frozenset()
         plan = Plan(precision, pinned, True, self.masks, rescaled=factors, fused=fused, also_half=also_half)
-        return Guards(plan, groups, rescaled)
+        return Guards(
+            replace(plan, early_sines=self._early_sines(pinned) if rewrites else frozenset()), groups, rescaled
+        )
+
+    def _early_sines(self, pinned: frozenset[str]) -> frozenset[str]:
+        """The pinned ones whose readers may round them."""
+        model = self.model
+        return frozenset(
+            name
+            for name in late_sines(model) & pinned
+            if not any(reader.name in pinned for reader in model.consumers(model.nodes[name].output[0]))
+        )
 
     def risks(self, plan: Plan) -> list[str]:
         """What a passing plan leaves exposed to inputs unlike the samples."""
@@ -147,6 +165,8 @@ class Findings:
             for group in self.required_pins(plan.default, plan.fused)
             if not group.nodes <= plan.beyond_fp16
         ]
+        if all(name in plan.pinned for region in self.regions.partition for name in region.nodes):
+            risks.append("every node that computes is pinned, so this is no faster than fp32 or TF32")
         if plan.default == "fp16" and (exposed := lost_epsilons(self.model, self._ranges) - plan.pinned - plan.fused):
             risks.append(
                 f"{len(exposed)} epsilon(s) are zero in fp16. No sample needs them; if inputs can be all zeros,"

@@ -13,7 +13,6 @@ from precision_tuner.graph.editor import Editor
 from precision_tuner.graph.model import RESHAPING_OPS, Array, Model, Tensors, subgraphs
 
 _SAME_VALUES = RESHAPING_OPS | {"Cast", "Transpose"}
-_CONTROL_FLOW = frozenset({"If", "Loop", "Scan"})
 _STEPS_BEFORE_A_DIVISOR = 4
 
 
@@ -110,7 +109,7 @@ def _add_probes(model: Model, watched: set[str]) -> tuple[Model, _Probes]:
 
     for node in model.nodes.values():
         copy = editor.keep(node)
-        if node.name in model.float_nodes and node.op_type in _CONTROL_FLOW:
+        if node.name in model.float_nodes and subgraphs(node):
             probes.inside[node.name] = _probe_bodies(editor, copy, zero)
             editor.expose(probes.inside[node.name])
         for tensor in filter(model.is_float, node.output):
@@ -134,7 +133,7 @@ def _probe_bodies(editor: Editor, node: NodeProto, zero: str) -> str:
             peak = editor.add("Identity", [zero])
             for inner in body.node:
                 copy, watched = editor.keep(inner), list(filter(editor.model.is_float, inner.output))
-                watched += [_probe_bodies(editor, copy, zero)] if inner.op_type in _CONTROL_FLOW else []
+                watched += [_probe_bodies(editor, copy, zero)] if subgraphs(inner) else []
                 for tensor in watched:
                     peak = editor.add("Max", [editor.add("ReduceMax", [editor.add("Abs", [tensor])], keepdims=0), peak])
             body.output.append(onnx.helper.make_tensor_value_info(peak, TensorProto.FLOAT, []))

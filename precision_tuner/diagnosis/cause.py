@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+_PATTERNS_SHOWN = 6
+
 
 @dataclass(frozen=True)
 class Cause:
@@ -14,6 +16,7 @@ class Cause:
     fix: str
     probe: bool = False  # whether only an input made to provoke faults shows it
     figures: dict[str, float | None] = field(default_factory=dict)  # None stands for NaN and infinity
+    pins: tuple[str, ...] = ()  # patterns for the nodes that cure it in fp32
     subgraph: tuple[str, ...] = ()  # the fewest nodes found that still diverge
 
     def __str__(self) -> str:
@@ -30,7 +33,13 @@ def finding_lines(causes: list[Cause], heading: str) -> Iterator[str]:
         yield from ("", heading)
     for number, cause in enumerate(causes, 1):
         yield f"{number}. {cause.cause}"
-        parts = {"Node": cause.node, "Sample": cause.sample, "Evidence": f"{cause.evidence}.", "Fix": cause.fix}
+        parts = {
+            "Node": cause.node,
+            "Sample": cause.sample and cause.sample.removeprefix("sample "),
+            "Evidence": f"{cause.evidence}.",
+            "Fix": cause.fix,
+            "Pins": " ".join(cause.pins[:_PATTERNS_SHOWN]) + " ..." * (len(cause.pins) > _PATTERNS_SHOWN),
+        }
         yield from (f"   {label + ':':<10}{text}" for label, text in parts.items() if text)
     if causes:
         yield ""

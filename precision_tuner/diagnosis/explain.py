@@ -9,7 +9,7 @@ from precision_tuner.accuracy.rollout import ROLLOUT
 from precision_tuner.accuracy.stability import UNSTABLE, UNWRITTEN
 from precision_tuner.diagnosis.cause import Cause, figures
 from precision_tuner.diagnosis.narrow import Part, narrow
-from precision_tuner.diagnosis.precision import Emulator, precision_causes
+from precision_tuner.diagnosis.precision import Emulator, is_gross, precision_causes
 from precision_tuner.graph.quantize import is_quantized
 from precision_tuner.plan import PRECISIONS
 from precision_tuner.samples.shapes import shapes_of
@@ -29,11 +29,12 @@ class Explanation:
         self._evaluator = evaluator
         self._explained: set[str] = set()  # cases that fail for a reason that no narrower precision changes
         self.part: Part | None = None
-        found: dict[tuple[str, str | None], Cause] = {}
-        for trial in sorted(trials, key=lambda trial: PRECISIONS.index(trial.plan.default)):
-            for cause in self._causes(trial):
-                found.setdefault((cause.cause, cause.node), cause)
-        self.causes = sorted(found.values(), key=lambda cause: cause.probe)
+        widest_first = sorted(trials, key=lambda trial: PRECISIONS.index(trial.plan.default))
+        causes = [cause for trial in widest_first for cause in self._causes(trial)]
+        distinct: dict[tuple[str, str | None], Cause] = {}
+        for cause in sorted(causes, key=lambda cause: cause.probe):
+            distinct.setdefault((cause.cause, cause.node), cause)
+        self.causes = list(distinct.values())
 
     def _causes(self, trial: Trial) -> Iterator[Cause]:
         if trial.failure:
@@ -55,7 +56,7 @@ class Explanation:
                 yield from (self._erratic(trial, case, check) for check in erratic)
         if trial.plan.default == "fp32":
             self._explained.update(case.name for case in failing)
-            real = [case for case, check in failing.items() if case.role != "probe" or check.rule == "finite"]
+            real = [case for case, check in failing.items() if case.role != "probe" or is_gross(check)]
             unexplained: Iterable[Cause | Case] = real[:1]
         else:
             unexplained = precision_causes(self._emulator, trial.plan, failing)
@@ -98,7 +99,9 @@ class Explanation:
         if narrowed.is_cured_by_exposing:
             evidence += ". It passes with its inner tensors exposed, so a fusion is at fault"
             fix += " Mark those tensors as outputs of the model."
-        return Cause(name, next(iter(nodes)), case.name, evidence, f"{fix} {_REPORT_IT}", is_probe, numbers, (*nodes,))
+        return Cause(
+            name, next(iter(nodes)), case.name, evidence, f"{fix} {_REPORT_IT}", is_probe, numbers, subgraph=(*nodes,)
+        )
 
 
 def _most_telling(checks: list[Check]) -> Check:

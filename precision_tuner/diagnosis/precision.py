@@ -2,21 +2,27 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from precision_tuner.accuracy.cases import Case, Reference
 from precision_tuner.accuracy.checks import Check, worst
+from precision_tuner.accuracy.rollout import ROLLOUT
 from precision_tuner.analysis.findings import Findings
 from precision_tuner.analysis.sensitivity import Sensitivity
 from precision_tuner.backends.emulate import EmulatedRunner
+from precision_tuner.backends.protocol import Backend
 from precision_tuner.diagnosis.cause import Cause, figures
 from precision_tuner.diagnosis.suspects import Suspect, cured, find_suspects
-from precision_tuner.graph.model import PRODUCT_OPS, Model
+from precision_tuner.graph.loops import open_ended_loops
+from precision_tuner.graph.model import Model, has_products
+from precision_tuner.graph.patterns import patterns_for
 from precision_tuner.graph.retype import emulated_graph
 from precision_tuner.plan import Plan
 
 _MOST_CASES = 4  # of the user's, and as many probes
 _CLEARLY_WORSE = 2
+_GROSS_ERROR = 0.5
+_TO_WHOLE_NUMBERS = ("Ceil", "Floor", "NonMaxSuppression", "NonZero", "Round")
 _SURPRISE = 10  # an engine's error over the emulated one
 
 
@@ -26,7 +32,7 @@ class Emulator:
 
     model: Model
     reference: Reference
-    sums_in_half: bool
+    backend: Backend  # the one whose results are explained
     progress: Callable[[str], None] = lambda _: None
     _checks: dict[tuple[Plan, str], Check] = field(default_factory=dict)
     _loaded: tuple[Plan, EmulatedRunner, Model] | None = None
@@ -36,6 +42,11 @@ class Emulator:
             findings = Findings.of(self.model, self.reference, [case])
             self._checks[plan, case.name] = worst(findings.cases[0].check(findings.gate, self.runner(plan).run))
         return self._checks[plan, case.name]
+
+    def fails_rollout(self, plan: Plan, case: Case) -> bool:
+        if self.reference.cut:
+            return False
+        return worst(replace(self.reference, cases=[case]).score(self.runner(plan).run)[case.name]).ratio > 1
 
     def runner(self, plan: Plan) -> EmulatedRunner:
         if self._loaded is None or self._loaded[0] != plan:
@@ -51,6 +62,11 @@ class Emulator:
             files.clear()
 
 
+def is_gross(check: Check) -> bool:
+    """Degenerate inputs magnify harmless errors, so a probe must fail by this much where no suspect explains it."""
+    return check.rule in ("finite", "shape") or (check.rule == "tensor" and check.error >= _GROSS_ERROR)
+
+
 def precision_causes(emulator: Emulator, plan: Plan, failing: dict[Case, Check]) -> Iterator[Cause | Case]:
     """For the cases that an engine or the emulation fails, worst first. One that precision cannot explain is yielded.
 
@@ -58,30 +74,39 @@ def precision_causes(emulator: Emulator, plan: Plan, failing: dict[Case, Check])
     """
     current, rounding_ratio = plan, 0.0
     examined = {False: 0, True: 0}
+    only_on_engine = {
+        case for case, seen in failing.items() if seen.rule != ROLLOUT and emulator.worst_check(plan, case).ratio <= 1
+    }
     for case, seen in failing.items():
         is_probe = case.role == "probe"
-        is_new = not any(examined.values()) or emulator.worst_check(current, case).ratio > max(1, 4 * rounding_ratio)
-        if not is_new or examined[is_probe] == _MOST_CASES:
+        if examined[is_probe] == _MOST_CASES or not (
+            not any(examined.values())
+            or (case in only_on_engine and not rounding_ratio)
+            or emulator.worst_check(current, case).ratio > max(1, 4 * rounding_ratio)
+        ):
             continue
         examined[is_probe] += 1
         emulator.progress(f"looking for the cause on {case.name}")
         findings = Findings.of(emulator.model, emulator.reference, [case])
         before, suspects = emulator.worst_check(current, case), find_suspects(findings, current)
         guilty = _guilty(emulator, current, case, suspects, before)
-        for suspect, effect in guilty:
-            outcome = f". Emulated with no other fault, it gives {effect}" if effect else ""
-            numbers = figures(magnitude=suspect.magnitude, error_to_limit=(effect or seen).ratio)
-            yield Cause(
-                suspect.cause, suspect.node, case.name, suspect.evidence + outcome, suspect.fix, is_probe, numbers
-            )
+        yield from (_as_cause(emulator.model, suspect, case, effect, seen) for suspect, effect in guilty)
         cleared = cured(current, suspects if guilty else [])
         current, left = cured(current, (suspect for suspect, _ in guilty)), emulator.worst_check(cleared, case)
-        # Degenerate inputs magnify rounding, so on a probe it counts only if it ends in NaN.
-        if rounding_ratio or (guilty and left.ratio <= 1) or (is_probe and seen.rule != "finite"):
+        if rounding_ratio or (guilty and left.ratio <= 1) or (is_probe and not is_gross(left if guilty else seen)):
             continue
         rounding_ratio = max(left.ratio, 1)
-        yield _rounding(emulator, findings, cleared, case, left if guilty else seen)
+        found = _rounding(emulator, findings, cleared, case, left if guilty else seen)
+        if isinstance(found, Case) or not is_probe or seen.rule == "finite":
+            yield found
     emulator.unload()
+
+
+def _as_cause(model: Model, suspect: Suspect, case: Case, effect: Check | None, seen: Check) -> Cause:
+    evidence = suspect.evidence + (f". Emulated with no other fault, it gives {effect}" if effect else "")
+    numbers = figures(magnitude=suspect.magnitude, error_to_limit=(effect or seen).ratio)
+    pins = patterns_for(suspect.pins & model.float_nodes.keys(), model.float_nodes)
+    return Cause(suspect.cause, suspect.node, case.name, evidence, suspect.fix, case.role == "probe", numbers, (*pins,))
 
 
 def _guilty(
@@ -105,20 +130,35 @@ def _guilty(
 
 def _rounding(emulator: Emulator, findings: Findings, plan: Plan, case: Case, seen: Check) -> Cause | Case:
     nodes = findings.model.nodes
-    products = {name for name, node in nodes.items() if node.op_type in PRODUCT_OPS}
-    rounded = plan.in_int8 or (nodes.keys() - plan.pinned if plan.is_half else products)
+    products = {name for name, node in nodes.items() if has_products(node)}
+    rounded = plan.in_int8 or (
+        nodes.keys() - plan.pinned - open_ended_loops(findings.model) if plan.is_half else products
+    )
+    if seen.rule == ROLLOUT and emulator.backend.uses_gpu and not emulator.fails_rollout(plan, case):
+        evidence = f"single steps pass and emulation does not show it, but the engine gives {seen}"
+        fix = (
+            "Its cache or a shape between the tested ones may be wrong. Add such steps as samples, and run this again."
+        )
+        return Cause("drift", None, case.name, evidence, fix)
     emulator.unload()
-    sensitivity = Sensitivity(findings, plan, findings.regions.within(rounded), emulator.sums_in_half, lambda: False)
+    regions = findings.regions.within(rounded)
+    sensitivity = Sensitivity(findings, plan, regions, emulator.backend.sums_in_half, lambda: False)
     is_graded = (seen.limit > 0 and seen.items is None) or seen.rule == "finite"
-    if not sensitivity.regions or (is_graded and seen.ratio > _SURPRISE * max(sensitivity.ratio, 0.2)):
+    if emulator.backend.uses_gpu and (
+        not regions or (is_graded and seen.ratio > _SURPRISE * max(sensitivity.ratio, 0.2))
+    ):
         return case
+    if not regions:
+        return Cause("rounding", None, case.name, f"moving values in {plan.default} gives {seen}", "Use fp32.")
     culprit = max(sensitivity.ranking, key=lambda culprit: culprit.share)
     names = list(filter(culprit.nodes.__contains__, nodes))
     node = next(filter(products.__contains__, names), names[0])
     share = f"its group of {len(names)} node(s) causes {culprit.share:.0%} of the squared error in emulation"
     if plan.is_half:
         cause = "quantization" if plan.in_int8 else "rounding"
-        evidence, fix = f"small errors add up to {seen}; {share}", "Run `tune` to find the cheapest pins."
+        flips = [name for name, one in nodes.items() if one.op_type in _TO_WHOLE_NUMBERS and seen.rule == "shape"]
+        effect = f"change a count, as at node {flips[-1]}, which gives" if flips else "add up, which gives"
+        evidence, fix = f"small errors {effect} {seen}; {share}", "Run `tune` to find the cheapest pins."
     else:
         cause = "tf32"
         evidence = f"TensorRT's default fp32 rounds the factors of products to 10 bits, which gives {seen}; {share}"

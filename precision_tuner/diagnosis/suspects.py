@@ -75,7 +75,7 @@ class _Survey:
             for peak, subject in [*sizes, (self._ranges.inside.get(name, 0), f"a value inside this {node.op_type}")]:
                 if peak > FP16_MAX:
                     evidence = f"{subject} reaches {short_number(peak)}, and fp16 ends at {FP16_MAX}"
-                    fix = f"Keep the {len(pins)} node(s) that hold such values in fp32, as `tune` does, or use bf16."
+                    fix = f"Keep the {len(pins)} node(s) around such values in fp32, as `tune` does, or use bf16."
                     yield Suspect("overflow", name, evidence, fix, peak, pins)
                     return
 

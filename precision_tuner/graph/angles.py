@@ -1,4 +1,4 @@
-"""Take a pinned sine or cosine where its angle is computed, before the angle is moved about.
+"""Take a sine or cosine where its angle is computed, before the angle is moved about.
 
 A rotary embedding multiplies positions by frequencies, transposes and repeats the result, and only then takes its sine.
 Pins on those moves send a whole fused region back to fp32, and TF32 would round the product. The sine can do without.
@@ -15,28 +15,35 @@ from precision_tuner.plan import Plan
 _MOVES = RESHAPING_OPS | {"Expand", "Slice", "Tile", "Transpose"}  # of their first input
 
 
+def late_sines(model: Model) -> frozenset[str]:
+    """The Sin and Cos nodes whose angle is moved first and varies with the inputs. Others are evaluated beforehand."""
+    return frozenset(
+        name
+        for name, node in model.float_nodes.items()
+        if node.op_type in ("Cos", "Sin") and node.output[0] not in model.outputs
+        if (source := model.producers.get(_before_casts(model, node.input[0])))
+        if source.op_type in _MOVES or source.op_type == "Concat"
+        if any(not model.inputs.keys().isdisjoint(step.input) for step in model.upstream(node.input, lambda _: True))
+    )
+
+
 def take_sines_early(model: Model, plan: Plan) -> tuple[Model, Plan]:
-    sines = {name for name in plan.pinned & model.nodes.keys() if _can_go_early(model, model.nodes[name], plan)}
-    if not sines:
+    """The sine is pinned, and the moves after it are not."""
+    if not plan.early_sines:
         return model, plan
-    editor, pinned = Editor(model), set(plan.pinned)
+    editor, pinned = Editor(model), set(plan.pinned - plan.early_sines)
     for name, node in model.nodes.items():
-        if name in sines:
+        if name in plan.early_sines:
             editor.replace(node, "Identity", [_EarlySine(editor, node.op_type, pinned).of(node.input[0])])
-            pinned.remove(name)
         else:
             editor.keep(node)
     return editor.finish(), replace(plan, pinned=frozenset(pinned))
 
 
-def _can_go_early(model: Model, node: NodeProto, plan: Plan) -> bool:
-    """The moves will round the sine, so either they or its readers must round already."""
-    if node.op_type not in ("Cos", "Sin") or (source := model.producers.get(node.input[0])) is None:
-        return False
-    stays_fp32 = node.output[0] in model.outputs or any(
-        one.name in plan.pinned for one in model.consumers(node.output[0])
-    )
-    return source.op_type in _MOVES | {"Cast", "Concat", "MatMul"} and not (stays_fp32 and source.name in plan.pinned)
+def _before_casts(model: Model, tensor: str) -> str:
+    while (node := model.producers.get(tensor)) and node.op_type == "Cast" and model.is_float(node.input[0]):
+        tensor = node.input[0]
+    return tensor
 
 
 class _EarlySine:
@@ -45,7 +52,7 @@ class _EarlySine:
         self._made: dict[str, str] = {}
 
     def of(self, angle: str) -> str:
-        angle = self._before_casts(angle)
+        angle = _before_casts(self._model, angle)
         if angle not in self._made:
             self._made[angle] = self._make(angle, self._model.producers.get(angle))
         return self._made[angle]
@@ -56,7 +63,7 @@ class _EarlySine:
         if source is not None and source.op_type in _MOVES:
             return self._moved(source, [self.of(source.input[0]), *source.input[1:]])
         if source is not None and self._is_outer_product(source):
-            first, second = map(self._before_casts, source.input)
+            first, second = (_before_casts(self._model, name) for name in source.input)
             expansion = self._model.producers.get(first)
             if expansion is None or expansion.op_type != "Expand":
                 return self._in_fp32(self._op, self._in_fp32("Mul", first, second))
@@ -66,16 +73,10 @@ class _EarlySine:
 
     def _is_outer_product(self, node: NodeProto) -> bool:
         """A column times a row, which is a broadcast Mul."""
-        if node.op_type != "MatMul" or node.name not in self._pinned:
+        if node.op_type != "MatMul":
             return False
         column, row = (self._model.dims.get(name) for name in node.input)
         return row is not None and row[-2:-1] == (1,) and (column is None or len(column) > 1)
-
-    def _before_casts(self, tensor: str) -> str:
-        model = self._model
-        while (node := model.producers.get(tensor)) and node.op_type == "Cast" and model.is_float(node.input[0]):
-            tensor = node.input[0]
-        return tensor
 
     def _moved(self, move: NodeProto, inputs: list[str]) -> str:
         copy = self._editor.keep(move)

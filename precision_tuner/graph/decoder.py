@@ -33,9 +33,10 @@ class Decoder:
             if re.search("ids|token", name.lower()) and not re.search("position|type|mask", name.lower())
         ]
         scores = [name for name in model.outputs if not is_cache(name) and _holds_floats(model, name)]
-        logits = [name for name in scores if "logit" in name.lower()] or scores
+        logits = [name for name in scores if "logit" in name.lower()]
+        logits = logits or (scores if any(map(is_cache, model.inputs)) else [])
         if not ids or len(logits) != 1:
-            raise InputError(f"A rollout needs an input of token ids and one output of logits. {_REMEDY}")
+            raise InputError(f"A rollout needs an input of token ids and one output called logits. {_REMEDY}")
         pasts = [name for name, spec in model.inputs.items() if is_cache(name) and spec.dtype.kind == "f"]
         presents = {_slot(name): name for name in model.outputs if is_cache(name)}
         caches = {name: presents[_slot(name)] for name in pasts if _slot(name) in presents}
@@ -44,15 +45,28 @@ class Decoder:
             raise InputError(f"A rollout finds no output of its own for the cache {(unfed or pasts)[0]!r}. {_REMEDY}")
         return cls(model.inputs, max(ids, key=lambda name: "decoder" in name), logits[0], caches)
 
-    def empty_caches(self, batch: int) -> Tensors:
-        """Those whose only dynamic dimensions are the batch and the length."""
-        found = {}
-        for name in self.caches:
-            first, *rest = self.inputs[name].dims
-            if sum(isinstance(dim, str) for dim in rest) == 1:
-                shape = [batch if isinstance(first, str) else first, *(0 if isinstance(d, str) else d for d in rest)]
-                found[name] = np.zeros(shape, self.inputs[name].dtype)
-        return found
+    def first_inputs(self, given: Tensors) -> Tensors:
+        """What a bare prompt leaves out: empty caches, and the mask and positions that go with it."""
+        ids, found = given[self.ids], {}
+        masks = [name for name, spec in self.inputs.items() if self._is_own(name, "mask") and len(spec.dims) == 2]
+        mask = next((given[name] for name in masks if name in given), np.ones_like(ids))
+        for name, spec in self.inputs.items():
+            dynamic = [axis for axis, dim in enumerate(spec.dims) if isinstance(dim, str)]
+            if name in self.caches and len(dynamic) in (1, 2):  # the length, after any batch
+                sizes = {dynamic[0]: len(ids), dynamic[-1]: 0}
+                found[name] = np.zeros([int(sizes.get(axis, dim)) for axis, dim in enumerate(spec.dims)])
+            elif name in masks:
+                found[name] = mask
+            elif self._is_own(name, "position") and len(spec.dims) == 2:
+                found[name] = np.maximum(np.cumsum(mask, axis=1) - 1, 0)
+            elif "use_cache" in name.lower():
+                found[name] = np.zeros((1,) * len(spec.dims))
+        return {name: array.astype(self.inputs[name].dtype) for name, array in found.items()} | given
+
+    def _is_own(self, name: str, word: str) -> bool:
+        """Not the encoder's."""
+        name = name.lower()
+        return word in name and "encoder" not in name and ("decoder" in name or "decoder" not in self.ids)
 
     def last_logits(self, results: Tensors) -> Array:
         logits = results[self.logits]
@@ -66,20 +80,18 @@ class Decoder:
 
         following = {}
         for name, old in inputs.items():
-            lowered = name.lower()
-            is_own = "encoder" not in lowered and ("decoder" in lowered or "decoder" not in self.ids)
             new = old
             if name == self.ids:
                 new = extended(old, tokens[:, None])
             elif name in self.caches and results[self.caches[name]].size:  # a merged decoder repeats no cross cache
                 new = results[self.caches[name]]
-            elif "use_cache" in lowered:
+            elif "use_cache" in name.lower():
                 new = np.ones_like(old)
-            elif is_own and "position" in lowered:
+            elif self._is_own(name, "position"):
                 new = extended(old, old[..., -1:] + 1)
-            elif is_own and "type" in lowered:
+            elif self._is_own(name, "type"):
                 new = extended(old, old[..., -1:])
-            elif is_own and "mask" in lowered:
+            elif self._is_own(name, "mask"):
                 new = self._grown_mask(old)
             following[name] = new.astype(old.dtype, copy=False)
         return following

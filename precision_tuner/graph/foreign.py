@@ -1,5 +1,7 @@
 """Operators that ONNX does not define: those of ONNX Runtime, and TensorRT plugins."""
 
+import re
+
 import onnx
 from onnx import ModelProto, NodeProto, TensorProto
 
@@ -20,6 +22,12 @@ def _is_foreign(node: NodeProto) -> bool:
     return not onnx.defs.has(node.op_type, "" if node.domain in ONNX_DOMAINS else node.domain)
 
 
+def blamed_node(model: Model, error: BaseException | None) -> NodeProto | None:
+    """The one that ONNX Runtime names as its reason for not loading the model."""
+    nodes = (node for graph in nested_graphs(model.proto.graph) for node in graph.node if _is_foreign(node))
+    return next((node for node in nodes if re.search(rf"\b{re.escape(node.op_type)}\b", str(error))), None)
+
+
 def declare_domains(proto: ModelProto) -> None:
     """Graphs that were edited by hand often lack the import, without which nothing can be inferred."""
     declared = {*ONNX_DOMAINS, *(entry.domain for entry in proto.opset_import)}
@@ -34,7 +42,9 @@ def with_foreign_types(model: Model) -> Model:
     untyped = [name for node in nodes for name in node.output if name and name not in model.types]
     try:
         results = runtime.open_session(with_outputs(model, untyped).path).get_outputs()
-    except Exception:
+    except Exception as error:
+        if blamed_node(model, error) is None:
+            return model  # making the reference meets the same fault, and explains it
         for node in (node for graph in nested_graphs(model.proto.graph) for node in graph.node):
             if node.domain in ONNX_DOMAINS and _is_foreign(node):
                 node.domain = _PLUGIN_DOMAIN

@@ -168,7 +168,10 @@ class Model:
         return {name: node for name, node in self.nodes.items() if self.works_on_floats(node)}
 
     def works_on_floats(self, node: NodeProto) -> bool:
-        return node.op_type not in SHAPE_OPS and any(map(self.is_float, [*node.input, *node.output]))
+        return any(
+            one.op_type not in SHAPE_OPS and any(map(self.is_float, [*one.input, *one.output]))
+            for one in [node, *inner_nodes(node)]
+        )
 
     def values(self, constant: str) -> Array:
         return read_values(self.constants[constant], self.files.folder)
@@ -219,6 +222,10 @@ def inner_nodes(node: NodeProto) -> Iterator[NodeProto]:
     for body in subgraphs(node):
         for graph in nested_graphs(body):
             yield from graph.node
+
+
+def has_products(node: NodeProto) -> bool:
+    return any(one.op_type in PRODUCT_OPS for one in [node, *inner_nodes(node)])
 
 
 def tensors_read(node: NodeProto) -> list[str]:

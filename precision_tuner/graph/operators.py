@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import onnx
 from onnx import NodeProto, TensorProto
 
-from precision_tuner.graph.model import ONNX_DOMAINS, PRODUCT_OPS, Model, attribute, subgraphs
-from precision_tuner.plan import Precision
+from precision_tuner.graph.loops import open_ended_loops
+from precision_tuner.graph.model import ONNX_DOMAINS, Model, attribute, subgraphs
+from precision_tuner.plan import Plan, Precision
 
 ELEMENT_TYPES = {"fp32": TensorProto.FLOAT, "fp16": TensorProto.FLOAT16, "bf16": TensorProto.BFLOAT16}
 QDQ_OPS = frozenset({"DequantizeLinear", "QuantizeLinear"})
@@ -34,7 +35,13 @@ class Slots:
 
 def half_on_request(model: Model) -> frozenset[str]:
     """The nodes that take a half precision only if a plan lists them, since TensorRT cannot always build them in it."""
-    return frozenset(name for name, node in model.float_nodes.items() if subgraphs(node) or node.op_type in QDQ_OPS)
+    nodes = frozenset(name for name, node in model.float_nodes.items() if subgraphs(node) or node.op_type in QDQ_OPS)
+    return nodes - open_ended_loops(model)
+
+
+def left_in_fp32(model: Model, plan: Plan) -> frozenset[str]:
+    """Without a pin."""
+    return (half_on_request(model) - plan.also_half) | open_ended_loops(model)
 
 
 def half_slots(model: Model, node: NodeProto, precision: Precision) -> Slots:
@@ -44,7 +51,7 @@ def half_slots(model: Model, node: NodeProto, precision: Precision) -> Slots:
         or not model.works_on_floats(node)
         or node.domain not in ONNX_DOMAINS
         or node.op_type in _ALWAYS_FP32
-        or (precision == "bf16" and (node.op_type in _WITHOUT_BF16 or _is_quantized(model, node)))
+        or (precision == "bf16" and node.op_type in _WITHOUT_BF16 | QDQ_OPS)
         or attribute(node, "output_dtype") == TensorProto.FLOAT
         or subgraphs(node)
         or any(name and name not in model.types for name in [*node.input, *node.output])
@@ -80,12 +87,6 @@ def accepts_float(model: Model, node: NodeProto, tensor: str) -> bool:
     variable = _type_variable(schema.inputs, list(node.input).index(tensor))
     allowed = {rule.type_param_str: rule.allowed_type_strs for rule in schema.type_constraints}
     return "tensor(float)" in allowed.get(variable, [variable])
-
-
-def _is_quantized(model: Model, node: NodeProto) -> bool:
-    """bf16 is too coarse for a scale, and a Cast after a DequantizeLinear would keep its product out of INT8."""
-    sources = [model.producers[name] for name in node.input if name in model.producers and node.op_type in PRODUCT_OPS]
-    return any(one.op_type in QDQ_OPS for one in [node, *sources])
 
 
 def _type_variable(parameters: Sequence[onnx.defs.OpSchema.FormalParameter], index: int) -> str:

@@ -8,7 +8,7 @@ import onnx
 from onnx import NodeProto
 
 from precision_tuner.graph.editor import Editor
-from precision_tuner.graph.model import Array, Model, attribute
+from precision_tuner.graph.model import PRODUCT_OPS, Array, Model, attribute
 from precision_tuner.plan import Plan
 
 PER_CHANNEL_OPSET = 13
@@ -19,6 +19,12 @@ INT8_MAX = 127
 def is_quantized(model: Model) -> bool:
     """A weakly typed builder then needs its INT8 flag."""
     return any(node.op_type == "DequantizeLinear" for node in model.nodes.values())
+
+
+def quantized_products(model: Model) -> frozenset[str]:
+    """Those that the model itself feeds through Q/DQ."""
+    results = [node.output[0] for node in model.nodes.values() if node.op_type == "DequantizeLinear"]
+    return frozenset(node.name for name in results for node in model.consumers(name) if node.op_type in PRODUCT_OPS)
 
 
 def channel_axis(model: Model, node: NodeProto) -> int | None:

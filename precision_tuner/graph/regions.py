@@ -4,7 +4,7 @@ from collections.abc import Iterable, Set
 from dataclasses import dataclass
 from functools import cached_property
 
-from onnx import NodeProto
+from onnx import NodeProto, TensorProto
 
 from precision_tuner.graph.model import COMPARISON_OPS, MOVEMENT_OPS, PRODUCT_OPS, RESHAPING_OPS, Model, subgraphs
 from precision_tuner.graph.norms import is_square
@@ -19,6 +19,7 @@ _AFFINE_STEPS = frozenset({"Add", "Cast", "Mul"})
 _SOFTMAXES = frozenset({"LogSoftmax", "Softmax"})
 _SCORE_STEPS = frozenset({"Add", "Cast", "Div", "Max", "Mul", "Sub", "Tanh", "Where"})
 _NEED_EXACT_INPUT = COMPARISON_OPS | {"Ceil", "Cos", "Floor", "Mod", "Range", "Round", "Sin"}
+_NOT_COUNTS = (TensorProto.FLOAT, TensorProto.BOOL)
 
 ATTENTION = "attention cores"
 Nodes = frozenset[str]
@@ -160,7 +161,8 @@ class Regions:
         sinks = [
             node
             for node in filter(is_index_step, model.nodes.values())
-            if node.op_type in _NEED_EXACT_INPUT or (node.op_type == "Cast" and not model.is_float(node.output[0]))
+            if node.op_type in _NEED_EXACT_INPUT
+            or (node.op_type == "Cast" and model.types.get(node.output[0]) not in _NOT_COUNTS)
         ]
         sizes = [
             name for node in model.nodes.values() if node.op_type in ("Resize", "Upsample") for name in node.input[1:]

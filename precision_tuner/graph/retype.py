@@ -10,7 +10,7 @@ from onnx import NodeProto, TensorProto
 from precision_tuner.errors import InputError
 from precision_tuner.graph.editor import Editor
 from precision_tuner.graph.model import MOVEMENT_OPS, PRODUCT_OPS, SHAPE_OPS, Array, Model, inner_nodes, subgraphs
-from precision_tuner.graph.operators import ELEMENT_TYPES, Slots, half_on_request, half_slots
+from precision_tuner.graph.operators import ELEMENT_TYPES, Slots, half_on_request, half_slots, left_in_fp32
 from precision_tuner.graph.opset import raise_for_half, raise_with_pins
 from precision_tuner.graph.quantize import HALF_SCALE_OPSET, quantize
 from precision_tuner.graph.rewrite import rewritten
@@ -80,7 +80,7 @@ class _Retyper:
         self._made_in: dict[str, Precision] = {}
 
     def run(self) -> Model:
-        in_half = self.model.float_nodes.keys() - (half_on_request(self.model) - self.plan.also_half)
+        in_half = self.model.float_nodes.keys() - left_in_fp32(self.model, self.plan)
         for name, node in self.model.nodes.items():
             self._add(node, self.plan.precision_of(name) if name in in_half else "fp32")
         return self.editor.finish()

@@ -8,7 +8,7 @@ import numpy as np
 from onnx import NodeProto, TensorProto
 
 from precision_tuner.graph.editor import Editor
-from precision_tuner.graph.model import PRODUCT_OPS, Model, tensors_read
+from precision_tuner.graph.model import PRODUCT_OPS, Model, has_products, tensors_read
 from precision_tuner.graph.operators import ELEMENT_TYPES, Slots, half_slots
 from precision_tuner.graph.quantize import int8_operands, through_int8
 from precision_tuner.graph.regions import Region
@@ -54,7 +54,7 @@ class _Switcher:
         for name, node in self._model.nodes.items():
             can_round = (
                 name in self._int8_operands
-                or (self._plan.default == "tf32" and node.op_type in PRODUCT_OPS)
+                or (self._plan.default == "tf32" and has_products(node))
                 or takes_half(self._model, node, self._plan.default)
             )
             own = self._region_of.get(name) if can_round else None
@@ -96,7 +96,7 @@ class _Switcher:
             ]
             for operand in self._int8_operands.get(node.name, []) if rounded else []:
                 inputs[operand.index] = through_int8(editor, inputs[operand.index], TensorProto.FLOAT, operand)
-            if rounded and self._plan.default == "tf32":
+            if rounded and self._plan.default == "tf32" and node.op_type in PRODUCT_OPS:
                 inputs[:2] = [round_to_tf32(editor, factor) for factor in inputs[:2]]
             copy = editor.keep(node)
             if in_half:

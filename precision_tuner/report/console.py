@@ -76,7 +76,7 @@ def print_result(result: TuneResult) -> None:
 def _shape_lines(profile: Profile) -> Iterator[str]:
     names_by_range: dict[str, list[str]] = {}
     for name in profile.opt:
-        low, usual, high = (format_shape(shapes[name]) for shapes in profile.parts().values())
+        low, usual, high = (format_shape(shapes[name]) for shapes in profile.as_trtexec_takes_it().values())
         span = f"{usual} only" if low == high else f"{low} to {high}, opt {usual}"
         names_by_range.setdefault(span, []).append(name)
     for span, names in names_by_range.items():
@@ -140,13 +140,15 @@ def _rule_lines(rules: PrecisionRules, winner: Trial) -> Iterator[str]:
         yield f"  {len(group.nodes)} node(s) in {rule.precision} ({rule.why})"
         yield from (f"      {pattern}" for pattern in rule.nodes[:_PATTERNS_SHOWN])
         if rest := rule.nodes[_PATTERNS_SHOWN:]:
-            yield f"      and {len(rest)} more in the policy"
+            yield f"      and {len(rest)} more pattern(s) in the policy"
     for rescale in rules.rescale or []:
         yield f"  {len(winner.plan.rescaled)} product(s) rescaled by {rescale.by}: {rescale.why}"
     if rules.fuse_norms:
         yield f"  {len(winner.plan.fused)} node(s) of spelled-out norms fused into LayerNormalization"
     if rules.fp32_accumulation:
         yield f"  {len(winner.plan.accumulated)} product(s) summed in fp32"
+    if rules.early_sines:
+        yield f"  {len(winner.plan.early_sines)} sine(s) taken before their angles are moved"
     if rules.also_half:
         yield f"  {len(winner.plan.also_half)} If, Loop, Scan or Q/DQ node(s) in {rules.default} too"
     if rules.masks:

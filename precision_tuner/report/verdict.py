@@ -18,7 +18,8 @@ from precision_tuner.verifying import VerifyResult
 
 def verify_lines(result: VerifyResult) -> Iterator[str]:
     for name, check in _worst_by_output(result).items():
-        yield f"{name}: {check.ratio:.3g}x of the limit at worst ({check.rule}), over {len(result.checks)} case(s)"
+        size = f"{check.ratio:.3g}x of the limit" if math.isfinite(check.ratio) else "beyond any limit"
+        yield f"{name}: {size} at worst ({check.rule}), over {len(result.checks)} case(s)"
     if result.latency:
         yield f"Latency: {result.latency.median_ms:.3f} ms median, {result.latency.p99_ms:.3f} ms p99"
     yield from (f"Changed: {change}." for change in result.changes)
@@ -26,7 +27,7 @@ def verify_lines(result: VerifyResult) -> Iterator[str]:
     yield from (f"Fails: {failure}." for failure in [*result.accuracy_failures, *result.latency_failures])
     yield from (f"Likely cause: {cause}" for cause in result.causes)
     yield from (f"Wrote {path}" for path in result.written)
-    where = f"with {result.backend} on {result.gpu}" if result.gpu else "under emulation only"
+    where = f"with {result.backend} on {result.gpu}" if result.gpu else "under emulation" + " only" * result.passed
     yield f"{result.policy} {'passes' if result.passed else 'FAILS'} {where}."
 
 
@@ -100,7 +101,7 @@ def diagnosis_json(result: Diagnosis) -> str:
     fields = {
         "precision": result.precision,
         "passes": not result.findings,
-        "passes_on_samples": all(cause.probe for cause in result.findings),
+        "passes_on_samples": result.passes_on_samples,
         "on_real_data": result.on_real_data,
         "backend": result.backend,
         "gpu": result.gpu,

@@ -3,7 +3,7 @@
 import numpy as np
 
 from precision_tuner.errors import InputError, suggestion
-from precision_tuner.graph.decoder import Decoder
+from precision_tuner.graph.decoder import Decoder, is_cache
 from precision_tuner.graph.model import Array, InputSpec, Model, Tensors
 from precision_tuner.samples.formats import HOW_TO_SAVE, Arrays
 from precision_tuner.samples.shapes import format_shape
@@ -13,10 +13,12 @@ def conformed(arrays: Arrays, origin: str, model: Model, decoder: Decoder | None
     """Arrays that the model does not take, such as labels, are ignored. A `decoder` may start without its caches."""
     sample = {name: _conformed(arrays[name](), spec, origin) for name, spec in model.inputs.items() if name in arrays}
     if decoder and decoder.ids in sample and sample.keys().isdisjoint(decoder.caches):
-        sample |= decoder.empty_caches(len(sample[decoder.ids]))
+        sample = decoder.first_inputs(sample)
     if missing := [name for name in model.inputs if name not in sample]:
         spare = [name for name in arrays if name not in model.inputs]
         near = suggestion(missing[0], spare).replace("Did you mean", "Should it replace")
+        if is_cache(missing[0]) and not decoder:
+            near += " With --rollout, caches that are left out start empty."
         raise InputError(
             f"{origin} has no array {missing[0]!r}.{near} It holds {_listed(list(arrays))}; the model takes"
             f" {_listed(list(model.inputs))}. {HOW_TO_SAVE}"

@@ -19,10 +19,12 @@ from google.protobuf.message import DecodeError
 from precision_tuner.errors import InputError, summary
 from precision_tuner.graph.model import Array, InputSpec
 from precision_tuner.graph.weights import is_external
-from precision_tuner.samples.shapes import Shape, format_shape
+from precision_tuner.samples.shapes import format_shape
 
 Arrays = Mapping[str, Callable[[], Array]]  # read only if the model takes them
 HOW_TO_SAVE = "Save each sample with `numpy.savez(path, **inputs)`."
+_FEWEST_TO_JUDGE = 8
+_ABSURD = 1e15
 _FAULTS = (
     DecodeError, EOFError, KeyError, MemoryError, OSError, RuntimeError, TypeError, ValueError, zipfile.BadZipFile,
     zlib.error,
@@ -74,9 +76,9 @@ def onnx_tensor(file: Path) -> tuple[str, Array]:
         return tensor.name, onnx.numpy_helper.to_array(tensor)
 
 
-def raw_array(file: Path, spec: InputSpec, stated: Shape | None) -> Array:
+def raw_array(file: Path, spec: InputSpec, dims: tuple[int | str, ...]) -> Array:
     """As trtexec's --loadInputs takes it: values with no shape or type. TensorRT 8.6 binds int64 as int32."""
-    dims, size = stated or spec.dims, file.stat().st_size
+    size = file.stat().st_size
     dtypes = [spec.dtype, np.dtype(np.int32)] if spec.dtype == np.int64 else [spec.dtype]
     known = math.prod(dim for dim in dims if isinstance(dim, int))
     unknown = sum(isinstance(dim, str) for dim in dims)
@@ -84,11 +86,27 @@ def raw_array(file: Path, spec: InputSpec, stated: Shape | None) -> Array:
         raise InputError(f"{file} does not say its shape. Give that of {spec.name!r} with --opt-shapes.")
     for dtype in dtypes:
         if size == known * dtype.itemsize or (unknown and known and size % (known * dtype.itemsize) == 0):
-            return np.fromfile(file, dtype).reshape([-1 if isinstance(dim, str) else dim for dim in dims])
+            values = np.fromfile(file, dtype)
+            if (unknown or dtype != spec.dtype) and _looks_twice_as_wide(values):
+                raise InputError(
+                    f"{file} would be {spec.name!r} as {dtype}, but seems to hold half as many 64-bit values. Check"
+                    " its type and --opt-shapes, or save it as .npy, which records both."
+                )
+            return values.reshape([-1 if isinstance(dim, str) else dim for dim in dims])
     raise InputError(
         f"{file} has {size} bytes, which does not fit {spec.name!r} as {spec.dtype} of shape {format_shape(dims)}."
         " Write it with `array.tofile(path)` in that type and shape."
     )
+
+
+def _looks_twice_as_wide(values: Array) -> bool:
+    """Then every other value is zero, or else noise of any size."""
+    if values.itemsize != 4 or values.size % 2 or values.size < _FEWEST_TO_JUDGE:
+        return False
+    low, high = values[::2], values[1::2]
+    if low.any() and not high.any():
+        return values.dtype.kind == "i"
+    return values.dtype.kind == "f" and not np.abs(low).max() < _ABSURD and np.abs(high).max() < _ABSURD
 
 
 def polygraphy_samples(file: Path) -> list[Arrays]:
@@ -101,11 +119,15 @@ def polygraphy_samples(file: Path) -> list[Arrays]:
         with reading():
             entry = entry.get("values", entry) if isinstance(entry, dict) else {}
             if "array" not in entry:
-                raise ValueError("it holds something else, such as a pickled PyTorch tensor")
+                raise ValueError(
+                    "it holds a pickled PyTorch tensor" if "tensor" in entry else "it holds plain JSON values"
+                )
             return _npy(BytesIO(base64.b64decode(entry["array"], validate=True)))
 
     with reading():
         feeds = json.loads(file.read_bytes())
         feeds = [dict(feed) for feed in (feeds if isinstance(feeds, list) else [feeds])]
+        if any(feed.get("polygraphy_class") == "RunResults" for feed in feeds):
+            raise ValueError("it holds outputs")
         feeds = [dict(feed["outputs"] if feed.get("polygraphy_class") else feed) for feed in feeds]
         return [{name: partial(read, entry) for name, entry in feed.items()} for feed in feeds]

@@ -10,11 +10,11 @@ from precision_tuner.errors import InputError
 from precision_tuner.graph.model import Array, InputSpec
 from precision_tuner.samples import formats
 from precision_tuner.samples.formats import Arrays
-from precision_tuner.samples.shapes import Shapes
+from precision_tuner.samples.shapes import Axis
 
 _ONE_ARRAY = (".npy", ".pb", ".bin", ".raw", ".dat")
 _BY_POSITION = re.compile(r"input_(\d+)")
-_FORMS = "Give --data a folder of .npz files, one sample each, or another form that docs/usage.md lists."
+_FORMS = "Give --data a folder of .npz files, one sample each, or another form that docs/data.md lists."
 
 
 @dataclass(frozen=True)
@@ -44,12 +44,12 @@ def find_stored(data: Path, inputs: Mapping[str, InputSpec]) -> list[Stored]:
         return [Stored(data, named)]
     if files := _files_in(data, [".json"]):
         return [Stored(file, [file]) for file in files]
-    naming = f" Name each file after its input: {', '.join(inputs)}." if loose else ""
+    naming = f" Give each sample a folder, and name its files after the inputs: {', '.join(inputs)}." if loose else ""
     raise InputError(f"{data} holds no .npz files, and no other samples.{naming} {_FORMS}")
 
 
-def samples_in(stored: Stored, inputs: Mapping[str, InputSpec], shapes: Shapes) -> Iterator[tuple[str, Arrays]]:
-    """Each with its name. `shapes` are those stated for raw files."""
+def samples_in(stored: Stored, inputs: Mapping[str, InputSpec], sizes: dict[Axis, int]) -> Iterator[tuple[str, Arrays]]:
+    """Each with its name. `sizes` are those stated for raw files."""
     path, suffix = stored.path, stored.path.suffix.lower()
     name = path.name or path.resolve().name
     if path.is_dir() or suffix in _ONE_ARRAY:
@@ -59,7 +59,7 @@ def samples_in(stored: Stored, inputs: Mapping[str, InputSpec], shapes: Shapes) 
             key = only or _input_of(file, inputs) or file.stem
             if key in arrays:
                 raise InputError(f"{path} holds two files for {key!r}. Remove {file.name} or the other.")
-            arrays[key] = partial(_array, file, inputs.get(key), shapes)
+            arrays[key] = partial(_array, file, inputs.get(key), sizes)
         yield name, arrays
     elif suffix == ".json":
         yield from numbered(name, formats.polygraphy_samples(path))
@@ -71,13 +71,13 @@ def numbered(name: str, samples: Iterable[Arrays]) -> Iterator[tuple[str, Arrays
     return ((f"{name}[{index}]", arrays) for index, arrays in enumerate(samples))
 
 
-def _array(file: Path, spec: InputSpec | None, shapes: Shapes) -> Array:
+def _array(file: Path, spec: InputSpec | None, sizes: dict[Axis, int]) -> Array:
     assert spec is not None
     if file.suffix.lower() == ".npy":
         return formats.npy_array(file)
     if file.suffix.lower() == ".pb":
         return formats.onnx_tensor(file)[1]
-    return formats.raw_array(file, spec, shapes.get(spec.name))
+    return formats.raw_array(file, spec, tuple(sizes.get((spec.name, axis), dim) for axis, dim in enumerate(spec.dims)))
 
 
 def _input_of(file: Path, inputs: Mapping[str, InputSpec]) -> str | None:

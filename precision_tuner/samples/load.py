@@ -42,7 +42,8 @@ def load_samples(model: Model, job: Job, stated: Profile | None = None) -> Sampl
     files = [file for one in stored for file in one.files]
     sizes.require_at_most(len(stored), sizes.SAMPLES, str(data), "samples", _FEWER)
     sizes.require_at_most(sum(map(unpacked_bytes, files)), sizes.SAMPLE_BYTES, str(data), "bytes", _FEWER)
-    found = (sample for one in stored for sample in samples_in(one, model.inputs, stated.opt))
+    usual = stated_sizes(model.inputs, stated.opt, "opt")
+    found = (sample for one in stored for sample in samples_in(one, model.inputs, usual))
     return Samples(_read(found, data, model, decoder), sha256(*files))
 
 

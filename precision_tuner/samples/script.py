@@ -31,7 +31,8 @@ def script_samples(data: Path) -> Iterator[Arrays]:
         raise InputError(f"There is no script at {file}. Correct --data.")
     try:
         with redirect_stdout(sys.stderr), function_in(file, name, _CONTRACT) as load_data:
-            for feed in load_data():
+            feeds = load_data()
+            for feed in [feeds] if isinstance(feeds, Mapping) else feeds:
                 if not isinstance(feed, Mapping):
                     raise InputError(f"{name} in {file} gave a {type(feed).__name__}. {_CONTRACT}")
                 yield {str(key): partial(_copied, data, key, values) for key, values in feed.items()}
@@ -46,4 +47,4 @@ def _copied(data: Path, name: object, values: object) -> Array:
     try:
         return np.asarray(values).copy()
     except Exception as error:
-        raise InputError(f"{data}: {name!r} is no array on the CPU: {summary(error)}. {_CONTRACT}") from error
+        raise InputError(f"{data}: {name!r} is no NumPy array ({summary(error)}). Convert it first.") from error

@@ -40,6 +40,8 @@ class Profile:
 
 
 def format_shape(shape: tuple[int | str, ...]) -> str:
+    if any(isinstance(dim, str) for dim in shape):
+        return f"[{', '.join(map(str, shape))}]"
     return "x".join(map(str, shape)) or "scalar"
 
 
@@ -53,6 +55,12 @@ def shape_list(shapes: Shapes, *, quote: bool = False) -> str:
 
 def shapes_of(sample: Tensors) -> Shapes:
     return {name: array.shape for name, array in sample.items()}
+
+
+def shapes_or_values(inputs: Mapping[str, InputSpec], sample: Tensors) -> Shapes:
+    return shapes_of(sample) | {
+        name: tuple(sample[name].ravel().tolist()) for name in sample if inputs[name].holds_shape
+    }
 
 
 def resized(sample: Tensors, shapes: Shapes) -> Tensors:
@@ -69,7 +77,24 @@ def resized(sample: Tensors, shapes: Shapes) -> Tensors:
             elif missing:
                 array = array.take(range(size), axis, mode="wrap")
         result[name] = array
-    return result
+    return result | {
+        name: _cropped_lengths(result[name], sample, shapes) for name in sample if _holds_lengths(name, sample[name])
+    }
+
+
+def _holds_lengths(name: str, array: Array) -> bool:
+    return "len" in name.lower() and array.dtype.kind == "i" and array.ndim <= 1
+
+
+def _cropped_lengths(lengths: Array, sample: Tensors, shapes: Shapes) -> Array:
+    """They go with the shortest axis that held them, among those whose size changes."""
+    axes = [
+        (old, new)
+        for name, array in sample.items()
+        for old, new in zip(array.shape[1:], shapes[name][1:], strict=True)
+        if old != new and old >= lengths.max(initial=0)
+    ]
+    return np.asarray(np.minimum(lengths, min(axes)[1]), lengths.dtype) if axes else lengths
 
 
 def _holds_positions(name: str, array: Array) -> bool:
@@ -129,7 +154,12 @@ def settle_profile(inputs: Mapping[str, InputSpec], stated: Profile, samples: Ma
     profile = Profile(shapes(least), shapes(opt), shapes(most))
     profile.values.update(_shape_values(inputs, stated, samples, profile.opt))
     for label, sample in samples.items():
-        _require_within(profile, shapes_of(sample), f"sample {label}", "Widen the range, or remove the sample.")
+        _require_within(
+            profile,
+            shapes_of(sample),
+            f"sample {label}",
+            "Widen the range with min_shapes and max_shapes, or remove the sample.",
+        )
     _require_within(profile, profile.opt, "the opt shapes", "Keep min <= opt <= max in every dimension.")
     return profile
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from precision_tuner.search.choice import Goal
+from precision_tuner.search.choice import REBUILD_NOISE, Goal
 from precision_tuner.search.forecast import Forecast
 from precision_tuner.search.space import Point
 from precision_tuner.search.trial import Trial
@@ -22,7 +22,9 @@ def fell_back(trial: Trial, results: Mapping[Point, Trial], goal: Goal) -> bool:
         return has_no_half and bool(plain and plain.layers and plain.layers.reduced)
     should_be_faster = trial.candidate.work * _SAME_ENGINE < full.candidate.work
     is_as_slow = goal.cost(trial) * _SAME_ENGINE >= goal.cost(full)
-    return should_be_faster and is_as_slow and (has_no_half or trial.ratio() <= full.ratio() * _SAME_ENGINE)
+    # One fused layer with fp32 ends shows no half precision either, so the error must agree.
+    is_as_exact = trial.ratio() <= full.ratio() * (REBUILD_NOISE if has_no_half else _SAME_ENGINE)
+    return should_be_faster and is_as_slow and is_as_exact
 
 
 def cliff(point: Point, results: Mapping[Point, Trial], goal: Goal, forecast: Forecast) -> str | None:

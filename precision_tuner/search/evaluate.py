@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from threading import Lock
+from threading import Lock, Timer
 
 from precision_tuner.accuracy.cases import Case, Reference
 from precision_tuner.accuracy.checks import Check
@@ -70,6 +70,7 @@ class Evaluator:
         self._threads = ThreadPoolExecutor(workers)
         self._builds: list[_Build] = []
         self._lock = Lock()
+        self._timers: list[Timer] = []
         self.start_workers(_FIRST_WORKERS)
 
     def start_workers(self, count: int) -> None:
@@ -82,6 +83,7 @@ class Evaluator:
             self._idle.append(self._workers[-1])
 
     def close(self) -> None:
+        self._cancel_timers()
         self._threads.shutdown(wait=False, cancel_futures=True)
         self.stop("the run ended")
         for worker in self._workers:
@@ -138,7 +140,19 @@ class Evaluator:
                 if not (build.trial.checks or build.trial.failure) and applies(build.trial.plan):
                     build.trial.failure, build.trial.stopped = f"stopped: {reason}", True
                     if build.worker is not None:
-                        build.worker.kill()
+                        build.worker.kill(wait=False)
+            for build in self._builds:
+                if build.trial.stopped and build.worker is not None:
+                    build.worker.kill()
+
+    def stop_after(self, seconds: float, reason: str, applies: Callable[[Plan], bool]) -> None:
+        """Unless they are collected by then."""
+        self._timers.append(Timer(seconds, self.stop, (reason, applies)))
+        self._timers[-1].start()
+
+    def _cancel_timers(self) -> None:
+        while self._timers:
+            self._timers.pop().cancel()
 
     def collect(self, timed_case: Case | None, on_scored: Callable[[Trial], None] = lambda _: None) -> list[Trial]:
         """Wait for what was submitted, and time it on `timed_case`. `on_scored` may submit or stop more.
@@ -150,6 +164,7 @@ class Evaluator:
                 future.result()
                 running[future].is_reported = True
                 on_scored(running[future].trial)
+        self._cancel_timers()
         trials = [build.trial for build in self._builds]
         if self.backend.uses_gpu and timed_case:
             self._time([trial for trial in trials if not trial.failure and not trial.latency], timed_case)

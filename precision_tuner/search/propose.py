@@ -27,6 +27,7 @@ class Proposer:
         self._cases = cases
         self._trials = trials
         self._asked: dict[Point, Plan] = {}  # several points may share a plan
+        self._deferred: list[Point] = []
         self._explored = 0
         self._fruitless = 0
         self._last_winner: Trial | None = None
@@ -37,13 +38,31 @@ class Proposer:
         return {point: self._trials[plan] for point, plan in self._asked.items() if plan in self._trials}
 
     def seeds(self, *, screen: bool) -> list[Point]:
-        """Each precision as it is, and with what the analysis requires unless `screen` finds fp16 hopeless."""
-        points = self._ask(map(Point, self.space.precisions))
-        for root in map(self.space.root, self.space.halves):
-            needs_screening = screen and root.base == "fp16" and self._is_open(root)
-            if not (needs_screening and _HOPELESS < self.space.sensitivity(root).ratio < math.inf):
-                points += self._ask([root])
-        return points
+        """Each precision as it is, and with what the analysis requires.
+
+        If `screen` finds fp16 hopeless even so, its plain build waits, since it would hold up those that can win.
+        """
+        points = [*map(Point, self.space.precisions), *map(self.space.root, self.space.halves)]
+        root = self.space.root("fp16")
+        is_screened = screen and root in points and self._is_open(root)
+        if is_screened and _HOPELESS < self.space.sensitivity(root).ratio < math.inf:
+            self._deferred = [Point("fp16")]
+            points = [point for point in points if point.base != "fp16"]
+        return self._ask(points)
+
+    def has_deferred(self, plan: Plan) -> bool:
+        return any(self.space.candidate(point).plan == plan for point in self._deferred)
+
+    def not_worth_waiting_for(self, passing: Trial) -> set[Plan]:
+        """The half-precision builds under way whose expected gain over an engine that passes is too small."""
+        forecast, work = self._forecast(), passing.candidate.work
+        return {
+            plan
+            for point, plan in self._asked.items()
+            if plan not in self._trials and point.guarded and point.base == passing.plan.default
+            if point.depth > 0 and not point.int8
+            if forecast.chance(point) * (1 - self.space.candidate(point).work / work) < _WORTH_A_BATCH
+        }
 
     def while_building(self, size: int, winner: Trial | None) -> list[Point]:
         """Up to `size` candidates that are likely to be needed whatever comes of the builds under way."""
@@ -57,7 +76,8 @@ class Proposer:
                 *(root for root in roots if root.base == roots[0].base),
                 *self._remedies(forecast, [roots[0].base]),
             ]
-        return self._ask(self._most_promising(self._rungs(roots, forecast), forecast, size, winner))
+        batch = self._most_promising(self._rungs(roots, forecast), forecast, size, winner)
+        return self._ask([*batch, *(self._deferred if self._builds("fp16") else [])], most=size)
 
     def next_batch(self, size: int) -> list[Point]:
         """Up to `size` untried candidates that might win. Empty when the search is over."""
@@ -65,6 +85,8 @@ class Proposer:
         winner = self._goal.choose(self._trials.values(), self._cases)
         self._fruitless += winner is not None and winner.plan.is_half and winner is self._last_winner
         self._last_winner = winner
+        if not (winner and winner.plan.is_half) and (plain := self._ask(self._deferred)):
+            return [*plain, *(self.next_batch(size - 1) if size > 1 and self._builds("fp16") else [])]
         if self._goal.objective == "accurate" and winner is not None:
             return self._ask(self._more_accurate(winner, forecast))
 

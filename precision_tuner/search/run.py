@@ -1,6 +1,7 @@
 """Search on some cases, then confirm the winner on the rest."""
 
 import math
+import time
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -22,6 +23,7 @@ from precision_tuner.search.trial import Trial
 from precision_tuner.search.wishes import Wishes
 
 _FIRST_GUESSES = 2  # more would slow the seeds, whose results make later guesses better
+_GRACE = 0.25  # of the time so far
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,8 @@ class _Search:
         self._trials: dict[Plan, Trial] = {}
         self._notes = list(wishes.notes)
         self._rebuilt = False
+        self._expects_more_builds = False
+        self._start = time.monotonic()
 
     def run(self) -> Outcome:
         """Every engine is scored on every case while it is at hand, but only the search cases steer."""
@@ -114,6 +118,8 @@ class _Search:
                 self._clock.deadline = -math.inf  # which ends the ranking
                 raise
         self._submit(proposer.while_building(min(self._evaluator.width, _FIRST_GUESSES), None))
+        if self._expects_more_builds:
+            self._evaluator.start_workers(self._evaluator.width)
 
     def _rank(self) -> None:
         sensitivities = {"fp16": self._rankings.in_half(self._findings, "fp16")}
@@ -121,7 +127,7 @@ class _Search:
             sensitivities["int8"] = self._rankings.in_int8(self._findings)
         for name, sensitivity in sensitivities.items():
             if sensitivity.regions and sensitivity.ratio > LIKELY_TO_PASS:
-                self._evaluator.start_workers(self._evaluator.width)
+                self._expects_more_builds = True
                 self._progress(f"ranking {len(sensitivity.regions)} regions by their error in {name}")
                 self._progress(f"ranked them in {len(sensitivity.ranking)} groups")
 
@@ -155,13 +161,39 @@ class _Search:
             self._keep(trial)
             evaluator = self._evaluator
             evaluator.stop(f"it cannot beat {trial.candidate.label}", partial(self._goal.outdoes, trial))
+            self._stop_stragglers(trial)
             # A failure says enough to use the free workers, without waiting for the rest to be built and timed.
             is_urgent = trial.ratio(self._names) > 1 and self._goal.objective == "fastest" and not self._clock.expired
-            if is_urgent and evaluator.unfinished and evaluator.backend.uses_gpu and self._proposer:
+            if (
+                is_urgent
+                and not self._has_a_half_winner
+                and evaluator.unfinished
+                and evaluator.backend.uses_gpu
+                and self._proposer
+            ):
                 self._submit(self._proposer.while_building(evaluator.width - evaluator.unfinished, timed_winner))
 
         for trial in self._evaluator.collect(self._reference.timed_case, on_scored):
             self._trials[trial.plan] = self._trials.pop(trial.plan, trial)  # listed as submitted, not as finished
+
+    @property
+    def _has_a_half_winner(self) -> bool:
+        return any(trial.plan.is_half and trial.ratio() <= 1 for trial in self._trials.values())
+
+    def _stop_stragglers(self, trial: Trial) -> None:
+        """Once a pinned engine passes, one that only shows what plain half precision does gets little more time."""
+        evaluator, plan = self._evaluator, trial.plan
+        if trial.ratio() > 1 or not plan.is_half or self._goal.objective != "fastest" or self._goal.target_ms:
+            return
+        assert self._proposer is not None
+        hopeless = self._proposer.not_worth_waiting_for(trial)
+        evaluator.stop(f"it is unlikely to beat {trial.candidate.label}", hopeless.__contains__)
+        plain = self._proposer.space.candidate(Point(plan.default)).plan
+        reason = "the analysis expects it to fail"
+        if self._proposer.has_deferred(plain):
+            evaluator.stop(reason, plain.__eq__)
+        elif any(group.why.startswith("overflow") for group in trial.candidate.groups):
+            evaluator.stop_after(_GRACE * (time.monotonic() - self._start), reason, plain.__eq__)
 
     def _keep(self, trial: Trial) -> None:
         if not trial.failure or trial.plan not in self._trials or self._trials[trial.plan].failure:

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from precision_tuner.analysis.findings import Findings
 from precision_tuner.analysis.rankings import Rankings
 from precision_tuner.analysis.sensitivity import Culprit, Sensitivity
-from precision_tuner.graph.model import MOVEMENT_OPS, PRODUCT_OPS
+from precision_tuner.graph.model import MOVEMENT_OPS, has_products
+from precision_tuner.graph.operators import half_on_request
 from precision_tuner.graph.regions import ATTENTION
 from precision_tuner.plan import PinGroup, Plan, Precision
 from precision_tuner.search.offer import Offer
@@ -114,12 +115,21 @@ class Space:
             pinned=pinned,
             in_bf16=in_bf16,
             also_half=plan.also_half - pinned,
+            early_sines=frozenset(filter(self._may_round_sine, plan.early_sines)),
             allow_tf32=(point.allow_tf32 and not self._wishes.forbids_tf32)
-            or not any(nodes[name].op_type in PRODUCT_OPS for name in pinned),
+            or not any(has_products(nodes[name]) for name in pinned),
             rescaled=rescaling.factors if rescaling else frozenset(),
             accumulated=findings.accumulable - pinned if point.accumulate else frozenset(),
         )
-        return Candidate(_label(parts, plan), plan, tuple(groups), rescaling if plan.rescaled else None)
+        label = _label(parts, plan)
+        if self._offer.lowering != "builder-constraints" and half_on_request(findings.model) - pinned - plan.also_half:
+            label += ", bodies and Q/DQ left in fp32"
+        return Candidate(label, plan, tuple(groups), rescaling if plan.rescaled else None)
+
+    def _may_round_sine(self, sine: str) -> bool:
+        model = self.findings.model
+        readers = model.consumers(model.nodes[sine].output[0])
+        return self._wishes.always_fp32.nodes.isdisjoint([sine, *(reader.name for reader in readers)])
 
     def _in_bf16(self, groups: Sequence[PinGroup]) -> list[PinGroup]:
         """bf16 has fp32's range at fp16's speed, which only a product gains much from."""
