@@ -157,7 +157,7 @@ def resnet50(path):
     name = "microsoft/resnet-50"
     model = transformers.AutoModelForImageClassification.from_pretrained(name)
     accuracy = {"outputs": {"logits": {"top1_agreement": 0.9}}}
-    export(path, model, image_samples(name, 32), output="logits", precisions="tf32,fp16,best", accuracy=accuracy)
+    export(path, model, image_samples(name, 32), output="logits", precisions="fp16,best", accuracy=accuracy)
 
 
 def distilgpt2(path):

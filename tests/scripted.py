@@ -30,7 +30,7 @@ class ScriptedRunner(EmulatedRunner):
 
 @dataclass
 class ScriptedBackend(EmulateBackend):
-    faults: dict = field(default_factory=dict)  # by precision, or for "pinned" plans
+    faults: dict = field(default_factory=dict)  # by precision, or for "pinned" or "plain" plans
     lacks: dict = field(default_factory=dict)
     cliff: str | None = None  # a node whose pin sends the whole engine back to TF32
     broken: str | None = None  # a node that has only bf16's digits unless it is pinned, which emulation cannot know
@@ -44,7 +44,7 @@ class ScriptedBackend(EmulateBackend):
 
     def build(self, model, plan, profile):
         falls_back = self.cliff in plan.pinned
-        match self.faults.get(plan.default) or (plan.pinned and self.faults.get("pinned")):
+        match self.faults.get(plan.default) or self.faults.get("pinned" if plan.pinned else "plain"):
             case "crash":
                 os.kill(os.getpid(), signal.SIGSEGV)
             case "hang":
@@ -109,6 +109,10 @@ class FaultyRunner(ScriptedRunner):
             results[name] = -values
         elif self.fault == "stops at batch 16" and sizes[0] == 16:
             raise RuntimeError("an illegal memory access")
+        elif self.fault == "wrong on zeros" and not any(array.any() for array in inputs.values()):
+            results[name] = values + 1000
+        elif self.fault == "always wrong" or (self.fault == "wrong at size 24x32" and values.shape[2:] == (24, 32)):
+            results[name] = -values
         elif self.fault == "corrupts its own cache" and inputs["past.0.key"].shape[2]:
             results["present.0.key"][:, :, -1] *= -1
         return results

@@ -145,6 +145,12 @@ def test_a_raw_file_takes_its_shape_from_the_opt_shapes_if_its_size_cannot_tell(
         read(proto, tmp_path, data, opt_shapes="ids:2x5")
 
 
+def test_a_raw_file_of_float64_is_not_read_as_twice_the_batch(tmp_path):
+    np.random.default_rng(0).standard_normal((2, 64)).tofile(tmp_path / "x.bin")
+    with pytest.raises(InputError, match="64-bit values"):
+        read(HEALTHY.model, tmp_path, tmp_path / "x.bin")
+
+
 @pytest.mark.parametrize(
     ("dtype", "array", "message"),
     [

@@ -7,6 +7,7 @@ import onnx
 import pytest
 import reports
 from graphs import BRANCHING, FAULTS, HEALTHY, WEIGHT, Example, chain, evaluate, normal, parse
+from kinds import SHAPE_INPUT
 from scripted import FaultyTensorRT
 
 from precision_tuner import InputError, MachineError, diagnose, diagnosing, tune, tuning, verify, verifying
@@ -256,6 +257,70 @@ def test_a_rollout_runs_on_the_engines_own_cache(gpu, tmp_path):
     assert {
         check.rule for checks in result.outcome.trials[0].checks.values() for check in checks if check.ratio > 1
     } == {"rollout_mismatch"}
+
+
+def test_a_fault_that_only_the_rollout_shows_is_not_blamed_on_rounding(gpu, tmp_path):
+    gpu.fault, gpu.only = "corrupts its own cache", ("fp16",)
+    model, data = Example(reports.decoder(outlier=9).model, reports.prompt).save(tmp_path)
+    accuracy = {"outputs": {"present.0.key": {"ignore": True}}}
+    result = diagnose(model, data=data, rollout=8, accuracy=accuracy, workers=1)
+    assert [finding.cause for finding in result.findings] == ["drift"]
+
+
+def test_a_rollout_flag_keeps_the_limits_of_the_policy_that_it_starts_from(tmp_path):
+    model, data = Example(reports.decoder(outlier=9).model, reports.prompt).save(tmp_path)
+    options = {"data": data, "backend": "emulate", "precisions": "fp32,fp16"}
+    strict = tune(model, accuracy={"tensor_error": 1e-5}, rollout=2, **options).written[0]
+    gate = tune(model, start_from=strict, rollout=2, **options).policy.gate
+    assert (gate.tensor_error, gate.rollout.steps) == (1e-5, 2)
+
+
+def test_an_engine_that_is_grossly_wrong_on_a_probe_alone(gpu, tmp_path):
+    gpu.fault = "wrong on zeros"
+    model, data = HEALTHY.save(tmp_path)
+    result = diagnose(model, data=data, precision="fp32", workers=1)
+    assert [(finding.cause, finding.probe) for finding in result.findings] == [("wrong in fp32", True)]
+    assert result.passes_on_samples
+
+
+def test_an_overflow_on_one_sample_does_not_hide_a_kernel_fault_on_the_others(gpu, tmp_path):
+    gpu.fault, gpu.only = "always wrong", ("fp16",)
+    proto = parse("(float[4,64] x) => (float[4,64] y) { square = Mul(x, x)  y = Sqrt(square) }")
+    model, data = Example(proto, lambda seed: {"x": normal(4, 64, scale=1 if seed else 400)}).save(tmp_path)
+    assert [finding.cause for finding in diagnose(model, data=data, workers=1).findings] == ["overflow", "kernel fault"]
+
+
+def test_both_ends_of_a_shape_inputs_values_are_run(gpu, tmp_path):
+    gpu.fault = "wrong at size 24x32"  # which no sample has
+    model, data = SHAPE_INPUT.save(tmp_path)
+    result = tune(model, data=data, precisions="fp32")
+    assert (result.policy, result.findings[0].sample) == (None, "the max shapes")
+
+
+def test_an_overflow_in_a_branch_that_returns_integers(tmp_path):
+    proto = parse(
+        """(float[8,64] x, bool flag) => (int64[8] y) { y = If(flag) <
+            then_branch = a () => (int64[8] o) { square = Mul(x, x)  o = ArgMax<axis=1, keepdims=0>(square) },
+            else_branch = b () => (int64[8] o) { o = ArgMin<axis=1, keepdims=0>(x) }> }"""
+    )
+    example = Example(proto, lambda seed: {"x": normal(8, 64, seed=seed, scale=400), "flag": np.array(True)})
+    assert [entry[:2] for entry in found(emulated(example, tmp_path))] == [("overflow", "y")]
+
+
+def test_a_loop_that_fp16_would_never_end_stays_in_fp32(tmp_path):
+    proto = parse(
+        """(float[4] x) => (float[4] y) <bool yes = {1}> {
+            count, y = Loop("", yes, zero, x) <body = b (int64 i, bool go, float c, float[4] s)
+                => (bool on, float n, float[4] o) { n = Add(c, one)  on = Less(n, end)  o = Neg(s) }> }""",
+        zero=0.0,
+        one=1.0,
+        end=3000.0,
+    )
+    assert (
+        "floats decide when loop count ends" in emulated(Example(proto, lambda _: {"x": normal(4)}), tmp_path).notes[-1]
+    )
+    result = tune(tmp_path / "model.onnx", data=tmp_path / "samples", backend="emulate", precisions="fp16")
+    assert not result.outcome.winner.plan.also_half
 
 
 @pytest.mark.parametrize(

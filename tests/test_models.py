@@ -71,6 +71,8 @@ def test_a_policy_that_does_not_list_a_branch_keeps_it_in_fp32(tmp_path):
     assert weight_types() == {TensorProto.FLOAT16}
     edit(policy, "  also_half: [y]\n", "")
     assert weight_types() == {TensorProto.FLOAT}
+    with pytest.raises(InputError, match="cannot pin node 'y'"):  # a bare --fp16 would not keep it there
+        export(policy, format="trtexec", trt_version=8)
 
 
 @pytest.mark.parametrize("opset", [13, 19, 23])
@@ -93,6 +95,14 @@ def test_a_rotary_embedding_needs_no_pin_on_its_moves(tmp_path):
     assert {lowered.nodes[name].op_type for name in plan.pinned & lowered.nodes.keys()} == {"Cast", "Cos", "Mul", "Sin"}
     sample = ROTARY.make_inputs(1)
     assert relative_error(evaluate(lowered.path, sample)["y"], evaluate(ROTARY.model, sample)["y"]) < 1e-6
+
+
+def test_only_a_policy_that_says_so_takes_its_sines_early(tmp_path):
+    model, data = ROTARY.save(tmp_path)
+    options = {"data": data, "backend": "emulate", "precisions": "fp16"}
+    assert tune(model, **options).outcome.winner.plan.early_sines == {"cosine", "sine"}
+    assert tune(model, always_fp32=["first"], **options).outcome.winner.plan.early_sines == {"sine"}
+    assert "turned" in rewritten(load(ROTARY.model, tmp_path), Plan("fp16", frozenset({"cosine", "sine"})))[0].nodes
 
 
 def test_the_values_of_a_shape_input_are_recorded_and_exported(tmp_path):

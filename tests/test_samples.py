@@ -53,6 +53,11 @@ def test_resizing_crops_and_repeats():
     assert resized({"x": np.array([[1, 2, 3]])}, {"x": (2, 2)})["x"].tolist() == [[1, 2], [1, 2]]
 
 
+def test_lengths_shrink_with_the_axis_that_they_count():
+    sample = {"tokens": np.ones((2, 9)), "lengths": np.array([9, 3])}
+    assert resized(sample, {"tokens": (2, 4), "lengths": (2,)})["lengths"].tolist() == [4, 3]
+
+
 def test_positions_go_on_counting_when_a_sample_grows():
     grown = resized({"position_ids": np.array([[0, 1, 2]])}, {"position_ids": (2, 5)})
     assert grown["position_ids"].tolist() == [[0, 1, 2, 3, 4]] * 2

@@ -329,3 +329,11 @@ def test_a_busy_worker_does_not_outlive_a_killed_parent(tmp_path):
 
 def hang(backend):
     time.sleep(600)
+
+
+def test_a_plain_build_that_must_overflow_does_not_hold_up_the_winner(search):
+    result = search(
+        FAULTS["attention scores overflow"], ScriptedBackend({"plain": "hang"}), precisions="fp16", workers=2
+    )
+    assert result.policy.precision.layers
+    assert result.outcome.trials[0].failure == "stopped: the analysis expects it to fail"
