@@ -120,7 +120,7 @@ class FaultyRunner(ScriptedRunner):
 
 @dataclass
 class FaultyTensorRT(ScriptedTensorRT):
-    """With the faults of a compiler, in the precisions `only`, and a plugin called Doubler."""
+    """With the faults of a compiler, in the precisions `only`, and two plugins."""
 
     fault: str | None = None
     only: tuple = ("fp32", "tf32", "fp16", "bf16")
@@ -131,6 +131,8 @@ class FaultyTensorRT(ScriptedTensorRT):
             if node.op_type == "Doubler":
                 node.op_type, node.domain = "Add", ""
                 node.input.append(node.input[0])
+            elif node.op_type == "Selector_TRT":
+                node.op_type, node.domain = "TopK", ""
             elif self.fault == "fuses MatMul, Add and Sqrt wrongly" and plan.default in self.only:
                 chain = model.upstream(node.input[:1], lambda step: step.op_type in ("Add", "MatMul"))[:2]
                 is_fused = [step.op_type for step in chain] == ["Add", "MatMul"] and node.op_type == "Sqrt"

@@ -6,11 +6,11 @@ import numpy as np
 import onnx
 import pytest
 import reports
-from graphs import BRANCHING, FAULTS, HEALTHY, WEIGHT, Example, chain, evaluate, normal, parse
+from graphs import BRANCHING, FAULTS, HEALTHY, WEIGHT, Example, chain, evaluate, normal, parse, relative_error
 from kinds import SHAPE_INPUT
 from scripted import FaultyTensorRT
 
-from precision_tuner import InputError, MachineError, diagnose, diagnosing, tune, tuning, verify, verifying
+from precision_tuner import InputError, MachineError, diagnose, diagnosing, export, tune, tuning, verify, verifying
 from precision_tuner.report.console import print_result
 from precision_tuner.report.verdict import diagnosis_lines
 
@@ -63,6 +63,11 @@ def test_each_fault_is_named_with_its_first_node_and_then_cured(tmp_path, exampl
     precisions = "tf32,fp32" if precision == "tf32" else precision
     policy = tune(tmp_path / "model.onnx", data=tmp_path / "samples", backend="emulate", precisions=precisions).policy
     assert policy.precision.default == precisions[-4:]
+    typed = export(tmp_path / "model.policy.yaml").path
+    for sample in example.samples(2) if precision != "tf32" else []:  # in true half precision, by ONNX's own evaluator
+        actual = evaluate(typed, sample)
+        for name, expected in evaluate(example.model, sample).items():
+            assert relative_error(actual[name], expected) < 0.02
 
 
 def test_a_healthy_model_has_no_findings_and_exits_0(cli, tmp_path):

@@ -150,6 +150,31 @@ def test_the_fp32_engine_is_the_reference_for_a_plugin(tmp_path, monkeypatch):
         verify(result.written[0])
 
 
+def test_a_plugin_with_several_outputs_of_which_some_are_integers(tmp_path, monkeypatch):
+    proto = parse(
+        """(float[1,100,4] boxes, float[1,100] logits) => (float[1,5] kept, int64[1,5] places, float[1,1,5,4] chosen)
+        <int64[1] five = {5}> {
+            scores = Sigmoid(logits)  kept, places = Selector_TRT(scores, five)
+            chosen = Gather<axis=1>(boxes, places) }"""
+    )
+    ladder = np.linspace(-3, 2, 100, dtype=np.float32)
+    model, data = Example(proto, lambda seed: {"boxes": normal(1, 100, 4), "logits": np.roll(ladder, seed)[None]}).save(
+        tmp_path
+    )
+    monkeypatch.setattr(tuning, "select_backend", lambda job: FaultyTensorRT())
+    result = tune(model, data=data, precisions="fp16", workers=1)
+    assert (result.policy.precision.default, result.outcome.winner.plan.pinned) == ("fp16", {"kept"})
+    assert result.policy.evidence.metrics["places"]["equal"] == 0
+
+
+def test_an_exported_graph_can_be_converted_again(tmp_path):
+    model, data = HEALTHY.save(tmp_path)
+    for precision, element in [("fp16", TensorProto.FLOAT16), ("bf16", TensorProto.BFLOAT16)]:
+        model = export(tune(model, data=data, backend="emulate", precisions=precision).written[0]).path
+        onnx.checker.check_model(model, full_check=True)
+        assert {tensor.data_type for tensor in onnx.load(model).graph.initializer} == {element}
+
+
 def with_external_weights(folder, location, **entries):
     proto = onnx.ModelProto.FromString(HEALTHY.model.SerializeToString())
     tensor = proto.graph.initializer[0]

@@ -73,9 +73,12 @@ def precision_causes(emulator: Emulator, plan: Plan, failing: dict[Case, Check])
     Each cause is cured before the next case is looked at, so none is reported twice.
     """
     current, rounding_ratio = plan, 0.0
+    failing = {case: seen for case, seen in failing.items() if plan.is_half or case.role != "probe" or is_gross(seen)}
     examined = {False: 0, True: 0}
     only_on_engine = {
-        case for case, seen in failing.items() if seen.rule != ROLLOUT and emulator.worst_check(plan, case).ratio <= 1
+        case
+        for case, seen in failing.items()
+        if emulator.backend.uses_gpu and seen.rule != ROLLOUT and emulator.worst_check(plan, case).ratio <= 1
     }
     for case, seen in failing.items():
         is_probe = case.role == "probe"
@@ -93,12 +96,12 @@ def precision_causes(emulator: Emulator, plan: Plan, failing: dict[Case, Check])
         yield from (_as_cause(emulator.model, suspect, case, effect, seen) for suspect, effect in guilty)
         cleared = cured(current, suspects if guilty else [])
         current, left = cured(current, (suspect for suspect, _ in guilty)), emulator.worst_check(cleared, case)
-        if rounding_ratio or (guilty and left.ratio <= 1) or (is_probe and not is_gross(left if guilty else seen)):
+        if rounding_ratio or (guilty and left.ratio <= 1):
             continue
-        rounding_ratio = max(left.ratio, 1)
-        found = _rounding(emulator, findings, cleared, case, left if guilty else seen)
-        if isinstance(found, Case) or not is_probe or seen.rule == "finite":
-            yield found
+        remaining = left if guilty or (before.ratio > 1 and current != plan) else seen
+        if not is_probe or remaining.rule == "finite" or (case in only_on_engine and is_gross(remaining)):
+            rounding_ratio = max(left.ratio, 1)
+            yield _rounding(emulator, findings, cleared, case, remaining)
     emulator.unload()
 
 

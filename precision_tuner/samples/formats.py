@@ -106,7 +106,8 @@ def _looks_twice_as_wide(values: Array) -> bool:
     low, high = values[::2], values[1::2]
     if low.any() and not high.any():
         return values.dtype.kind == "i"
-    return values.dtype.kind == "f" and not np.abs(low).max() < _ABSURD and np.abs(high).max() < _ABSURD
+    with np.errstate(invalid="ignore"):
+        return values.dtype.kind == "f" and not np.abs(low).max() < _ABSURD and np.abs(high).max() < _ABSURD
 
 
 def polygraphy_samples(file: Path) -> list[Arrays]:

@@ -166,7 +166,7 @@ class _Search:
             is_urgent = trial.ratio(self._names) > 1 and self._goal.objective == "fastest" and not self._clock.expired
             if (
                 is_urgent
-                and not self._has_a_half_winner
+                and self._may_add_builds
                 and evaluator.unfinished
                 and evaluator.backend.uses_gpu
                 and self._proposer
@@ -177,8 +177,10 @@ class _Search:
             self._trials[trial.plan] = self._trials.pop(trial.plan, trial)  # listed as submitted, not as finished
 
     @property
-    def _has_a_half_winner(self) -> bool:
-        return any(trial.plan.is_half and trial.ratio() <= 1 for trial in self._trials.values())
+    def _may_add_builds(self) -> bool:
+        """Not until a half-precision build has filled the timing cache, or all would time the same kernels."""
+        halves = [trial for trial in self._trials.values() if trial.plan.is_half]
+        return bool(halves) and all(trial.ratio() > 1 for trial in halves)
 
     def _stop_stragglers(self, trial: Trial) -> None:
         """Once a pinned engine passes, one that only shows what plain half precision does gets little more time."""
