@@ -151,6 +151,20 @@ MASK_MULTIPLIER = Example(
     },
 )
 
+# GPT-2 masks the future with one huge fill and adds another for the padding.
+TWO_MASKS = Example(
+    parse(
+        """(float[2,32,32] scores, float[2,1,32] mask) => (float[2,32,32] y) {
+            causal = Where(earlier, scores, lowest)  masked = Add(causal, mask)  y = Softmax<axis=-1>(masked) }""",
+        earlier=np.tri(32, dtype=bool),
+        lowest=LOWEST,
+    ),
+    lambda seed: {
+        "scores": normal(2, 32, 32, seed=seed),
+        "mask": np.where(np.arange(32) < np.array([20, 0]).reshape(2, 1, 1), 0, LOWEST).astype(np.float32),
+    },
+)
+
 ROTARY = Example(
     parse(
         """(float[1,S,64] x, int64[1,S] position_ids) => (float[1,S,64] y)

@@ -42,6 +42,7 @@ def emulated(example, folder, **options):
         (reports.HALF_MODEL_WITH_ITS_OWN_CASTS, "fp16", "overflow", "square"),
         (FAULTS["residual passes 65504 through the model's own Cast"], "fp16", "overflow", "stream"),
         (FAULTS["attention scores overflow"], "fp16", "overflow", "scores"),
+        (reports.TWO_MASKS, "fp16", "mask constant", "causal"),
         (reports.MASK_MULTIPLIER, "fp16", "mask constant", "penalty"),
         (FAULTS["additive mask input with a fully padded row"], "fp16", "mask constant", "masked"),
         (FAULTS["additive mask input with a fully padded row"], "bf16", "mask constant", "masked"),

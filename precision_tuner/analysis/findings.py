@@ -94,7 +94,7 @@ class Findings:
     @cached_property
     def _ranges(self) -> Ranges:
         softened = soften_masks(self.model, Plan("fp32", masks=self.masks))
-        ranges = measure_ranges(softened, (case.inputs for case in self.cases))
+        ranges = measure_ranges(softened, [case.inputs for case in self.cases], self.masks)
         bounded = self.masks & self.model.inputs.keys()  # before anything reads them
         return ranges.only(lambda name: name in self.model.types and name not in bounded)
 

@@ -41,5 +41,3 @@ def finding_lines(causes: list[Cause], heading: str) -> Iterator[str]:
             "Pins": " ".join(cause.pins[:_PATTERNS_SHOWN]) + " ..." * (len(cause.pins) > _PATTERNS_SHOWN),
         }
         yield from (f"   {label + ':':<10}{text}" for label, text in parts.items() if text)
-    if causes:
-        yield ""

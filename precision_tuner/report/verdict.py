@@ -93,6 +93,7 @@ def diagnosis_lines(result: Diagnosis) -> Iterator[str]:
     yield from finding_lines([cause for cause in result.findings if not cause.probe], f"Faults on {data}:")
     heading = f"Faults on probes, which are made inputs and not among {data}:"
     yield from finding_lines([cause for cause in result.findings if cause.probe], heading)
+    yield from [""] * bool(result.findings)
     yield from (f"Note: {note}." for note in result.notes)
     yield from (f"Wrote {path}" for path in result.written)
 
