@@ -97,7 +97,7 @@ def test_every_command_runs_or_says_that_it_needs_a_gpu(cli, project, page):
         if program == "tune":
             run = cli(*arguments, cwd=project)
             assert run.returncode == (3 if "needs a GPU" in line else int("exits 1" in line)), (line, run.stderr)
-        elif program == "python" and arguments[0].endswith("analysis.py"):  # the others need torch, ModelOpt or a GPU
+        elif program == "python" and arguments[0].endswith("analysis.py"):  # the others need torch, a GPU or gigabytes
             shutil.copytree(project / "samples", project / "models" / "smollm2-samples", dirs_exist_ok=True)
             shutil.copy(project / "model.onnx", project / "models" / "smollm2.onnx")
             command = [sys.executable, ROOT / arguments[0], *arguments[1:]]
