@@ -104,10 +104,10 @@ def _looks_twice_as_wide(values: Array) -> bool:
     if values.itemsize != 4 or values.size % 2 or values.size < _FEWEST_TO_JUDGE:
         return False
     low, high = values[::2], values[1::2]
-    if low.any() and not high.any():
-        return values.dtype.kind == "i"
+    if values.dtype.kind == "i":
+        return bool(low.any() and not high.any())
     with np.errstate(invalid="ignore"):
-        return values.dtype.kind == "f" and not np.abs(low).max() < _ABSURD and np.abs(high).max() < _ABSURD
+        return bool(not np.abs(low).max() < _ABSURD and np.abs(high).max() < _ABSURD)
 
 
 def polygraphy_samples(file: Path) -> list[Arrays]:
