@@ -11,6 +11,7 @@ from precision_tuner.accuracy.cases import check_cases
 from precision_tuner.accuracy.checks import worst
 from precision_tuner.accuracy.gate import Gate
 from precision_tuner.accuracy.reference import make_reference
+from precision_tuner.accuracy.stability import check_runs
 from precision_tuner.limits import Limits
 from precision_tuner.samples.shapes import Profile, settle_profile
 
@@ -305,3 +306,15 @@ def test_top1_agreement_that_would_check_nothing_is_refused(tmp_path, graph, mes
     model, samples = load(parse(graph), tmp_path), {0: {"x": normal(8, 1)}}
     with pytest.raises(InputError, match=message):
         make_reference(model, samples, settle_profile(model.inputs, Profile({}, {}, {}), samples), top1())
+
+
+def test_a_second_run_must_meet_a_share_too():
+    gate, right = Gate(["y"], Limits(outputs={"y": {"top1_agreement": 0.9}})), np.eye(20, dtype=np.float32)
+
+    def with_wrong_rows(count):
+        return {"y": np.concatenate([np.roll(right[:count], 1, axis=1), right[count:]])}
+
+    runs = iter([with_wrong_rows(2), with_wrong_rows(4)])  # each within the limit of the one before
+    checks = check_runs(gate, {}, {"y": right}, lambda *_: next(runs), runs=2)
+    assert "16 of 20" in str(worst(checks))
+    assert worst(checks).ratio > 1

@@ -68,7 +68,7 @@ class Explanation:
         empty = [name for name, array in case.inputs.items() if not array.size]
         evidence = f"in {trial.plan.default}, {check}" + (f", with the input {empty[0]} empty" if empty else "")
         remedy = "Give that input one masked position instead of none. " if empty else ""
-        fix = f"Pins will not help: the engine uses memory that it did not write. {remedy}{_REPORT_IT}"
+        fix = f"Pins will not help: the engine most likely uses memory that it did not write. {remedy}{_REPORT_IT}"
         return Cause(_ERRATIC[check.rule], node.name if node else None, case.name, evidence, fix, case.role == "probe")
 
     def _engine_fault(self, trial: Trial, case: Case, check: Check, end: str | None) -> Cause:
