@@ -17,7 +17,7 @@ from precision_tuner.accuracy.rollout import roll_out
 from precision_tuner.errors import InputError, summary
 from precision_tuner.graph.decoder import Decoder
 from precision_tuner.graph.foreign import without_foreign_nodes
-from precision_tuner.graph.model import Model, Tensors, inner_nodes
+from precision_tuner.graph.model import Model, Tensors, with_inner_nodes
 from precision_tuner.limits import Limits
 from precision_tuner.samples.shapes import (
     Profile,
@@ -71,7 +71,7 @@ class _CaseMaker:
         self._random_nodes = [
             node
             for outer in model.nodes.values()
-            for node in (outer, *inner_nodes(outer))
+            for node in with_inner_nodes(outer)
             if node.op_type.startswith(_RANDOM_OPS) and (node.op_type != "Dropout" or len(node.input) > 2)
         ]
 

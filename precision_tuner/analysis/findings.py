@@ -15,7 +15,7 @@ from precision_tuner.errors import InputError
 from precision_tuner.graph.accumulate import matrix_products
 from precision_tuner.graph.angles import late_sines
 from precision_tuner.graph.loops import open_ended_loops
-from precision_tuner.graph.masks import find_masks, soften_masks
+from precision_tuner.graph.masks import carried_by_masks, find_masks, soften_masks
 from precision_tuner.graph.model import Model
 from precision_tuner.graph.norms import spelled_norms
 from precision_tuner.graph.operators import half_on_request
@@ -54,10 +54,20 @@ class Findings:
         return cls(model, reference.gate, list(cases))
 
     @cached_property
+    def fills(self) -> dict[str, float]:
+        """All that look like mask fills, each with its magnitude."""
+        return find_masks(self.model, [case.inputs for case in self.cases])
+
+    @cached_property
+    def under_huge_fills(self) -> set[str]:
+        """The tensors that carry a fill which cannot be replaced."""
+        return carried_by_masks(self.model, self.fills.keys() - self.masks)
+
+    @cached_property
     def masks(self) -> frozenset[str]:
         """The mask fills whose replacement leaves the fp32 outputs as they are."""
         by_value = defaultdict(set)
-        for name, magnitude in find_masks(self.model, [case.inputs for case in self.cases]).items():
+        for name, magnitude in self.fills.items():
             by_value[magnitude].add(name)  # equal fills may be compared with each other, so they change together
         accepted: frozenset[str] = frozenset()
         for _, names in sorted(by_value.items(), reverse=True):
@@ -94,7 +104,7 @@ class Findings:
     @cached_property
     def _ranges(self) -> Ranges:
         softened = soften_masks(self.model, Plan("fp32", masks=self.masks))
-        ranges = measure_ranges(softened, [case.inputs for case in self.cases], self.masks)
+        ranges = measure_ranges(softened, (case.inputs for case in self.cases), self.under_huge_fills)
         bounded = self.masks & self.model.inputs.keys()  # before anything reads them
         return ranges.only(lambda name: name in self.model.types and name not in bounded)
 

@@ -1,7 +1,7 @@
 """The magnitudes in every float tensor, from reductions added to the graph, so that no tensor is kept."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,7 +10,6 @@ from onnx import NodeProto, TensorProto
 
 from precision_tuner.accuracy.fp32 import Fp32Runner
 from precision_tuner.graph.editor import Editor
-from precision_tuner.graph.masks import carried_by_masks, find_masks
 from precision_tuner.graph.model import RESHAPING_OPS, Array, Model, Tensors, subgraphs
 
 _SAME_VALUES = RESHAPING_OPS | {"Cast", "Transpose"}
@@ -41,10 +40,10 @@ def divisors(model: Model) -> dict[str, list[str]]:
     return found
 
 
-def measure_ranges(model: Model, samples: list[Tensors], softened: frozenset[str] = frozenset()) -> Ranges:
-    fills = find_masks(model, samples).keys() - softened
+def measure_ranges(model: Model, samples: Iterable[Tensors], masked: Collection[str] = ()) -> Ranges:
+    """`masked` are the tensors that carry huge mask fills."""
     watched = _near_divisors(model)
-    probed, probes = _add_probes(model, watched, carried_by_masks(model, fills))
+    probed, probes = _add_probes(model, watched, masked)
     ranges = Ranges({}, {}, {name: tuple(tensor.dims) for name, tensor in model.constants.items()}, {})
 
     def note(tensor: str, for_peak: list[Array], for_least: list[Array]) -> None:
@@ -100,7 +99,7 @@ class _Probes:
     aliases: dict[str, str] = field(default_factory=dict)  # tensors that hold another's values need no peak
 
 
-def _add_probes(model: Model, watched: set[str], masked: set[str]) -> tuple[Model, _Probes]:
+def _add_probes(model: Model, watched: set[str], masked: Collection[str]) -> tuple[Model, _Probes]:
     editor, probes = Editor(model), _Probes()
     zero = editor.add_constant("zero", np.array(0, np.float32))
     infinity = editor.add_constant("infinity", np.array(np.inf, np.float32))

@@ -4,7 +4,7 @@ Exposing a tensor breaks the fusion around it and can hide the fault. So each pa
 only its ends exposed, and replaces the last one only if its engine really diverges.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from precision_tuner.accuracy.cases import Case
@@ -52,24 +52,27 @@ class _Narrowing:
         (part,) = self._diverging([(nodes, results_of(self._model, nodes))])
         if part is None:
             return None
-        part = self._shrunk(part, lambda kept, _: (kept, results_of(self._model, kept)), from_the_end=True)
+        part = self._shrunk(part, from_the_end=True)
         if len(part.model.outputs) > 1:
             part = self._diverging([(list(part.model.nodes), [part.check.output])])[0] or part
-        part = self._shrunk(part, lambda kept, outputs: (kept, outputs), from_the_end=False)
+        part = self._shrunk(part, from_the_end=False)
         nodes = list(part.model.nodes)
         everything = [name for node in part.model.nodes.values() for name in node.output if self._model.is_float(name)]
         exposed = list(dict.fromkeys([*part.model.outputs, *everything]))
         is_cured = len(exposed) > len(part.model.outputs) and self._outcomes([(nodes, exposed)]) == [True]
         return Narrowed(part, is_cured)
 
-    def _shrunk(self, part: Part, cutting: Callable[[list[str], list[str]], Cutting], *, from_the_end: bool) -> Part:
+    def _shrunk(self, part: Part, *, from_the_end: bool) -> Part:
         """Bisect, with a cut for each worker at once."""
         nodes, outputs = list(part.model.nodes), part.model.outputs
         too_few, enough = 0, len(nodes)
         while enough - too_few > 1 and not self._evaluator.clock.expired:
             ways = min(self._evaluator.width + 1, enough - too_few)
             counts = [too_few + (enough - too_few) * index // ways for index in range(1, ways)]
-            cuts = [cutting(nodes[:count] if from_the_end else nodes[-count:], outputs) for count in counts]
+            cuts: list[Cutting] = [
+                (nodes[:count], results_of(self._model, nodes[:count])) if from_the_end else (nodes[-count:], outputs)
+                for count in counts
+            ]
             for count, found in zip(counts, self._diverging(cuts), strict=True):
                 if found is not None:
                     part, enough = found, count

@@ -12,7 +12,6 @@ from precision_tuner.analysis.hazards import (
     short_number,
     underflow_pins,
 )
-from precision_tuner.graph.masks import carried_by_masks, find_masks
 from precision_tuner.plan import MASK_FILL, Plan
 
 _BF16_MAX = 3.39e38
@@ -44,8 +43,7 @@ class _Survey:
     def __init__(self, findings: Findings, plan: Plan) -> None:
         self._findings, self._plan, self._model = findings, plan, findings.model
         self._ranges = findings.ranges_outside(plan.fused)
-        self._fills = find_masks(self._model, [case.inputs for case in findings.cases])
-        self._masked = carried_by_masks(self._model, self._fills.keys() - findings.masks)
+        self._fills, self._masked = findings.fills, findings.under_huge_fills
 
     def suspects(self) -> Iterator[Suspect]:
         if self._plan.default == "fp16":

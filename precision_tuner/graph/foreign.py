@@ -7,7 +7,7 @@ from onnx import ModelProto, NodeProto, TensorProto
 
 from precision_tuner import runtime
 from precision_tuner.graph.editor import Editor, with_outputs
-from precision_tuner.graph.model import ONNX_DOMAINS, Model, Tensors, inner_nodes, nested_graphs, tensors_read
+from precision_tuner.graph.model import ONNX_DOMAINS, Model, Tensors, nested_graphs, tensors_read, with_inner_nodes
 from precision_tuner.graph.operators import accepts_float
 
 _PLUGIN_DOMAIN = "trt.plugins"  # TensorRT goes by an operator's name alone, but ONNX's own tools need a domain
@@ -15,7 +15,7 @@ _PLUGIN_DOMAIN = "trt.plugins"  # TensorRT goes by an operator's name alone, but
 
 def foreign_nodes(model: Model) -> list[NodeProto]:
     """With each If, Loop or Scan that holds one."""
-    return [node for node in model.nodes.values() if any(map(_is_foreign, [node, *inner_nodes(node)]))]
+    return [node for node in model.nodes.values() if any(map(_is_foreign, with_inner_nodes(node)))]
 
 
 def _is_foreign(node: NodeProto) -> bool:

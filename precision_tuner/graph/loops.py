@@ -2,7 +2,7 @@
 
 from onnx import NodeProto
 
-from precision_tuner.graph.model import SHAPE_OPS, Model, inner_nodes, subgraphs, tensors_read
+from precision_tuner.graph.model import SHAPE_OPS, Model, subgraphs, tensors_read, with_inner_nodes
 
 _MOST_TRIPS = 10**6  # exporters write the largest integer for "no limit"
 
@@ -12,7 +12,7 @@ def open_ended_loops(model: Model) -> frozenset[str]:
     return frozenset(
         name
         for name, node in model.float_nodes.items()
-        if any(one.op_type == "Loop" and _is_open_ended(model, one) for one in [node, *inner_nodes(node)])
+        if any(one.op_type == "Loop" and _is_open_ended(model, one) for one in with_inner_nodes(node))
     )
 
 

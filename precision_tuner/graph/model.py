@@ -170,7 +170,7 @@ class Model:
     def works_on_floats(self, node: NodeProto) -> bool:
         return any(
             one.op_type not in SHAPE_OPS and any(map(self.is_float, [*one.input, *one.output]))
-            for one in [node, *inner_nodes(node)]
+            for one in with_inner_nodes(node)
         )
 
     def values(self, constant: str) -> Array:
@@ -218,14 +218,15 @@ def nested_graphs(graph: GraphProto) -> Iterator[GraphProto]:
             yield from nested_graphs(body)
 
 
-def inner_nodes(node: NodeProto) -> Iterator[NodeProto]:
+def with_inner_nodes(node: NodeProto) -> Iterator[NodeProto]:
+    yield node
     for body in subgraphs(node):
         for graph in nested_graphs(body):
             yield from graph.node
 
 
 def has_products(node: NodeProto) -> bool:
-    return any(one.op_type in PRODUCT_OPS for one in [node, *inner_nodes(node)])
+    return any(one.op_type in PRODUCT_OPS for one in with_inner_nodes(node))
 
 
 def tensors_read(node: NodeProto) -> list[str]:

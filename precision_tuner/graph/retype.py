@@ -9,7 +9,7 @@ from onnx import NodeProto, TensorProto
 
 from precision_tuner.errors import InputError
 from precision_tuner.graph.editor import Editor
-from precision_tuner.graph.model import MOVEMENT_OPS, PRODUCT_OPS, SHAPE_OPS, Array, Model, inner_nodes, subgraphs
+from precision_tuner.graph.model import MOVEMENT_OPS, PRODUCT_OPS, SHAPE_OPS, Array, Model, subgraphs, with_inner_nodes
 from precision_tuner.graph.operators import ELEMENT_TYPES, Slots, half_on_request, half_slots, left_in_fp32
 from precision_tuner.graph.opset import raise_for_half, raise_with_pins
 from precision_tuner.graph.quantize import HALF_SCALE_OPSET, quantize
@@ -46,7 +46,7 @@ def nodes_without_half(model: Model, precision: Precision) -> frozenset[str]:
 
 
 def takes_half(model: Model, node: NodeProto, precision: Precision) -> bool:
-    return any(half_slots(model, one, precision) != Slots() for one in [node, *inner_nodes(node)])
+    return any(half_slots(model, one, precision) != Slots() for one in with_inner_nodes(node))
 
 
 def round_bodies(editor: Editor, node: NodeProto, plan: Plan) -> None:

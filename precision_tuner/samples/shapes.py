@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import combinations, product
+from typing import Any
 
 import numpy as np
 
@@ -78,12 +79,14 @@ def resized(sample: Tensors, shapes: Shapes) -> Tensors:
                 array = array.take(range(size), axis, mode="wrap")
         result[name] = array
     return result | {
-        name: _cropped_lengths(result[name], sample, shapes) for name in sample if _holds_lengths(name, sample[name])
+        name: _cropped_lengths(result[name], sample, shapes)
+        for name, array in sample.items()
+        if holds_lengths(name, array.dtype, array.ndim)
     }
 
 
-def _holds_lengths(name: str, array: Array) -> bool:
-    return "len" in name.lower() and array.dtype.kind == "i" and array.ndim <= 1
+def holds_lengths(name: str, dtype: np.dtype[Any], rank: int) -> bool:
+    return "len" in name.lower() and dtype.kind == "i" and rank <= 1
 
 
 def _cropped_lengths(lengths: Array, sample: Tensors, shapes: Shapes) -> Array:

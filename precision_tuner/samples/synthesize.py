@@ -4,7 +4,7 @@ import numpy as np
 
 from precision_tuner.errors import InputError
 from precision_tuner.graph.model import RESHAPING_OPS, Array, InputSpec, Model, Tensors, attribute
-from precision_tuner.samples.shapes import Axis, Profile, Shape, Shapes, stated_sizes
+from precision_tuner.samples.shapes import Axis, Profile, Shape, Shapes, holds_lengths, stated_sizes
 
 _SAMPLES = 4
 _SEQUENCE_LENGTH = 64
@@ -79,7 +79,7 @@ def _values(model: Model, spec: InputSpec, shapes: Shapes, random: np.random.Gen
 
 
 def _is_a_length(spec: InputSpec) -> bool:
-    return "len" in spec.name.lower() and len(spec.dims) <= 1
+    return holds_lengths(spec.name, spec.dtype, len(spec.dims))
 
 
 def _padding_mask(shape: Shape, random: np.random.Generator, padded: bool) -> Array:

@@ -9,7 +9,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from precision_tuner.graph.model import MOVEMENT_OPS, Model, inner_nodes
+from precision_tuner.graph.model import MOVEMENT_OPS, Model, with_inner_nodes
 from precision_tuner.graph.norms import spell_out_pinned_norms
 from precision_tuner.graph.operators import QDQ_OPS, Slots, half_slots
 from precision_tuner.graph.quantize import is_quantized, quantize
@@ -91,7 +91,7 @@ def _planned_precisions(layers: list[LayerLinks], model: Model, plan: Plan) -> d
     for outer in model.nodes.values():
         planned = plan.precision_of(outer.name)
         has_no_half = planned != "fp32" and (outer.op_type in QDQ_OPS or half_slots(model, outer, planned) == Slots())
-        for node in (outer, *inner_nodes(outer)):
+        for node in with_inner_nodes(outer):
             by_layer_name[node.name] = None if has_no_half else planned
             by_tensor_name.update(dict.fromkeys(node.output, by_layer_name[node.name]))
 
