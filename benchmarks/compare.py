@@ -28,7 +28,7 @@ TUNER = "precision-tuner"
 
 def tuner(subject, folder):
     command = [sys.executable, "-m", "precision_tuner", subject.job_file, "-o", folder / "tuned.policy.yaml"]
-    subprocess.run(command, check=False)
+    subprocess.run([*command, "--fresh"], check=False)
 
 
 def run_tool(tool, subject):
@@ -66,7 +66,7 @@ def rows(library, subject):
 
 def print_table(subjects):
     library = Library(import_tensorrt())
-    quiet = wait_for_quiet_gpu()
+    quiet = wait_for_quiet_gpu(5)
     print("| Model | Tool | ms | Gate | Worst of limit | Held back | Wall s |\n" + "|---" * 7 + "|")
     for subject in subjects:
         for row in rows(library, subject):

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from precision_tuner.backends.protocol import Backend, Latency
 from precision_tuner.backends.select import backend_named
-from precision_tuner.backends.worker import Worker, WorkerError
+from precision_tuner.backends.worker import Worker
 from precision_tuner.checking import check, job_for
+from precision_tuner.child import ChildError
 from precision_tuner.diagnosis.cause import Cause
 from precision_tuner.errors import InputError, MachineError
 from precision_tuner.files import staged, working_folder
@@ -66,8 +67,9 @@ def _build_unchecked(stored: StoredPolicy, backend: Backend) -> Path:
     arguments = (stored.model, stored.plan, stored.dynamic_profile)
     with closing(Worker(backend)) as worker:
         try:
-            return worker.call(BUILD_SECONDS, type(backend).build, *arguments)
-        except WorkerError as error:
+            with worker.building():
+                return worker.call(BUILD_SECONDS, type(backend).build, *arguments)
+        except ChildError as error:
             raise MachineError(f"The engine could not be built: {error}. Tune again on this machine.") from error
 
 

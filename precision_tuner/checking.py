@@ -18,7 +18,8 @@ from precision_tuner.report.record import relative_to_policy
 from precision_tuner.samples.load import load_samples
 from precision_tuner.samples.script import is_script
 from precision_tuner.samples.shapes import Profile
-from precision_tuner.search.evaluate import Clock, Evaluator, Progress
+from precision_tuner.search.clock import Clock
+from precision_tuner.search.evaluate import Evaluator, Progress
 from precision_tuner.search.trial import Candidate, Trial
 from precision_tuner.search.wishes import Wishes
 from precision_tuner.stored import PluginPaths, StoredPolicy, limits_for

@@ -31,7 +31,8 @@ from precision_tuner.plan import HALF_PRECISIONS, PRECISIONS, Plan, Precision
 from precision_tuner.report.shareable import MARK, write_shareable
 from precision_tuner.samples.load import load_samples
 from precision_tuner.samples.probes import make_probes
-from precision_tuner.search.evaluate import Clock, Evaluator, Progress
+from precision_tuner.search.clock import Clock
+from precision_tuner.search.evaluate import Evaluator, Progress
 from precision_tuner.search.trial import Candidate, Trial
 
 _RUNS = 5  # of each case, to catch an answer that changes

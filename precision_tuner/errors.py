@@ -1,7 +1,15 @@
 """The errors that users see. Each message names its remedy."""
 
+import errno
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
+
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+# As CUDA, TensorRT, cuBLAS, ONNX Runtime and C++ say it, and the kernel's way of ending a process that takes too much.
+_OUT_OF_MEMORY = re.compile(
+    r"out.?of.?memory|insufficient memory|failed to allocate|alloc_failed|bad_alloc|crashed \(Killed\)", re.IGNORECASE
+)
 
 
 class TunerError(Exception):
@@ -18,6 +26,29 @@ class MachineError(TunerError):
     """This machine cannot do the job: its driver, TensorRT or memory."""
 
     exit_code = 3
+
+
+class DiskFullError(MachineError):
+    pass
+
+
+def machine_fault(error: BaseException) -> MachineError | None:
+    """For an error that comes of too little memory or disk space."""
+    if isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno == errno.ENOMEM):
+        return MachineError("Out of memory. Use fewer or smaller samples, or a larger machine.")
+    if isinstance(error, OSError) and error.errno in _DISK_FULL:
+        return DiskFullError(f"{error}. Free some space, or point TMPDIR at a larger disk.")
+    return None
+
+
+def for_users(error: TunerError | OSError | MemoryError) -> TunerError:
+    if isinstance(error, TunerError):
+        return error
+    return machine_fault(error) or InputError(f"{error}. Check the path and its permissions.")
+
+
+def is_out_of_memory(error: BaseException | str) -> bool:
+    return _OUT_OF_MEMORY.search(str(error)) is not None
 
 
 def suggestion(wrong: str, known: Iterable[str], most: int = 1) -> str:

@@ -1,15 +1,21 @@
 """Working files, atomic writes and content hashes."""
 
 import hashlib
+import json
 import os
+import platform
+import shutil
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from uuid import uuid4
 
 from precision_tuner.errors import InputError
+from precision_tuner.locks import locked
+
+_WORKING = "precision-tuner-"
 
 
 @dataclass(frozen=True)
@@ -39,10 +45,38 @@ class Workspace:
                 file.unlink()
 
 
+def working_folder() -> AbstractContextManager[Path]:
+    return _scratch(Path(tempfile.gettempdir()), _WORKING)
+
+
+def remove_abandoned_work() -> None:
+    _remove_abandoned(Path(tempfile.gettempdir()), _WORKING)
+
+
 @contextmanager
-def working_folder() -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(prefix="precision-tuner-") as folder:
-        yield Path(folder)
+def _scratch(parent: Path, prefix: str) -> Iterator[Path]:
+    """A private folder. If its process is killed, the next one that makes such a folder here removes it."""
+    _remove_abandoned(parent, prefix)
+    with ExitStack() as cleanup:
+        folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(dir=parent, prefix=prefix)))
+        if cleanup.enter_context(locked(folder)):
+            cleanup.callback(_claim(folder).unlink, missing_ok=True)
+            _claim(folder).touch()
+        yield folder
+
+
+def _remove_abandoned(parent: Path, prefix: str) -> None:
+    for folder in parent.glob(f"{prefix}*"):
+        with suppress(OSError):
+            if _claim(folder).exists():
+                with locked(folder) as is_abandoned:
+                    if is_abandoned and _claim(folder).exists():
+                        shutil.rmtree(folder)
+
+
+def _claim(folder: Path) -> Path:
+    """It exists only once the folder is locked. A lock means nothing to another machine that shares the disk."""
+    return folder / f".locked-on-{platform.node()}"
 
 
 def require_writable(path: Path) -> None:
@@ -61,12 +95,17 @@ def require_report_path(path: Path, flag: str, suffix: str) -> None:
 
 
 @contextmanager
-def staged(path: Path) -> Iterator[Path]:
-    """Yield a stand-in for `path`. On success it, and any file written beside it, is renamed into place."""
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".precision-tuner-") as folder:
-        stand_in = Path(folder, path.name)
+def staged(path: Path, companions: Mapping[str, Path] | None = None) -> Iterator[Path]:
+    """Yield a stand-in for `path`. On success it, and any file written beside it, is renamed into place.
+
+    `companions` are copied beside it under their names. Nothing is replaced until all are on the disk.
+    """
+    with _scratch(path.parent, ".precision-tuner-") as folder:
+        stand_in = folder / path.name
+        for name, source in (companions or {}).items():
+            shutil.copyfile(source, folder / name)
         yield stand_in
-        companions_first = sorted(Path(folder).iterdir(), key=lambda file: file == stand_in)
+        companions_first = sorted(set(folder.iterdir()) - {_claim(folder)}, key=lambda file: file == stand_in)
         for file in companions_first:
             with file.open("rb+") as stream:
                 os.fsync(stream.fileno())
@@ -82,3 +121,8 @@ def sha256(*paths: Path) -> str:
             while block := stream.read(1 << 20):
                 digest.update(block)
     return digest.hexdigest()
+
+
+def digest_of(*values: object) -> str:
+    """The hash of plain values."""
+    return hashlib.sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()

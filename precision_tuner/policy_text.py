@@ -1,5 +1,6 @@
 """Write a policy as YAML that reads well in a pull request."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -39,12 +40,12 @@ def _fields(policy: Policy) -> dict[str, Any]:
     return fields
 
 
-def write_policy(policy: Policy, path: Path, heading: str) -> None:
-    with staged(path) as stand_in:
+def write_policy(policy: Policy, path: Path, heading: str, companions: Mapping[str, Path] | None = None) -> None:
+    with staged(path, companions) as stand_in:
         stand_in.write_bytes(f"# {heading}\n{_dump(_fields(policy))}".encode())
 
 
-def update_policy(policy: Policy, path: Path, heading: str) -> None:
+def update_policy(policy: Policy, path: Path, heading: str, companions: Mapping[str, Path] | None = None) -> None:
     """Write only the sections that differ, so that the others keep their text and comments."""
     content, before = path.read_bytes(), read_policy(path)
     lines = content.decode(str(yaml.reader.Reader(content).encoding)).lstrip("\ufeff").splitlines(keepends=True)
@@ -58,7 +59,7 @@ def update_policy(policy: Policy, path: Path, heading: str) -> None:
         if key.value in new:
             lines[key.start_mark.line : value.end_mark.line + bool(value.end_mark.column)] = [new.pop(key.value)]
     body = "".join(lines[lines[0].startswith(("# DRAFT (", "# Verified with ")) :]).rstrip()
-    with staged(path) as stand_in:
+    with staged(path, companions) as stand_in:
         stand_in.write_bytes(f"# {heading}\n{body}\n{''.join(new.values())}".replace("\r\n", "\n").encode())
         with suppress(InputError):
             if read_policy(stand_in) == policy:

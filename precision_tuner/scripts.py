@@ -10,6 +10,11 @@ from typing import Any
 from precision_tuner.errors import InputError, suggestion, summary
 
 
+def with_neighbours(file: Path) -> list[Path]:
+    """A script, and the modules beside it that it may import."""
+    return [file, *sorted(other for other in file.parent.glob("*.py") if other != file and other.is_file())]
+
+
 @contextmanager
 def function_in(file: Path, name: str, contract: str) -> Iterator[Callable[..., Any]]:
     """Meanwhile the modules beside the file can be imported. `contract` says what the function must do."""

@@ -1,10 +1,11 @@
 """`tune`: from a model and samples to a policy."""
 
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from precision_tuner import cache
 from precision_tuner.accuracy.cases import Reference
 from precision_tuner.accuracy.reference import make_reference
 from precision_tuner.backends.fp32_engine import stand_in_from
@@ -24,8 +25,11 @@ from precision_tuner.report.evidence import Setting
 from precision_tuner.report.html import write_report
 from precision_tuner.report.record import interrupted_path, record, relative_to_policy, require_replaceable
 from precision_tuner.samples.load import load_samples
-from precision_tuner.search.evaluate import Clock, Evaluator, Progress
+from precision_tuner.search.clock import Clock
+from precision_tuner.search.evaluate import Evaluator, Progress
 from precision_tuner.search.run import Outcome, run_search
+from precision_tuner.search.study import Study
+from precision_tuner.search.subject import Subject
 from precision_tuner.search.wishes import Wishes
 from precision_tuner.stored import continuing
 
@@ -51,18 +55,46 @@ class Interrupted(KeyboardInterrupt):
         self.result = result
 
 
+@dataclass(frozen=True)
+class Manner:
+    """How a job is run on this machine, which has no say in its result."""
+
+    force: bool = False
+    fresh: bool = False
+    storage: str | None = None
+    jobs_here: int = 1  # that share the cores and memory
+
+    def require_usable(self) -> None:
+        cache.size_cap()
+        if self.storage is not None:
+            from precision_tuner.search import storage  # Optuna takes a second to import
+
+            with storage.connected(storage.parse(str(self.storage))):
+                pass
+
+
 def tune(
-    source: str | Path | None = None, *, force: bool = False, progress: Progress = lambda _: None, **options: Any
+    source: str | Path | None = None,
+    *,
+    force: bool = False,
+    fresh: bool = False,
+    storage: str | None = None,
+    progress: Progress = lambda _: None,
+    **options: Any,
 ) -> TuneResult:
     """Tune a model or run a job file, and write the winning policy.
 
-    `options` are keys of the job file, or `atol` and `rtol`, and override it.
-    `force` allows a draft to replace a verified policy.
+    `options` are keys of the job file, or `atol` and `rtol`, and override it. `force` allows a draft to replace a
+    verified policy. Trials are kept in the database at the URL `storage`, or in the cache, and reused unless `fresh`.
     """
-    job = load_job(source, options)
-    clock = Clock.of(job)
+    return run_job(load_job(source, options), Manner(force, fresh, storage), progress)
+
+
+def run_job(job: Job, manner: Manner, progress: Progress) -> TuneResult:
+    clock, force = Clock.of(job), manner.force
     if job.report:
         require_report_path(job.report, "--report", ".html")
+    manner.require_usable()
     with working_folder() as folder:
         model, model_files = load_model(fetch(job.model), folder)
         job = continuing(job, model)
@@ -72,11 +104,16 @@ def tune(
         require_replaceable(job.policy_path, status, force)
         data = relative_to_policy(job.data, job.policy_path) if job.data else None, samples.sha256
 
-        workers = _workers(job, backend, model)
-        with closing(Evaluator(backend, model, clock, workers, progress)) as evaluator:
+        workers = _workers(job, backend, model, manner.jobs_here)
+        with ExitStack() as studies, closing(Evaluator(backend, model, clock, workers, progress)) as evaluator:
             progress(f"{job.model}: {len(model.nodes)} nodes; fp32 reference on {len(samples.by_name)} sample(s)")
             reference = make_reference(model, samples.by_name, job.stated_profile, job.accuracy, stand_in_from(backend))
-            outcome = run_search(job, wishes, evaluator, reference)
+
+            def open_study() -> Study:
+                subject = Subject.of(job, model_files, wishes, evaluator, reference)
+                return studies.enter_context(closing(Study(subject, manner.storage, model.files, fresh=manner.fresh)))
+
+            outcome = run_search(job, wishes, evaluator, reference, open_study)
             setting = Setting(backend.name, evaluator.environment, reference, status, *data)
             findings = [] if outcome.winner else _explain(evaluator, reference, outcome)
         result = TuneResult(setting, outcome, findings=findings)
@@ -99,11 +136,11 @@ def _explain(evaluator: Evaluator, reference: Reference, outcome: Outcome) -> li
     return Explanation(emulator, plain, evaluator if evaluator.backend.uses_gpu else None).causes
 
 
-def _workers(job: Job, backend: Backend, model: Model) -> int:
+def _workers(job: Job, backend: Backend, model: Model, jobs_here: int) -> int:
     """Emulation uses every core in one process. Builds get a process each, up to the size of a first batch."""
     if job.workers or not backend.uses_gpu:
         return job.workers or 1
     if sum(node.op_type == "Conv" for node in model.nodes.values()) >= _MANY_CONVOLUTIONS:
         return 1  # their builds mostly time kernels, so they would queue for the GPU and share no timings
     first_batch = sum(_FIRST_BATCH.get(precision, 1) for precision in job.precisions)
-    return min(first_batch, _MOST_WORKERS, parallel_builds(model.weight_bytes))
+    return min(first_batch, _MOST_WORKERS, parallel_builds(model.weight_bytes, jobs_here))

@@ -11,6 +11,14 @@ def pytest_runtest_setup(item):
         pytest.skip("needs an NVIDIA GPU")
 
 
+@pytest.fixture(autouse=True)
+def own_cache_and_locks(tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.mktemp("machine")
+    monkeypatch.setenv("PRECISION_TUNER_CACHE", str(folder / "cache"))
+    if not precision_tuner.cuda.has_gpu():
+        monkeypatch.setenv("PRECISION_TUNER_LOCKS", str(folder / "locks"))
+
+
 @pytest.fixture
 def cli(tmp_path, monkeypatch):
     """Runs `tune` in a fresh process in `tmp_path`, with any GPU hidden."""

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Protocol
 
-from precision_tuner import cuda, runtime
+from precision_tuner import cuda, runtime, sharing
 from precision_tuner.errors import InputError, summary
 from precision_tuner.graph.editor import with_outputs
 from precision_tuner.graph.foreign import blamed_node
@@ -47,7 +47,8 @@ class Fp32Runner:
         self._session: runtime.Session = None
         with suppress(Exception):
             if cuda.has_gpu() and runtime.has_cuda_provider():
-                self._session = runtime.open_session(model.path, cuda={}, fold=fold)
+                with sharing.between_timings():
+                    self._session = runtime.open_session(model.path, cuda={}, fold=fold)
         if self._session is None:
             self._use_cpu()
 
@@ -78,7 +79,7 @@ class Fp32Runner:
 
     def run(self, inputs: Tensors) -> Tensors:
         if self.provider == runtime.CUDA:
-            with suppress(Exception):
+            with suppress(Exception), sharing.between_timings():
                 return runtime.run_session(self._session, inputs)
             self._use_cpu()
         return runtime.run_session(self._session, inputs)

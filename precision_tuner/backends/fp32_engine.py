@@ -8,7 +8,8 @@ import onnx
 
 from precision_tuner.accuracy.fp32 import StandIn
 from precision_tuner.backends.protocol import Backend, Runner
-from precision_tuner.backends.worker import Worker, WorkerError
+from precision_tuner.backends.worker import Worker
+from precision_tuner.child import ChildError
 from precision_tuner.errors import InputError, MachineError
 from precision_tuner.graph.editor import with_outputs
 from precision_tuner.graph.foreign import foreign_results
@@ -28,8 +29,9 @@ class Fp32Engine:
             versions = self._worker.environment().versions
             self.source = f"the fp32 engine of {' '.join(next(iter(versions.items())))}"
             exposed = with_outputs(model, [*extra_outputs, *self._results])
-            self._built = self._worker.call(BUILD_SECONDS, type(backend).build, exposed, Plan("fp32"), profile)
-        except WorkerError as error:
+            with self._worker.building():
+                self._built = self._worker.call(BUILD_SECONDS, type(backend).build, exposed, Plan("fp32"), profile)
+        except ChildError as error:
             self.close()
             raise MachineError(f"The fp32 engine for the reference failed: {error}. Check the plugins.") from error
         except BaseException:
@@ -38,7 +40,8 @@ class Fp32Engine:
 
     def run(self, inputs: Tensors) -> Tensors:
         self._worker.revive()
-        results = self._worker.call(BUILD_SECONDS, _run, self._built, inputs)
+        with self._worker.building():
+            results = self._worker.call(BUILD_SECONDS, _run, self._built, inputs)
         for name in self._results:
             assumed = onnx.helper.tensor_dtype_to_np_dtype(self._model.types[name])
             if (results[name].dtype.kind == "f") != (assumed.kind == "f"):

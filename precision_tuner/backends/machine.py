@@ -13,21 +13,29 @@ _GIB = 2**30
 _CORES_PER_BUILD = 2
 _BUILD_BYTES = 4 * _GIB  # a builder and its kernels, on the host and on the GPU
 _BUILD_BYTES_PER_WEIGHT_BYTE = 6
+_CORES_PER_JOB = 4
+_JOB_BYTES = 12 * _GIB
+JOBS_PER_GPU = 3
 _QUIET_PERCENT = 5
-_PATIENCE_SECONDS = 5
 
 
-def parallel_builds(weight_bytes: int) -> int:
-    """As many as the cores, the free memory and the free GPU memory allow."""
+def parallel_builds(weight_bytes: int, jobs: int = 1) -> int:
+    """As many as the cores, the free memory and the free GPU memory allow, for one of so many `jobs` here."""
     need = _BUILD_BYTES + _BUILD_BYTES_PER_WEIGHT_BYTE * weight_bytes
     gpu_memory = _ask_nvml(pynvml.nvmlDeviceGetMemoryInfo)
-    free = min(psutil.virtual_memory().available, gpu_memory.free if gpu_memory else need)
-    return max(1, min(runtime.usable_cores() // _CORES_PER_BUILD, free // need))
+    free = min(psutil.virtual_memory().available // jobs, gpu_memory.free if gpu_memory else need)
+    return max(1, min(runtime.usable_cores() // max(_CORES_PER_BUILD, jobs), free // need))
 
 
-def wait_for_quiet_gpu() -> bool:
+def parallel_jobs(gpus: int) -> int:
+    """For each GPU. A job's analysis and its loading of the builder leave the GPU to the others."""
+    fitting = min(runtime.usable_cores() // _CORES_PER_JOB, psutil.virtual_memory().available // _JOB_BYTES)
+    return max(1, min(JOBS_PER_GPU, fitting // gpus))
+
+
+def wait_for_quiet_gpu(seconds: float) -> bool:
     """False if something else keeps using the GPU. The reading lags by up to a second."""
-    end = time.monotonic() + _PATIENCE_SECONDS
+    end = time.monotonic() + seconds
     while (use := _ask_nvml(pynvml.nvmlDeviceGetUtilizationRates)) and use.gpu > _QUIET_PERCENT:
         if time.monotonic() > end:
             return False

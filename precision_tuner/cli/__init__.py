@@ -1,6 +1,5 @@
 """The command line. It imports the rest only when a command runs, so that help is quick."""
 
-import errno
 import io
 import signal
 import sys
@@ -13,7 +12,7 @@ from precision_tuner.cli.export import export_app
 from precision_tuner.cli.schema import schema_app
 from precision_tuner.cli.tune import tune_app
 from precision_tuner.cli.verify import verify_app
-from precision_tuner.errors import InputError, MachineError, TunerError
+from precision_tuner.errors import TunerError, for_users
 from precision_tuner.spellings import one_tolerance_per_flag
 
 _COMMANDS = {
@@ -23,7 +22,6 @@ _COMMANDS = {
     "schema": schema_app,
     "verify": verify_app,
 }
-_MACHINE_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM, errno.EFBIG)
 
 
 def main() -> None:
@@ -38,14 +36,8 @@ def main() -> None:
         if command in _COMMANDS:
             _COMMANDS[command](rest, prog_name=f"tune {command}")
         tune_app(arguments, prog_name="tune")
-    except TunerError as error:
-        _fail(error)
-    except MemoryError:
-        _fail(MachineError("Out of memory. Use fewer or smaller samples, or a larger machine."))
-    except OSError as error:
-        if error.errno in _MACHINE_FAULTS:
-            _fail(MachineError(f"{error}. Free some space, or point TMPDIR at a larger disk."))
-        _fail(InputError(f"{error}. Check the path and its permissions."))
+    except (TunerError, MemoryError, OSError) as error:
+        _fail(for_users(error))
 
 
 def _unwind(number: int, frame: FrameType | None) -> NoReturn:

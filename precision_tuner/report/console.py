@@ -52,6 +52,8 @@ def print_result(result: TuneResult) -> None:
     for line in _shape_lines(result.setting.profile):
         say(line)
     console.print(_table(result))
+    if outcome.study:
+        say(f"Trials are kept in {outcome.study}", "dim")
     for note in outcome.notes:
         say(f"Note: {note}.")
     if result.policy is None or outcome.winner is None:

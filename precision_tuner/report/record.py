@@ -1,15 +1,13 @@
 """Write a run's policy and engine without destroying anything better."""
 
 import os
-import shutil
 from collections.abc import Callable
-from contextlib import ExitStack
 from pathlib import Path
 
 from precision_tuner.accuracy.custom import as_recorded
 from precision_tuner.documents import FORMAT
 from precision_tuner.errors import InputError
-from precision_tuner.files import require_writable, sha256, staged
+from precision_tuner.files import require_writable, sha256
 from precision_tuner.graph.load import ModelFiles
 from precision_tuner.graph.model import Model
 from precision_tuner.graph.source import is_on_hub
@@ -80,25 +78,22 @@ def _write(
     setting: Setting,
     outcome: Outcome,
     winner: Trial,
-    save: Callable[[Policy, Path, str], None],
+    save: Callable[[Policy, Path, str, dict[str, Path]], None],
 ) -> tuple[Policy, list[Path]]:
     """The policy and, since a rebuild may pick other kernels, the very engine that was measured."""
-    written, engine, limits = [path], None, as_recorded(setting.reference.gate.limits)
-    with ExitStack() as staging:
-        if winner.engine is not None:
-            engine_path = _engine_path(path)
-            shutil.copyfile(winner.engine, staging.enter_context(staged(engine_path)))
-            engine = EngineEvidence(path=engine_path.name, sha256=sha256(winner.engine))
-            written.append(engine_path)
-        policy = Policy(
-            format=FORMAT,
-            model=identity,
-            precision=rules,
-            accuracy=None if limits == Limits() else limits,
-            evidence=gather_evidence(setting, outcome, winner, engine),
-        )
-        save(policy, path, setting.standing)
-    return policy, written
+    limits, engine, engines = as_recorded(setting.reference.gate.limits), None, {}
+    if winner.engine is not None:
+        engine = EngineEvidence(path=_engine_path(path).name, sha256=sha256(winner.engine))
+        engines = {engine.path: winner.engine}
+    policy = Policy(
+        format=FORMAT,
+        model=identity,
+        precision=rules,
+        accuracy=None if limits == Limits() else limits,
+        evidence=gather_evidence(setting, outcome, winner, engine),
+    )
+    save(policy, path, setting.standing, engines)
+    return policy, [path, *map(path.with_name, engines)]
 
 
 def interrupted_path(policy: Path) -> Path:

@@ -1,49 +1,33 @@
 """Build and score candidates side by side in workers, then time each one alone."""
 
-import math
-import time
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from threading import Lock, Timer
+from threading import Timer
 
+from precision_tuner import sharing
 from precision_tuner.accuracy.cases import Case, Reference
 from precision_tuner.accuracy.checks import Check
-from precision_tuner.backends.machine import wait_for_quiet_gpu
+from precision_tuner.backends.pool import Pool
 from precision_tuner.backends.protocol import Backend, EngineLayers, Environment, Latency
-from precision_tuner.backends.worker import Worker, WorkerError
-from precision_tuner.errors import InputError, MachineError, TunerError
+from precision_tuner.backends.worker import Worker
+from precision_tuner.child import ChildError
+from precision_tuner.errors import DiskFullError, InputError, TunerError, is_out_of_memory
 from precision_tuner.files import Workspace
 from precision_tuner.graph.model import Model
-from precision_tuner.job import Job
 from precision_tuner.plan import Plan, Precision
+from precision_tuner.search.clock import Clock
+from precision_tuner.search.stopwatch import Stopwatch
 from precision_tuner.search.trial import Candidate, Trial
 
 Progress = Callable[[str], None]
 
 _FIRST_WORKERS = 4  # enough for most models, and more slow each other's loading
-_TIMING_SECONDS = 0.5
-_BRIEF_TIMING_SECONDS = 0.1  # for an engine that fails the gate
 
-
-@dataclass
-class Clock:
-    build_seconds: float
-    deadline: float = math.inf  # on time.monotonic
-
-    @classmethod
-    def of(cls, job: Job) -> "Clock":
-        return cls(job.build_time_limit, time.monotonic() + (job.time_limit or math.inf))
-
-    @property
-    def expired(self) -> bool:
-        return time.monotonic() >= self.deadline
-
-    def allowance(self) -> float:
-        return max(0, min(self.build_seconds, self.deadline - time.monotonic()))
+_Scored = tuple[Path, dict[str, list[Check]], EngineLayers | None, Latency | None]
 
 
 @dataclass
@@ -53,6 +37,7 @@ class _Build:
     worker: Worker | None = None  # while it runs
     future: Future[None] = field(default_factory=Future)
     is_reported: bool = False
+    needs_the_gpu_alone: bool = False
 
 
 class Evaluator:
@@ -64,33 +49,25 @@ class Evaluator:
         self.runs = 2 if backend.uses_gpu else 1  # of each case
         self.clock = clock
         self.progress = progress
-        self.width = workers
-        self._workers: list[Worker] = []
-        self._idle: list[Worker] = []
+        self.on_result: Callable[[Trial], None] = lambda _: None  # once it is scored and once it is timed, at once
+        self.pool = Pool(backend, workers)
+        self._stopwatch = Stopwatch(self.pool, clock, progress)
         self._threads = ThreadPoolExecutor(workers)
         self._builds: list[_Build] = []
-        self._lock = Lock()
         self._timers: list[Timer] = []
-        self.start_workers(_FIRST_WORKERS)
-
-    def start_workers(self, count: int) -> None:
-        with self._lock:
-            self._add_workers(count)
-
-    def _add_workers(self, count: int) -> None:
-        while len(self._workers) < min(count, self.width):
-            self._workers.append(Worker(self.backend))
-            self._idle.append(self._workers[-1])
+        self.pool.start(_FIRST_WORKERS)
 
     def close(self) -> None:
         self._cancel_timers()
         self._threads.shutdown(wait=False, cancel_futures=True)
         self.stop("the run ended")
-        for worker in self._workers:
-            worker.kill(wait=False)  # each takes a moment to free the GPU
+        self.pool.kill()
         self._threads.shutdown()
-        for worker in self._workers:
-            worker.close()
+        self.pool.close()
+
+    @property
+    def width(self) -> int:
+        return self.pool.width
 
     @property
     def submitted(self) -> list[Plan]:
@@ -103,17 +80,19 @@ class Evaluator:
 
     @cached_property
     def environment(self) -> Environment:
-        return self._workers[0].environment()
+        return self.pool.environment()
 
     def nodes_without_kernel(self, precision: Precision) -> frozenset[str]:
         """Ask before anything is submitted."""
         model = Model(self.model.proto, self.model.files.subset())
+        with self.pool.changed:
+            worker = self.pool.take()
         try:
-            self._workers[0].revive()
-            return self._workers[0].call(self.clock.build_seconds, _nodes_without_kernel, model, precision)
-        except (WorkerError, InputError):
+            return worker.call(self.clock.build_seconds, _nodes_without_kernel, model, precision)
+        except (ChildError, InputError):
             return frozenset()  # the build meets the same fault, and reports it
         finally:
+            self.pool.give_back(worker)
             model.files.clear()
 
     def submit(
@@ -129,13 +108,18 @@ class Evaluator:
 
         `time_at_once` also takes an upper bound on its latency, under load.
         """
-        build = _Build(Trial(candidate, built=engine), self.model.files.subset())
-        build.future = self._threads.submit(self._build, build, part or self.model, reference, time_at_once)
+        build = _Build(Trial(candidate, built=engine, was_loaded=bool(engine)), self.model.files.subset())
+        build.future = self._threads.submit(self._evaluate, build, part or self.model, reference, time_at_once)
         self._builds.append(build)
+
+    def adopt(self, trial: Trial) -> None:
+        """Collect a trial that is scored already with the others."""
+        self._builds.append(_Build(trial, self.model.files.subset()))
+        self._builds[-1].future.set_result(None)
 
     def stop(self, reason: str, applies: Callable[[Plan], bool] = lambda _: True) -> None:
         """Give up builds that have not finished."""
-        with self._lock:
+        with self.pool.changed:
             for build in self._builds:
                 if not (build.trial.checks or build.trial.failure) and applies(build.trial.plan):
                     build.trial.failure, build.trial.stopped = f"stopped: {reason}", True
@@ -144,6 +128,7 @@ class Evaluator:
             for build in self._builds:
                 if build.trial.stopped and build.worker is not None:
                     build.worker.kill()
+            self.pool.changed.notify_all()
 
     def stop_after(self, seconds: float, reason: str, applies: Callable[[Plan], bool]) -> None:
         """Unless they are collected by then."""
@@ -167,76 +152,96 @@ class Evaluator:
         self._cancel_timers()
         trials = [build.trial for build in self._builds]
         if self.backend.uses_gpu and timed_case:
-            self._time([trial for trial in trials if not trial.failure and not trial.latency], timed_case)
+            untimed = [trial for trial in trials if not trial.failure and not trial.latency]
+            self._stopwatch.time(untimed, timed_case)
+            for trial in untimed:
+                self.on_result(trial)
         for build in self._builds:
             build.files.clear(keep=build.trial.engine)
         self._builds = []
         return trials
 
-    def _build(self, build: _Build, model: Model, reference: Reference, time_at_once: bool) -> None:
-        trial, label = build.trial, build.trial.candidate.label
-        with self._lock:
-            if not trial.failure and self.clock.expired:
-                trial.failure, trial.stopped = "not tried: the time limit came first", True
-            if trial.failure:
-                return
-            self._add_workers(len(self._workers) + (not self._idle))
-            build.worker = worker = max(self._idle, key=lambda worker: worker.is_alive)
-            self._idle.remove(worker)
-            worker.revive()
-        self.progress(f"{label}: {'loading' if trial.built else 'building' if self.backend.uses_gpu else 'emulating'}")
-        try:
-            worker.environment()
-            arguments = (Model(model.proto, build.files), trial, reference, self.runs, time_at_once)
-            result = worker.call(self.clock.allowance(), _build_and_score, *arguments)
-        except (WorkerError, TunerError) as error:
-            trial.failure, trial.model_at_fault = trial.failure or str(error), isinstance(error, InputError)
-        else:
-            trial.built, trial.checks, trial.layers, trial.latency_under_load = result
-        finally:
-            with self._lock:
-                build.worker = None
-                self._idle.append(worker)
-            if not self.backend.uses_gpu:
-                build.files.clear()  # nothing is left to time
-        self.progress(f"{label}: {trial.verdict}")
-
-    def _time(self, trials: list[Trial], case: Case) -> None:
-        if not trials:
-            return
-        for worker in self._workers:
-            if worker.is_alive:
-                with suppress(MachineError):
-                    worker.environment()  # one that is still loading its builder uses the GPU too
-        gpu_is_busy = not wait_for_quiet_gpu()
-        for trial in trials:
-            worker = max(self._workers, key=lambda worker: worker.is_alive)
-            seconds = _TIMING_SECONDS if trial.ratio() <= 1 else _BRIEF_TIMING_SECONDS
+    def _evaluate(self, build: _Build, model: Model, reference: Reference, time_at_once: bool) -> None:
+        trial = build.trial
+        while worker := self._worker_for(build):
+            width = self.width
             try:
-                worker.revive()
-                trial.latency = worker.call(self.clock.build_seconds, _time, trial.built, trial.plan, case, seconds)
-                trial.gpu_was_busy = gpu_is_busy
-            except (WorkerError, MachineError) as error:
-                trial.failure = f"while being timed: {error}"
-            self.progress(
-                f"{trial.candidate.label}: {f'{trial.latency.median_ms:.3f} ms' if trial.latency else trial.failure}"
-            )
+                result = self._attempt(build, worker, Model(model.proto, build.files), reference, time_at_once)
+            except DiskFullError:
+                raise  # it says nothing of the candidate, and a slower one must not win by it
+            except (ChildError, TunerError) as error:
+                if not trial.failure and is_out_of_memory(error) and self._make_room(build, width):
+                    continue
+                trial.failure, trial.model_at_fault = trial.failure or str(error), isinstance(error, InputError)
+            else:
+                if result is not None:
+                    trial.built, trial.checks, trial.layers, trial.latency_under_load = result
+            finally:
+                with self.pool.changed:
+                    build.worker = None
+                    self.pool.give_back(worker)
+                if not self.backend.uses_gpu:
+                    build.files.clear()  # nothing is left to time
+            self.on_result(trial)
+            self.progress(f"{trial.candidate.label}: {trial.verdict}")
+            return
+
+    def _worker_for(self, build: _Build) -> Worker | None:
+        with self.pool.changed:
+            self.pool.changed.wait_for(lambda: self.pool.has_room or build.trial.failure)
+            build.worker = None if self._is_given_up(build.trial) else self.pool.take()
+            return build.worker
+
+    def _is_given_up(self, trial: Trial) -> bool:
+        """An engine that only needs loading is still scored after the time limit."""
+        if not trial.failure and not trial.built and self.clock.expired:
+            trial.failure, trial.stopped = "not tried: the time limit came first", True
+        return bool(trial.failure)
+
+    def _attempt(
+        self, build: _Build, worker: Worker, model: Model, reference: Reference, time_at_once: bool
+    ) -> _Scored | None:
+        trial = build.trial
+        worker.environment()
+        with self._turn(build):
+            if self._is_given_up(trial):
+                return None
+            doing = "loading" if trial.built else "building" if self.backend.uses_gpu else "emulating"
+            self.progress(f"{trial.candidate.label}: {doing}")
+            seconds = self.clock.build_seconds if trial.built else self.clock.allowance()
+            return worker.call(seconds, _build_and_score, model, trial, reference, self.runs, time_at_once)
+
+    def _turn(self, build: _Build) -> AbstractContextManager[object]:
+        if not self.backend.uses_gpu:
+            return nullcontext()
+        return (sharing.alone if build.needs_the_gpu_alone else sharing.building)(
+            lambda: self.progress(f"{build.trial.candidate.label}: waiting for its turn on the GPU"),
+            lambda: self._is_given_up(build.trial),
+        )
+
+    def _make_room(self, build: _Build, width: int) -> bool:
+        """Halve the builds that run at once, and at last keep other processes' out. False if all that is done."""
+        if width == 1 and (build.needs_the_gpu_alone or not self.backend.uses_gpu):
+            return False
+        build.needs_the_gpu_alone = width == 1
+        self.pool.narrow(max(1, width // 2))
+        build.files.clear()
+        how = "alone on the GPU" if width == 1 else f"with {self.width} build(s) at once"
+        self.progress(f"{build.trial.candidate.label}: out of memory, so it is tried again {how}")
+        return True
 
 
 def _nodes_without_kernel(backend: Backend, model: Model, precision: Precision) -> frozenset[str]:
-    return backend.nodes_without_kernel(model, precision)
+    with sharing.between_timings() if backend.uses_gpu else nullcontext():
+        return backend.nodes_without_kernel(model, precision)
 
 
 def _build_and_score(
     backend: Backend, model: Model, trial: Trial, reference: Reference, runs: int, time_at_once: bool
-) -> tuple[Path, dict[str, list[Check]], EngineLayers | None, Latency | None]:
+) -> _Scored:
     built = trial.built or backend.build(model, trial.plan, reference.profile)
     runner = backend.load(built, trial.plan)
     checks = reference.score(runner.run, runs)
     # With no time to fill it takes a few launches only, too few to disturb the other builds.
     latency = runner.time(reference.timed_case.inputs, seconds=0) if time_at_once else None
     return built, checks, runner.layers(), latency
-
-
-def _time(backend: Backend, built: Path, plan: Plan, case: Case, seconds: float) -> Latency | None:
-    return backend.load(built, plan).time(case.inputs, seconds)

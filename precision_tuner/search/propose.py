@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
+from typing import Any
 
 from precision_tuner.plan import Plan, Precision
 from precision_tuner.search.choice import ACCURACY_TIE, LATENCY_TIE, Goal
@@ -49,6 +50,11 @@ class Proposer:
             self._deferred = [Point("fp16")]
             points = [point for point in points if point.base != "fp16"]
         return self._ask(points)
+
+    def again(self, earlier: Iterable[tuple[dict[str, Any], str]]) -> list[Point]:
+        """Of the parameters that an earlier run tried, those that still give the plan with that fingerprint."""
+        points = [(Point(**parameters), plan) for parameters, plan in earlier]
+        return self._ask(point for point, plan in points if self.space.candidate(point).plan.fingerprint() == plan)
 
     def has_deferred(self, plan: Plan) -> bool:
         return any(self.space.candidate(point).plan == plan for point in self._deferred)

@@ -2,10 +2,10 @@
 
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 
 from precision_tuner.accuracy.cases import Case, Reference
 from precision_tuner.analysis.findings import Findings
@@ -19,7 +19,8 @@ from precision_tuner.search.evaluate import Evaluator
 from precision_tuner.search.offer import Offer, settle_offer, why_no_int8
 from precision_tuner.search.propose import LIKELY_TO_PASS, Proposer
 from precision_tuner.search.space import Point, Space
-from precision_tuner.search.trial import Trial
+from precision_tuner.search.study import Study
+from precision_tuner.search.trial import Candidate, Trial
 from precision_tuner.search.wishes import Wishes
 
 _FIRST_GUESSES = 2  # more would slow the seeds, whose results make later guesses better
@@ -36,15 +37,23 @@ class Outcome:
     risks: list[str]  # about the winner
     interrupted: bool = False
     findings: Findings | None = None  # where ranges were measured
+    is_complete: bool = False  # whether every candidate that might have won was tried
+    study: str | None = None  # the storage that holds the trials
 
 
-def run_search(job: Job, wishes: Wishes, evaluator: Evaluator, reference: Reference) -> Outcome:
-    return _Search(job, wishes, evaluator, reference).run()
+def run_search(
+    job: Job, wishes: Wishes, evaluator: Evaluator, reference: Reference, open_study: Callable[[], Study]
+) -> Outcome:
+    """`open_study` needs a started worker, so it is called as late as can be."""
+    return _Search(job, wishes, evaluator, reference, open_study).run()
 
 
 class _Search:
-    def __init__(self, job: Job, wishes: Wishes, evaluator: Evaluator, reference: Reference) -> None:
+    def __init__(
+        self, job: Job, wishes: Wishes, evaluator: Evaluator, reference: Reference, open_study: Callable[[], Study]
+    ) -> None:
         self._job = job
+        self._open_study = open_study
         self._wishes = wishes
         self._goal = Goal.of(job)
         self._evaluator = evaluator
@@ -75,16 +84,23 @@ class _Search:
             self._open()
             self._explore()
             self._require_a_build()
-            while rejected := self._rejected_winner():
-                self._take_in_new_cases(rejected)
+            while True:
+                if rejected := self._rejected_winner():
+                    self._take_in_new_cases(rejected)
+                elif not (again := self._rerun_recalled_winner()):
+                    return self._outcome()
+                elif again.ratio() <= 1 and self._goal.meets_target(again):
+                    continue
+                elif self._study.is_finished:
+                    self._study.is_finished = False
+                    self._submit(self._start_proposing().seeds(screen=False))
                 self._explore()
-            return self._outcome()
         except KeyboardInterrupt:
             self._clock.deadline = -math.inf
             self._progress("interrupted: finishing with the engines built so far; interrupt again to quit")
             self._evaluator.stop("interrupted")
             self._collect()
-            while self._rejected_winner():
+            while self._rejected_winner() or self._rerun_recalled_winner():
                 pass
             if self._winner is None:
                 raise
@@ -95,6 +111,12 @@ class _Search:
     def _winner(self) -> Trial | None:
         return self._goal.choose(self._trials.values(), self._names)
 
+    @cached_property
+    def _study(self) -> Study:
+        study = self._open_study()
+        self._evaluator.on_result = study.keep
+        return study
+
     def _open(self) -> None:
         """Ranges are measured while the workers load, and emulation goes on while the first builds start."""
         tries_fp16 = "fp16" in self._job.float_precisions
@@ -104,7 +126,7 @@ class _Search:
         if (warm := self._wishes.warm_start) or not tries_fp16 or not self._evaluator.backend.uses_gpu:
             proposer = self._start_proposing()
             if warm:  # first, and with no ranking unless it fails or leaves room for a faster one
-                self._evaluator.submit(replace(warm, work=proposer.space.work(warm.plan)), self._reference)
+                self._try(replace(warm, work=proposer.space.work(warm.plan)))
             self._submit(proposer.seeds(screen=False))
             return
         fp16 = self._rankings.in_half(self._findings, "fp16")
@@ -117,9 +139,10 @@ class _Search:
             except BaseException:
                 self._clock.deadline = -math.inf  # which ends the ranking
                 raise
-        self._submit(proposer.while_building(min(self._evaluator.width, _FIRST_GUESSES), None))
-        if self._expects_more_builds:
-            self._evaluator.start_workers(self._evaluator.width)
+        if not self._take_in_earlier_trials():
+            self._submit(proposer.while_building(min(self._evaluator.width, _FIRST_GUESSES), None))
+        if self._expects_more_builds and not self._study.is_finished:
+            self._evaluator.pool.start(self._evaluator.width)
 
     def _rank(self) -> None:
         sensitivities = {"fp16": self._rankings.in_half(self._findings, "fp16")}
@@ -150,9 +173,21 @@ class _Search:
                 return
             candidate = self._proposer.space.candidate(point)
             if candidate.plan not in self._evaluator.submitted:
-                self._evaluator.submit(
-                    candidate, self._reference, time_at_once=self._goal.could_end_with(candidate.plan)
-                )
+                self._try(candidate)
+
+    def _try(self, candidate: Candidate) -> None:
+        if trial := self._study.recall(candidate):
+            self._progress(f"{candidate.label}: {trial.verdict} (from an earlier run)")
+            self._trials[trial.plan] = trial
+            self._evaluator.adopt(trial)
+        elif not self._study.is_finished:
+            self._evaluator.submit(candidate, self._reference, time_at_once=self._goal.could_end_with(candidate.plan))
+
+    def _take_in_earlier_trials(self) -> bool:
+        """Whether any went beyond the seeds. The order of builds varies, so they might never be proposed again."""
+        assert self._proposer is not None
+        self._submit(points := self._proposer.again(self._study.earlier))
+        return bool(points)
 
     def _collect(self) -> None:
         timed_winner = self._winner
@@ -198,15 +233,17 @@ class _Search:
             evaluator.stop_after(_GRACE * (time.monotonic() - self._start), reason, plain.__eq__)
 
     def _keep(self, trial: Trial) -> None:
-        if not trial.failure or trial.plan not in self._trials or self._trials[trial.plan].failure:
+        before = self._trials.get(trial.plan)
+        if not trial.failure or before is None or before.failure or before.is_recalled:
             self._trials[trial.plan] = trial
 
     def _explore(self) -> None:
         assert self._proposer is not None
+        self._take_in_earlier_trials()
         while True:
             side_by_side = min(len(self._evaluator.submitted), self._evaluator.width) > 1
             self._collect()
-            if side_by_side and not self._clock.expired:
+            if side_by_side and not self._clock.expired and not self._study.is_finished:
                 self._rebuild_if_disturbed(self._proposer)
             if self._clock.expired:
                 self._notes.append("the search stopped at its time limit; raise --time-limit to try more")
@@ -263,6 +300,18 @@ class _Search:
                 self._names.append(case.name)
         return winner
 
+    def _rerun_recalled_winner(self) -> Trial | None:
+        """No policy rests on a stored score: a recalled winner's engine is run again, or else is built again."""
+        winner = self._winner
+        if winner is None or not winner.is_recalled or not self._evaluator.backend.uses_gpu:
+            return None
+        for engine in dict.fromkeys([self._study.engine_of(winner.candidate), None]):
+            self._evaluator.submit(winner.candidate, self._reference, engine=engine)
+            self._collect()
+            if not self._trials[winner.plan].failure:
+                break
+        return self._trials[winner.plan]
+
     def _take_in_new_cases(self, rejected: Trial) -> None:
         """After a near miss that calls for no new pins, the rankings and what was learned along them still hold."""
         assert self._offer is not None
@@ -286,7 +335,13 @@ class _Search:
             risks.append("another process was using the GPU, so the latencies may be too high")
         if self._offer and self._offer.mixes_int8 and not any(plan.in_int8 for plan in self._trials):
             self._notes.append("INT8 was not built: no set of layers seemed likely both to pass and to be faster")
+        is_complete = not self._clock.expired and all(one.stopped or not one.failure for one in self._trials.values())
+        if is_complete:
+            self._study.finish()
+        self._notes += self._study.notes
         cliffs = self._proposer.cliffs if self._proposer else {}
         notes = [*self._notes, *(f"{self._trials[plan].candidate.label}: {why}" for plan, why in cliffs.items())]
+        self._evaluator.on_result = lambda _: None  # what is built to explain a failure is no trial
         trials, findings = list(self._trials.values()), self._findings if self._offer and self._offer.halves else None
-        return Outcome(self._goal, trials, winner, unseen, list(dict.fromkeys(notes)), risks, interrupted, findings)
+        notes, study = list(dict.fromkeys(notes)), self._study.location
+        return Outcome(self._goal, trials, winner, unseen, notes, risks, interrupted, findings, is_complete, study)

@@ -1,7 +1,7 @@
 """The candidates that the search may try, as a few parameters."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 
 from precision_tuner.analysis.findings import Findings
 from precision_tuner.analysis.rankings import Rankings
@@ -78,7 +78,7 @@ class Space:
             found = Candidate(point.base, Plan(point.base))
             if point.base in self.halves:
                 found = self._in_int8(point) if point.int8 else self._in_half(point)
-            self._candidates[point] = replace(found, work=self.work(found.plan))
+            self._candidates[point] = replace(found, work=self.work(found.plan), parameters=asdict(point))
         return self._candidates[point]
 
     def work(self, plan: Plan) -> float:

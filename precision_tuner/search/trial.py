@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from precision_tuner.accuracy.checks import Check, worst
 from precision_tuner.backends.protocol import EngineLayers, Latency
@@ -19,6 +20,7 @@ class Candidate:
     groups: tuple[PinGroup, ...] = ()  # the nodes outside the default precision, each in one group
     rescaling: Rescaling | None = None
     work: float = 0.0  # a guess at its relative cost, which orders drafts and is never reported
+    parameters: dict[str, Any] = field(default_factory=dict, compare=False)  # its point in the search space
 
 
 @dataclass
@@ -33,6 +35,8 @@ class Trial:
     latency: Latency | None = None
     latency_under_load: Latency | None = None  # beside other builds, so only an upper bound
     gpu_was_busy: bool = False
+    was_loaded: bool = False  # and not built
+    is_recalled: bool = False  # from an earlier run, and not scored in this one
 
     @property
     def plan(self) -> Plan:

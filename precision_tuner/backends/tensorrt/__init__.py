@@ -10,7 +10,7 @@ from precision_tuner.backends.tensorrt.builder import Builder
 from precision_tuner.backends.tensorrt.library import Library, import_tensorrt
 from precision_tuner.backends.tensorrt.runner import EngineRunner
 from precision_tuner.backends.tensorrt.timing_cache import shared_timings
-from precision_tuner.errors import MachineError, summary
+from precision_tuner.errors import MachineError, is_out_of_memory, summary
 from precision_tuner.files import sha256
 from precision_tuner.graph.model import Model
 from precision_tuner.plan import Plan, Precision
@@ -58,8 +58,8 @@ class TensorRTBackend:
         try:
             with shared_timings(self._library, prepared.config, model.files, plan):
                 path.write_bytes(self._builder.build(prepared))
-        except RuntimeError:
-            if not prepared.insists_on_half:
+        except RuntimeError as error:
+            if not prepared.insists_on_half or is_out_of_memory(error):
                 raise
             return self.build(model, plan, profile, insist=False)  # some layer has no half kernel after all
         return path

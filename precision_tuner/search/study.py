@@ -1,0 +1,185 @@
+"""Keep each trial as it finishes, and recall it for the same model, data, gate, GPU and versions."""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+
+from pydantic import BaseModel, Field, ValidationError
+
+from precision_tuner import cache
+from precision_tuner.accuracy.checks import Check
+from precision_tuner.backends.protocol import EngineLayers, Latency
+from precision_tuner.errors import MachineError
+from precision_tuner.files import Workspace, digest_of
+from precision_tuner.plan import Plan
+from precision_tuner.search.subject import Subject
+from precision_tuner.search.trial import Candidate, Trial
+
+if TYPE_CHECKING:
+    from precision_tuner.search.ledger import Ledger
+
+STUDY_FORMAT = 1
+Result = TypeVar("Result")
+
+
+class _Record(BaseModel):
+    """A trial's user attributes."""
+
+    plan: str
+    search: str
+    checks: Annotated[dict[str, Annotated[list[Check], Field(min_length=1)]], Field(min_length=1)]
+    layers: EngineLayers | None
+    engine: Annotated[str, Field(pattern="^[0-9a-f]{64}$")] | None
+    latency: Latency | None = None
+    gpu_was_busy: bool = False
+
+
+class Study:
+    """A fault of the storage ends the keeping, with a note, and not the search."""
+
+    def __init__(self, subject: Subject, url: str | None, files: Workspace, *, fresh: bool) -> None:
+        self._subject, self._files = subject, files
+        self.notes: list[str] = []
+        self.location: str | None = None  # for optuna-dashboard
+        self.is_finished = False  # whether this very search ran to its end before
+        self._records: dict[str, list[tuple[int, _Record]]] = {}  # by plan
+        self.earlier: list[tuple[dict[str, Any], str]] = []  # the parameters and plans that this search has tried
+        self._untimed: dict[Plan, tuple[int, str | None]] = {}  # with their entry and engine
+        self._ledger: Ledger | None = None
+        self._connection = ExitStack()
+        self._thread = ThreadPoolExecutor(1)
+        digest = digest_of(STUDY_FORMAT, subject.identity)
+        location = url or cache.path_of(digest, "db")
+        is_new = not url and not os.path.exists(location)  # noqa: PTH110 (it never raises)
+        self._opened = self._thread.submit(self._open, location, f"{subject.name[:80]}-{digest[:16]}", fresh, is_new)
+        if not is_new:  # else the first builds need not wait for Optuna to load
+            self._opened.result()
+
+    def close(self) -> None:
+        self._thread.submit(self._connection.close)
+        self._thread.shutdown()
+
+    def _open(self, location: str | Path, name: str, fresh: bool, is_new: bool) -> None:
+        from precision_tuner.search import storage
+        from precision_tuner.search.ledger import Ledger
+
+        url = storage.parse(location)
+        self.location = storage.shown(url)
+        try:
+            if isinstance(location, Path):
+                cache.make_room_for(location)
+                location.touch()
+            database = self._connection.enter_context(storage.connected(url))
+            self._ledger = Ledger(database, name, {"format": STUDY_FORMAT} | self._subject.identity, fresh=fresh)
+            if not is_new:
+                self._read(self._ledger)
+        except (*storage.FAULTS, MachineError) as error:
+            self._give_up(error)
+
+    def _read(self, ledger: "Ledger") -> None:
+        for entry in ledger.entries():
+            with suppress(ValidationError):  # such as one that was added in the dashboard
+                record = _Record.model_validate(entry.attributes)
+                self._records.setdefault(record.plan, []).append((entry.id, record))
+                if entry.parameters and record.search == self._subject.search:
+                    self.earlier.append((entry.parameters, record.plan))
+        self.is_finished = ledger.is_finished(self._subject.search)
+
+    def _write(self, action: "Callable[[Ledger], Result]") -> Result | None:
+        def attempt() -> Result | None:
+            from precision_tuner.search import storage
+
+            try:
+                return action(self._ledger) if self._ledger else None
+            except storage.FAULTS as error:
+                self._give_up(error)
+                return None
+
+        self._opened.result()
+        return self._thread.submit(attempt).result()
+
+    def _give_up(self, error: Exception) -> None:
+        from precision_tuner.search import storage
+
+        self.notes.append(
+            f"not all trials could be kept in {self.location} ({storage.reason(error)}), so another run would repeat"
+            " them; repair or remove it, or choose another with --storage or PRECISION_TUNER_CACHE"
+        )
+        self._ledger = self.location = None
+
+    def recall(self, candidate: Candidate) -> Trial | None:
+        """One that still needs timing comes with its engine, or not at all."""
+        if (found := self._best_record(candidate)) is None:
+            return None
+        entry, record = found
+        trial = _trial(candidate, record)
+        if self._subject.is_timed and (record.latency is None or record.gpu_was_busy):
+            trial.built = self.engine_of(candidate)
+            if trial.built:
+                trial.latency, trial.gpu_was_busy = None, False
+                self._untimed[trial.plan] = entry, record.engine
+            elif record.latency is None:
+                return None
+        return trial
+
+    def engine_of(self, candidate: Candidate) -> Path | None:
+        found = self._best_record(candidate)
+        digest = found and found[1].engine
+        return cache.fetch_engine(digest, self._files.new_file(".engine")) if digest else None
+
+    def _best_record(self, candidate: Candidate) -> tuple[int, _Record] | None:
+        """Of several builds, the fastest that passes."""
+
+        def rank(found: tuple[int, _Record]) -> tuple[bool, bool, float, int]:
+            trial = _trial(candidate, found[1])
+            return trial.ratio() > 1, not trial.latency, trial.latency.median_ms if trial.latency else 0, -found[0]
+
+        return min(self._records.get(candidate.plan.fingerprint(), []), key=rank, default=None)
+
+    def keep(self, trial: Trial) -> None:
+        """A failure is shown in the study but never recalled, since it may have been the machine's."""
+        if trial.stopped or trial.was_loaded:
+            return
+        if trial.latency and (waiting := self._untimed.pop(trial.plan, None)):
+            entry, engine = waiting
+            timing = {"latency": asdict(trial.latency), "gpu_was_busy": trial.gpu_was_busy}
+            value = trial.latency.median_ms
+            self._write(lambda ledger: ledger.complete(entry, timing, value))
+            if engine and trial.ratio() > 1:
+                cache.drop_engine(engine)
+        elif not trial.latency:
+            self._add(trial)
+
+    def _add(self, trial: Trial) -> None:
+        candidate = trial.candidate
+        attributes: dict[str, Any] = {"candidate": candidate.label, "verdict": trial.verdict}
+        attributes |= {"plan": trial.plan.fingerprint(), "search": self._subject.search}
+        if trial.failure:
+            self._write(lambda ledger: ledger.add(candidate.parameters, attributes, None, None))
+            return
+        engine = cache.keep_engine(trial.built) if trial.built and trial.built.suffix == ".engine" else None
+        checks = {case: list(map(asdict, found)) for case, found in trial.checks.items()}
+        attributes |= {"checks": checks, "layers": trial.layers and asdict(trial.layers), "engine": engine}
+        value = None if self._subject.is_timed else trial.ratio()
+        entry = self._write(lambda ledger: ledger.add(candidate.parameters, attributes, trial.ratio(), value))
+        if entry is not None and self._subject.is_timed:
+            self._untimed[trial.plan] = entry, engine
+
+    def finish(self) -> None:
+        self._write(lambda ledger: ledger.finish(self._subject.search))
+
+
+def _trial(candidate: Candidate, record: _Record) -> Trial:
+    return Trial(
+        candidate,
+        checks=record.checks,
+        layers=record.layers,
+        latency=record.latency,
+        latency_under_load=record.latency,
+        gpu_was_busy=record.gpu_was_busy,
+        is_recalled=True,
+    )

@@ -1,0 +1,55 @@
+"""What a study is of: everything that a trial's result depends on."""
+
+import hashlib
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from precision_tuner.accuracy.cases import Reference
+from precision_tuner.files import digest_of, sha256
+from precision_tuner.graph.load import ModelFiles
+from precision_tuner.job import Job
+from precision_tuner.scripts import with_neighbours
+from precision_tuner.search.choice import Goal
+from precision_tuner.search.evaluate import Evaluator
+from precision_tuner.search.wishes import Wishes
+from precision_tuner.versions import software
+
+
+@dataclass(frozen=True)
+class Subject:
+    name: str  # of the model
+    identity: dict[str, Any]
+    search: str  # a hash of what else decides which trials are tried
+    is_timed: bool
+
+    @classmethod
+    def of(cls, job: Job, files: ModelFiles, wishes: Wishes, evaluator: Evaluator, reference: Reference) -> "Subject":
+        environment, limits = evaluator.environment, reference.gate.limits
+        functions = {
+            name: {"function": own.function_name, "function_sha256": sha256(*with_neighbours(own.function_file))}
+            for name, own in limits.with_functions.items()
+        }
+        identity = {
+            "model": [files.sha256, files.weights_sha256],
+            "data": _hash_of_inputs(reference),
+            "gate": limits.with_outputs_changed(functions).model_dump(mode="json", exclude_none=True),
+            "reference": reference.source,
+            "backend": [evaluator.backend.name, environment.lowering],
+            "gpu": environment.gpu,
+            "versions": software() | environment.versions,
+            "plugins": environment.plugins,
+        }
+        warm_start = wishes.warm_start and wishes.warm_start.plan.fingerprint()
+        steering = job.model_dump(include={"precisions", "always_fp32", "never_int8", "max_trials"})
+        search = digest_of(asdict(Goal.of(job)), steering, warm_start, bool(job.data))[:16]
+        return cls(Path(job.model).stem, identity, search, evaluator.backend.uses_gpu)
+
+
+def _hash_of_inputs(reference: Reference) -> str:
+    """Of the values as they are fed, however they were stored, and of the shapes that engines are built for."""
+    digest = hashlib.sha256(digest_of(asdict(reference.profile), reference.timed_case.name).encode())
+    for case in reference.cases:
+        for name, array in sorted(case.inputs.items()):
+            digest.update(digest_of(case.name, case.role, name, array.dtype, array.shape).encode() + array.tobytes())
+    return digest.hexdigest()
