@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any
 # ONNX Runtime reads this once, on import.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
-__version__ = "0.3.0"
-__all__ = ["InputError", "MachineError", "TunerError", "build", "diagnose", "export", "tune", "verify"]
+__version__ = "0.4.0"
+__all__ = ["InputError", "MachineError", "TunerError", "batch", "build", "diagnose", "export", "tune", "verify"]
 
 if TYPE_CHECKING:
+    from precision_tuner.batching import batch
     from precision_tuner.building import build
     from precision_tuner.diagnosing import diagnose
     from precision_tuner.errors import InputError, MachineError, TunerError
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from precision_tuner.verifying import verify
 
 _MODULES = {
+    "batch": "batching",
     "build": "building",
     "diagnose": "diagnosing",
     "export": "exporting",

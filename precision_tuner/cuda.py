@@ -51,6 +51,10 @@ def has_gpu() -> bool:
     return bool(status.name == "CUDA_SUCCESS")
 
 
+def device_count() -> int:
+    return int(call("cuDeviceGetCount")) if has_gpu() else 0
+
+
 @dataclass(frozen=True)
 class Device:
     name: str
@@ -60,10 +64,10 @@ class Device:
 
 
 @cache
-def device() -> Device:
-    """The first visible GPU."""
+def device(index: int = 0) -> Device:
+    """Among the visible GPUs."""
     call("cuInit", 0)
-    handle = call("cuDeviceGet", 0)
+    handle = call("cuDeviceGet", index)
     name = _text(call("cuDeviceGetName", 256, handle))
     major = call("cuDeviceGetAttribute", driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, handle)
     version = call("cuDriverGetVersion")

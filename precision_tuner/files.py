@@ -113,6 +113,11 @@ def staged(path: Path, companions: Mapping[str, Path] | None = None) -> Iterator
             file.replace(path.with_name(file.name))
 
 
+def located(path: Path) -> Path:
+    """Absolute, and through the links to its folder, but not through a link that it is itself."""
+    return Path(os.path.normpath(path.parent.resolve() / path.name))
+
+
 def sha256(*paths: Path) -> str:
     """The hash of the files' contents, in order."""
     digest = hashlib.sha256()

@@ -2,15 +2,16 @@
 
 import os
 import re
+from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BeforeValidator, Field, PositiveInt, ValidationError
 
 from precision_tuner.documents import FORMAT, AnyCase, Format, Patterns, Section, explain, read_document
 from precision_tuner.errors import InputError
-from precision_tuner.graph.source import is_on_hub, resolve_source
+from precision_tuner.graph.source import is_on_hub
 from precision_tuner.limits import EVERY_OUTPUT, Limits
 from precision_tuner.plan import HALF_PRECISIONS, PRECISIONS, Precision
 from precision_tuner.samples.shapes import Profile
@@ -72,6 +73,7 @@ Shape = Annotated[tuple[Annotated[int, Field(ge=0)], ...], BeforeValidator(_shap
 Shapes = Annotated[dict[str, Shape], BeforeValidator(_shapes, str | dict[str, Shape])]
 Paths = Annotated[tuple[Path, ...], BeforeValidator(_one_or_more, str | list[str])]
 RequestedPrecision = Annotated[Literal["fp32", "tf32", "fp16", "bf16", "best"], AnyCase]
+Settings = TypeVar("Settings", bound=Section)
 _Listed = BeforeValidator(_listed, str | list[RequestedPrecision])
 
 
@@ -116,15 +118,33 @@ class Job(Section):
         model = Path(self.model)
         return self.output or _policy_beside(Path(model.name) if is_on_hub(self.model) else model)
 
+    def relocated(self, move: Callable[[Path], Path]) -> "Job":
+        """With each of its paths moved."""
+        moved: dict[str, Any] = {key: move(path) for key, path in self if isinstance(path, Path)}
+        if self.model and not is_on_hub(self.model):
+            moved["model"] = str(move(Path(self.model)))
+        if self.plugins:
+            moved["plugins"] = tuple(map(move, self.plugins))
+        if functions := self.accuracy.with_functions:
+            moved["accuracy"] = self.accuracy.with_outputs_changed(
+                {
+                    name: {"function": f"{move(own.function_file)}:{own.function_name}"}
+                    for name, own in functions.items()
+                }
+            )
+        return self.model_copy(update=moved)
 
-def load_job(source: str | Path | None, options: dict[str, Any]) -> Job:
-    """The job for a model, a job file or the current folder, with `options` overriding it."""
+
+def load_job(source: str | Path | None, options: dict[str, Any], defaults: Job | None = None) -> Job:
+    """The job for a model, a job file or the current folder, over `defaults` and with `options` overriding it."""
     if not isinstance(source, str | os.PathLike | None):
         raise InputError(f"Give tune the path of a model or job file, not a {type(source).__name__}. Save it first.")
     source = os.fspath(source or _only_job_here())
     if source.endswith(".policy.yaml"):
         raise InputError(f"{source} is a policy, not a job. Use `tune verify` or `tune export` on it.")
-    job = read_job(Path(source)) if source.lower().endswith((".yaml", ".yml")) else Job(model=source)
+    job = read_job(Path(source)) if is_job_file(source) else Job(model=source)
+    if defaults is not None:
+        job = _over(job, defaults).model_copy(update={"accuracy": _over(job.accuracy, defaults.accuracy)})
     options = dict(options)
     tolerances = {key: options.pop(key, None) for key in ("atol", "rtol")}
     steps = options.pop("rollout", None)
@@ -160,19 +180,18 @@ def with_tolerances(limits: Limits, tolerances: dict[str, Any]) -> Limits:
 
 
 def read_job(path: Path) -> Job:
-    job, base = read_document(path, Job), path.parent
-    paths = {
-        "model": resolve_source(job.model, base),
-        "data": job.data and base / job.data.expanduser(),
-        "output": base / job.output.expanduser() if job.output else _policy_beside(path),
-        "plugins": tuple(base / path.expanduser() for path in job.plugins),
-        "start_from": job.start_from and base / job.start_from.expanduser(),
-        "report": job.report and base / job.report.expanduser(),
-        "accuracy": job.accuracy.with_outputs_changed(
-            {name: {"function": str(base / str(own.function))} for name, own in job.accuracy.with_functions.items()}
-        ),
-    }
-    return job.model_copy(update=paths)
+    job = read_document(path, Job).relocated(lambda own: path.parent / own.expanduser())
+    return job.model_copy(update={"output": job.output or _policy_beside(path)})
+
+
+def is_job_file(name: str) -> bool:
+    return name.lower().endswith((".yaml", ".yml"))
+
+
+def _over(section: Settings, defaults: Settings) -> Settings:
+    return section.model_copy(
+        update={key: getattr(defaults, key) for key in defaults.model_fields_set - section.model_fields_set}
+    )
 
 
 def _policy_beside(path: Path) -> Path:

@@ -16,6 +16,7 @@ _BUILD_BYTES_PER_WEIGHT_BYTE = 6
 _CORES_PER_JOB = 4
 _JOB_BYTES = 12 * _GIB
 JOBS_PER_GPU = 3
+JOBS_ON_A_CPU = 2  # emulation uses every core, but loading and starting do not
 _QUIET_PERCENT = 5
 
 

@@ -6,6 +6,7 @@ import sys
 from types import FrameType
 from typing import NoReturn
 
+from precision_tuner.cli.batch import batch_app
 from precision_tuner.cli.build import build_app
 from precision_tuner.cli.diagnose import diagnose_app
 from precision_tuner.cli.export import export_app
@@ -16,6 +17,7 @@ from precision_tuner.errors import TunerError, for_users
 from precision_tuner.spellings import one_tolerance_per_flag
 
 _COMMANDS = {
+    "batch": batch_app,
     "build": build_app,
     "diagnose": diagnose_app,
     "export": export_app,

@@ -22,7 +22,7 @@ def job_options(context: typer.Context, *others: str) -> dict[str, Any]:
     """A command's arguments as the keys of a job, without those named in `others`."""
     options = {name: value for name, value in context.params.items() if name not in others}
     for name in ("min_shapes", "opt_shapes", "max_shapes"):
-        options[name] = ",".join(options[name] or []) or None  # the flag may be repeated
+        options[name] = ",".join(options.get(name) or []) or None  # the flag may be repeated
     return options | {"plugins": options["plugins"] or None}
 
 

@@ -1,5 +1,7 @@
 """Read a user's ONNX file into the plain fp32 form that the rest of the package works on."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -32,13 +34,29 @@ class ModelFiles:
     weight_files: list[Path]  # the external ones, in the order of their names
 
 
-def load_model(path: Path, folder: Path) -> tuple[Model, ModelFiles]:
-    """Load `path`, keeping a working copy of its weights in `folder`."""
+def weight_files_of(path: Path) -> list[Path]:
+    with _reading(path) as proto:
+        return admit.weight_files(proto, path)
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[ModelProto]:
     sizes.require_at_most(path.stat().st_size, sizes.GRAPH_BYTES, str(path), "bytes", "Save it with external data.")
     try:
         proto = onnx.load(path, format="protobuf", load_external_data=False)
         if not proto.graph.node or not proto.graph.output:
             raise DecodeError("it holds no graph")
+        yield proto
+    except (DecodeError, KeyError, TypeError, ValueError, RuntimeError, onnx.checker.ValidationError) as error:
+        raise InputError(
+            f"{path} is not a usable ONNX model: {summary(error)}. Export or download it again, with any external"
+            " weight files beside it. If it is a Git LFS pointer, run `git lfs pull`."
+        ) from error
+
+
+def load_model(path: Path, folder: Path) -> tuple[Model, ModelFiles]:
+    """Load `path`, keeping a working copy of its weights in `folder`."""
+    with _reading(path) as proto:
         admit.require_few_nodes(proto, path)
         declare_domains(proto)
         proto = onnx.inliner.inline_local_functions(proto) if proto.functions else proto
@@ -49,11 +67,6 @@ def load_model(path: Path, folder: Path) -> tuple[Model, ModelFiles]:
         name_tensors_apart(proto)
         hoist_weights(proto.graph)
         proto = _move_weights(proto, path.parent, folder)
-    except (DecodeError, KeyError, TypeError, ValueError, RuntimeError, onnx.checker.ValidationError) as error:
-        raise InputError(
-            f"{path} is not a usable ONNX model: {summary(error)}. Export or download it again, with any external"
-            " weight files beside it. If it is a Git LFS pointer, run `git lfs pull`."
-        ) from error
     widen(proto)
     name_nodes(proto)
     admit.require_order(proto.graph, path)

@@ -12,6 +12,7 @@ from rich.text import Text
 from precision_tuner.diagnosis.cause import finding_lines
 from precision_tuner.errors import printable
 from precision_tuner.policy import PrecisionRules
+from precision_tuner.report.shortfall import closest_lines, remedy
 from precision_tuner.samples.shapes import Profile, format_shape
 from precision_tuner.search.choice import Goal
 from precision_tuner.search.trial import Trial
@@ -21,7 +22,7 @@ _PIPED_WIDTH = 160
 _PATTERNS_SHOWN = 4
 
 
-def _console(*, stderr: bool = False) -> Console:
+def plain_console(*, stderr: bool = False) -> Console:
     """Names come from users' files, so nothing is read as markup."""
     console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
@@ -31,7 +32,7 @@ def _console(*, stderr: bool = False) -> Console:
 
 @contextmanager
 def live_progress() -> Iterator[Callable[[str], None]]:
-    console, start = _console(stderr=True), time.monotonic()
+    console, start = plain_console(stderr=True), time.monotonic()
 
     def show(message: str) -> None:
         console.print(Text.assemble((f"{time.monotonic() - start:6.1f}s  ", "dim"), printable(message)), soft_wrap=True)
@@ -41,7 +42,7 @@ def live_progress() -> Iterator[Callable[[str], None]]:
 
 
 def print_result(result: TuneResult) -> None:
-    console, outcome = _console(), result.outcome
+    console, outcome = plain_console(), result.outcome
 
     def say(text: str, style: str = "") -> None:
         console.print(Text(printable(text), style), soft_wrap=True)
@@ -58,11 +59,11 @@ def print_result(result: TuneResult) -> None:
         say(f"Note: {note}.")
     if result.policy is None or outcome.winner is None:
         say("No candidate meets the goals, so no policy was written.", "bold red")
-        for trial in outcome.goal.closest(outcome.trials):
-            say(f"Closest: {trial.candidate.label}, which {' and '.join(_shortfalls(trial, outcome.goal))}.")
+        for line in closest_lines(outcome):
+            say(line)
         for line in finding_lines(result.findings, "What goes wrong without pins:"):
             say(line)
-        say(_remedy(result))
+        say(remedy(outcome))
         for path in result.written:
             say(f"Wrote {path}")
         return
@@ -108,25 +109,6 @@ def _errors(trial: Trial) -> list[str]:
         return ["NaN/inf", "-"]
     errors = [check.error for check in checks if check.rule.startswith("tensor")]
     return [f"{max(errors):.1e}" if errors else "-", f"{trial.ratio():.3g}x" if trial.ratio() < float("inf") else "-"]
-
-
-def _shortfalls(trial: Trial, goal: Goal) -> Iterator[str]:
-    if trial.ratio() > 1:
-        case, check = trial.worst_case()
-        yield f"fails the gate on {case} ({check})"
-    if not goal.meets_target(trial):
-        yield f"takes {goal.cost(trial):.3f} ms against a target of {goal.target_ms:g} ms"
-
-
-def _remedy(result: TuneResult) -> str:
-    trials = [trial for trial in result.outcome.trials if not trial.failure]
-    if not trials:
-        return "Nothing finished in time. Raise --time-limit."
-    if any(trial.ratio() <= 1 for trial in trials):
-        return "Raise --target-latency, or tune for smaller opt shapes."
-    if any(trial.plan.default == "fp32" for trial in trials):
-        return "Even true fp32 fails, so pins cannot help. Try another TensorRT version."
-    return "Add fp32 to --precisions."
 
 
 def _reason(goal: Goal, winner: Trial) -> str:

@@ -7,7 +7,7 @@ from pathlib import Path
 from precision_tuner.accuracy.custom import as_recorded
 from precision_tuner.documents import FORMAT
 from precision_tuner.errors import InputError
-from precision_tuner.files import require_writable, sha256
+from precision_tuner.files import located, require_writable, sha256
 from precision_tuner.graph.load import ModelFiles
 from precision_tuner.graph.model import Model
 from precision_tuner.graph.source import is_on_hub
@@ -101,7 +101,7 @@ def interrupted_path(policy: Path) -> Path:
 
 
 def relative_to_policy(path: Path, policy: Path) -> str:
-    return Path(os.path.relpath(path.parent.resolve() / path.name, policy.parent.resolve())).as_posix()
+    return Path(os.path.relpath(located(path), policy.parent.resolve())).as_posix()
 
 
 def _engine_path(policy: Path) -> Path:

@@ -48,6 +48,16 @@ def find_stored(data: Path, inputs: Mapping[str, InputSpec]) -> list[Stored]:
     raise InputError(f"{data} holds no .npz files, and no other samples.{naming} {_FORMS}")
 
 
+def possible_sample_files(data: Path) -> list[Path]:
+    """All that `find_stored` may return, for any model."""
+    if not data.is_dir():
+        return [data]
+    if archives := _files_in(data, [".npz"]):
+        return archives
+    inner = [file for folder in _visible(data) if folder.is_dir() for file in _files_in(folder, _ONE_ARRAY)]
+    return inner + _files_in(data, [*_ONE_ARRAY, ".json"])
+
+
 def samples_in(stored: Stored, inputs: Mapping[str, InputSpec], sizes: dict[Axis, int]) -> Iterator[tuple[str, Arrays]]:
     """Each with its name. `sizes` are those stated for raw files."""
     path, suffix = stored.path, stored.path.suffix.lower()

@@ -22,11 +22,15 @@ def is_script(data: Path) -> bool:
     return _SCRIPT.fullmatch(str(data)) is not None and not data.is_dir()
 
 
-def script_samples(data: Path) -> Iterator[Arrays]:
+def split_script(data: Path) -> tuple[Path, str]:
     """`data` is `FILE.py`, or `FILE.py:FUNCTION`."""
     match = _SCRIPT.fullmatch(str(data))
     assert match is not None
-    file, name = Path(match[1]), match[2] or "load_data"
+    return Path(match[1]), match[2] or "load_data"
+
+
+def script_samples(data: Path) -> Iterator[Arrays]:
+    file, name = split_script(data)
     if not file.is_file():
         raise InputError(f"There is no script at {file}. Correct --data.")
     try:

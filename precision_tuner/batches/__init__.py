@@ -1,0 +1,1 @@
+"""Find many jobs, skip the unchanged, and run the rest here or on Ray."""

@@ -1,0 +1,38 @@
+"""The files that a job reads."""
+
+from pathlib import Path
+
+from precision_tuner.files import located
+from precision_tuner.graph.load import weight_files_of
+from precision_tuner.graph.source import fetch, is_on_hub
+from precision_tuner.job import Job
+from precision_tuner.samples.layout import possible_sample_files
+from precision_tuner.samples.script import is_script, split_script
+from precision_tuner.scripts import with_neighbours
+
+
+def input_files(job: Job) -> list[Path]:
+    return (_model_files(job) if is_on_hub(job.model) else []) + local_files(job)
+
+
+def _model_files(job: Job) -> list[Path]:
+    model = fetch(job.model)
+    return [
+        located(model),
+        *(located(model).parent / file.relative_to(model.parent) for file in weight_files_of(model)),
+    ]
+
+
+def local_files(job: Job) -> list[Path]:
+    """Those that exist, as absolute paths. What a script reads is not known, apart from the modules beside it."""
+    files = [] if is_on_hub(job.model) else _model_files(job)
+    files += map(located, filter(None, [*job.plugins, job.start_from]))
+    files += [file for script in scripts_of(job) for file in with_neighbours(located(script))]
+    if job.data and not is_script(job.data):
+        files += possible_sample_files(located(job.data))
+    return [file for file in dict.fromkeys(files) if file.is_file()]
+
+
+def scripts_of(job: Job) -> list[Path]:
+    loader = [split_script(job.data)[0]] if job.data and is_script(job.data) else []
+    return loader + [own.function_file for own in job.accuracy.with_functions.values()]

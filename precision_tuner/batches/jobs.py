@@ -1,0 +1,68 @@
+"""A batch's sources as jobs, with the shared defaults under each and the options over it."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import field_validator
+
+from precision_tuner.batches.find import Source
+from precision_tuner.documents import read_document
+from precision_tuner.errors import InputError, TunerError
+from precision_tuner.files import located
+from precision_tuner.graph.source import is_on_hub
+from precision_tuner.job import Job, load_job
+
+_PLACEHOLDER = re.compile(r"\{(name|folder)\}")
+_PATH_OPTIONS = ("data", "report", "start_from")
+
+
+class Defaults(Job):
+    model: str = ""
+
+    @field_validator("model", "output")
+    @classmethod
+    def _is_not_shared(cls, value: object) -> None:
+        raise ValueError("this differs from job to job. Remove it from the defaults")
+
+
+@dataclass(frozen=True)
+class Planned:
+    name: str  # in logs and in the summary
+    job: Job | TunerError
+
+
+def plan_jobs(
+    sources: Iterable[Source], defaults: Path | None, options: dict[str, Any], output: Path | None
+) -> Iterator[Planned]:
+    """An error in the defaults or the options is raised, and one in a job is kept for its row."""
+    shared = read_document(defaults, Defaults) if defaults else Defaults()
+    load_job("model.onnx", options)
+    writers: dict[Path, str] = {}
+    for source in sources:
+        try:
+            job = _job(source, shared, defaults.parent if defaults else Path(), options, output)
+            for path in filter(None, (job.policy_path, job.report)):
+                if (other := writers.setdefault(located(path), source.location)) != source.location:
+                    raise InputError(
+                        f"{other} writes {path} too. Give one of them a job file with another `output` or `report`."
+                    )
+        except TunerError as error:
+            yield Planned(source.location, error)
+        else:
+            yield Planned(source.location, job)
+
+
+def _job(source: Source, shared: Job, base: Path, options: dict[str, Any], output: Path | None) -> Job:
+    path = Path(source.location)
+    values = {"name": path.stem, "folder": str(Path.cwd() if is_on_hub(source.location) else located(path).parent)}
+
+    def filled(template: str | Path) -> Path:
+        return Path(_PLACEHOLDER.sub(lambda match: values[match[1]], os.fspath(template)))
+
+    own = options | {key: filled(options[key]) for key in _PATH_OPTIONS if options.get(key)}
+    job = load_job(source.location, own, shared.relocated(lambda template: base / filled(template).expanduser()))
+    return job.model_copy(update={"output": output / f"{source.name}.policy.yaml" if output else job.policy_path})

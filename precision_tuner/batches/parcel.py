@@ -1,0 +1,69 @@
+"""Carry a job's files to a machine that shares no disk with the caller, and its results back."""
+
+import sys
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from precision_tuner.batches.inputs import local_files
+from precision_tuner.batches.result import Finished
+from precision_tuner.batches.slot import Request, Slot
+from precision_tuner.errors import printable
+from precision_tuner.files import located, staged, working_folder
+from precision_tuner.report.record import require_replaceable
+
+Files = dict[Path, bytes]  # by the caller's absolute path
+
+
+@dataclass(frozen=True)
+class Parcel:
+    request: Request
+    files: Files
+
+    @classmethod
+    def packed(cls, request: Request) -> "Parcel":
+        """With the policy that exists, which the job may have to refuse to replace."""
+        job = request.job.relocated(located)
+        paths = [*local_files(job), job.policy_path]
+        return cls(replace(request, job=job), {path: path.read_bytes() for path in paths if path.is_file()})
+
+
+def run_parcel(parcel: Parcel) -> tuple[Finished, Files]:
+    """The files lie as they do at the caller, under one folder, so the relative paths in the policy hold there."""
+    with working_folder() as folder, closing(Slot()) as slot:
+        root = folder.resolve()
+
+        def here(path: Path) -> Path:
+            return root / path.relative_to(path.anchor)
+
+        def say(message: str) -> None:
+            print(printable(f"{parcel.request.name}: {message.replace(str(root), '')}"), file=sys.stderr, flush=True)
+
+        job = parcel.request.job.relocated(here)
+        for path in [*map(here, parcel.files), *filter(None, [job.report])]:
+            path.parent.mkdir(parents=True, exist_ok=True)
+        for path, content in parcel.files.items():
+            here(path).write_bytes(content)
+        finished = slot.run(replace(parcel.request, job=job), say)
+        files = {root.anchor / path.relative_to(root): path.read_bytes() for path in finished.result.written}
+        result = replace(finished.result, message=finished.result.message.replace(str(root), ""), written=list(files))
+        return replace(finished, result=result), files
+
+
+def unpack_results(request: Request, finished: Finished, files: Files) -> Finished:
+    """Into the job's own places."""
+    job, contents = request.job, {path.name: content for path, content in files.items()}
+    written: list[Path] = []
+    report = contents.pop(job.report.name) if job.report and files else None
+    if finished.result.evidence is not None:
+        job.policy_path.parent.mkdir(parents=True, exist_ok=True)
+        require_replaceable(job.policy_path, finished.result.evidence, request.manner.force)
+        with staged(job.policy_path) as stand_in:
+            for name, content in contents.items():
+                stand_in.with_name(name).write_bytes(content)
+        written += map(job.policy_path.with_name, contents)
+    if job.report and report is not None:
+        with staged(job.report) as stand_in:
+            stand_in.write_bytes(report)
+        written.append(job.report)
+    return replace(finished, result=replace(finished.result, written=written))

@@ -1,0 +1,75 @@
+"""Run a batch's jobs side by side, skip the unchanged, and turn whatever goes wrong into that job's result."""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+from precision_tuner.batches.jobs import Planned
+from precision_tuner.batches.receipts import Receipt
+from precision_tuner.batches.result import Finished, JobResult
+from precision_tuner.batches.slot import Request
+from precision_tuner.errors import MachineError, TunerError, for_users, is_out_of_memory, summary
+from precision_tuner.search.evaluate import Progress
+from precision_tuner.tuning import Manner
+
+
+class Site(Protocol):
+    width: int  # the jobs that it takes at once
+    machines: set[str]  # a hash for each kind of GPU and software that it has
+
+    def run(self, request: Request, progress: Progress) -> Finished: ...
+
+    def abort(self) -> None:
+        """End every `run`, now and later."""
+
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Schedule:
+    site: Site
+    manner: Manner
+    progress: Progress
+
+    def run(self, planned: list[Planned], report: Callable[[JobResult], None]) -> None:
+        with ThreadPoolExecutor(self.site.width) as threads:
+            try:
+                futures = {threads.submit(self._timed, one): one for one in planned}
+                for future in as_completed(futures):
+                    report(future.result())
+                for future, one in futures.items():
+                    if self.site.width > 1 and _lacked_memory(future.result()):
+                        self.progress(f"{one.name}: out of memory, so it is tried again alone")
+                        report(threads.submit(self._timed, one).result())
+            except BaseException:
+                threads.shutdown(wait=False, cancel_futures=True)
+                self.site.abort()
+                raise
+
+    def _timed(self, planned: Planned) -> JobResult:
+        start = time.monotonic()
+        try:
+            result = self._result(planned)
+        except (TunerError, OSError, MemoryError) as error:
+            result = JobResult.failure(planned.name, for_users(error))
+        except Exception as error:
+            result = JobResult.failure(planned.name, MachineError(f"{summary(error)}. Run `tune` on it to see more."))
+        return replace(result, job=planned.name, seconds=time.monotonic() - start)
+
+    def _result(self, planned: Planned) -> JobResult:
+        if isinstance(planned.job, TunerError):
+            raise planned.job
+        job = planned.job.model_copy(update={"backend": planned.job.backend or "tensorrt"})  # never a draft unasked
+        receipt = Receipt(job)
+        if not self.manner.fresh and (earlier := receipt.earlier_result(self.site.machines)):
+            return earlier
+        request = Request(planned.name, job, self.manner)
+        finished = self.site.run(request, lambda message: self.progress(f"{planned.name}: {message}"))
+        receipt.keep(finished)
+        return finished.result
+
+
+def _lacked_memory(result: JobResult) -> bool:
+    return result.exit_code == MachineError.exit_code and is_out_of_memory(result.message)

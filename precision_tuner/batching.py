@@ -1,0 +1,95 @@
+"""`tune batch`: many jobs, unattended."""
+
+import os
+import time
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from precision_tuner import cuda
+from precision_tuner.batches.box import Box, chosen_gpus
+from precision_tuner.batches.cluster import Cluster
+from precision_tuner.batches.find import find_sources
+from precision_tuner.batches.jobs import Planned, plan_jobs
+from precision_tuner.batches.result import JobResult
+from precision_tuner.batches.schedule import Schedule, Site
+from precision_tuner.errors import InputError, MachineError
+from precision_tuner.job import Job
+from precision_tuner.search.evaluate import Progress
+from precision_tuner.tuning import Manner
+
+
+@dataclass(frozen=True)
+class BatchResult:
+    jobs: list[JobResult]
+    seconds: float
+
+    @property
+    def passed(self) -> bool:
+        """Whether every job met its goals."""
+        return all(job.outcome == "met" for job in self.jobs)
+
+
+def batch(
+    sources: Iterable[str | Path] | str | Path = ".",
+    *,
+    defaults: str | Path | None = None,
+    output: str | Path | None = None,
+    gpus: str | Sequence[int] | None = None,
+    parallel: int | None = None,
+    ray: str | None = None,
+    storage: str | None = None,
+    fresh: bool = False,
+    force: bool = False,
+    progress: Progress = lambda _: None,
+    on_change: Callable[[BatchResult], None] = lambda _: None,
+    **options: Any,
+) -> BatchResult:
+    """Tune job files, models and folders of them. A job that fails is a result, not an exception.
+
+    `defaults` is a file of job keys that jobs override, and `options` override jobs. `output` is a folder for the
+    policies. `on_change` gets the results so far: at the start, and after each job.
+    """
+    if parallel is not None and parallel < 1:
+        raise InputError(f"--parallel: {parallel} is no number of jobs. Give 1 or more.")
+    if ray is not None and gpus is not None:
+        raise InputError("--gpus names GPUs of this machine, and Ray chooses its own. Drop one of the two.")
+    if output and Path(output).exists() and not Path(output).is_dir():
+        raise InputError(f"{output} is a file. For a batch, give -o a folder.")
+    start, shared = time.monotonic(), Path(defaults) if defaults else None
+    found = find_sources([sources] if isinstance(sources, str | os.PathLike) else sources, shared)
+    if not found:
+        raise InputError("The batch is empty. Name job files, models or folders.")
+    planned = list(plan_jobs(found, shared, options, Path(output) if output else None))
+    manner = Manner(force, fresh, storage)
+    manner.require_usable()
+    results = {one.name: JobResult(one.name, "not finished", exit_code=1) for one in planned}
+
+    def so_far() -> BatchResult:
+        return BatchResult(list(results.values()), time.monotonic() - start)
+
+    def report(result: JobResult) -> None:
+        results[result.job] = result
+        done = sum(one.outcome != "not finished" for one in results.values())
+        outcome = f"{result.outcome}{' (unchanged, so skipped)' * result.skipped}"
+        progress(f"[{done}/{len(results)}] {result.job}: {outcome}: {result.message}")
+        on_change(so_far())
+
+    with closing(_site(planned, gpus, parallel, ray)) as site:
+        on_change(so_far())
+        Schedule(site, manner, progress).run(planned, report)
+    return so_far()
+
+
+def _site(planned: list[Planned], gpus: str | Sequence[int] | None, parallel: int | None, ray: str | None) -> Site:
+    needs_gpus = any(one.job.backend != "emulate" for one in planned if isinstance(one.job, Job))
+    if ray is not None:
+        return Cluster(ray, needs_gpus, parallel, len(planned))
+    if (needs_gpus or gpus is not None) and not cuda.has_gpu():
+        raise MachineError(
+            "A batch needs an NVIDIA GPU, and none is visible. Run it on a GPU machine, or pass `--backend emulate`"
+            f"{' and no --gpus' * (gpus is not None)} for drafts."
+        )
+    return Box(chosen_gpus(gpus) if needs_gpus or gpus is not None else [], parallel, len(planned))
