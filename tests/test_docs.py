@@ -15,6 +15,9 @@ from graphs import Example, normal, parse
 from onnx import TensorProto
 
 from precision_tuner import tune
+from precision_tuner.batches.jobs import Defaults
+from precision_tuner.batches.result import JobResult
+from precision_tuner.documents import read_document
 from precision_tuner.job import Job, load_job
 from precision_tuner.limits import BoxLimits, OutputLimits
 from precision_tuner.policy import Evidence, PrecisionRules, read_policy
@@ -53,6 +56,7 @@ def example_in(page, folder):
 def test_the_yaml_examples_are_valid(tmp_path):
     assert load_job(example_in("usage.md", tmp_path), {}).target_latency == 5
     assert read_policy(example_in("policy.md", tmp_path)).is_verified
+    assert read_document(example_in("batch.md", tmp_path), Defaults).time_limit == 1800
     assert Job(model="m", **yaml.safe_load(example_in("accuracy.md", tmp_path).read_text())).accuracy.outputs
 
 
@@ -69,6 +73,11 @@ def test_the_yaml_examples_are_valid(tmp_path):
 def test_every_key_is_documented(page, schema):
     text = (ROOT / "docs" / page).read_text()
     assert [key for key in schema.model_fields if not re.search(rf"[`.]{key}`", text)] == []
+
+
+def test_every_field_of_a_batchs_result_is_documented():
+    text = (ROOT / "docs" / "batch.md").read_text()
+    assert [key for key in JobResult.__dataclass_fields__ if f"`{key}`" not in text] == []
 
 
 @pytest.fixture
@@ -107,7 +116,8 @@ def test_every_command_runs_or_says_that_it_needs_a_gpu(cli, project, page):
 def test_the_python_examples_run(project, monkeypatch, capsys):
     monkeypatch.chdir(project)
     exec(blocks(ROOT / "docs" / "usage.md", "python")[-1], {})
-    assert {"True", "overflow square"} <= set(capsys.readouterr().out.splitlines())
+    exec(blocks(ROOT / "docs" / "batch.md", "python")[-1], {})
+    assert {"True", "True ['met']", "overflow square"} <= set(capsys.readouterr().out.splitlines())
 
     (project / "checks.py").write_text(blocks(ROOT / "docs" / "accuracy.md", "python")[0])
     accuracy = {"outputs": {"y": {"function": "checks.py:close_enough"}}}

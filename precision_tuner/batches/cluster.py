@@ -49,7 +49,7 @@ class Cluster:
     def _probe(self, nodes: list[dict[str, Any]], needs_gpus: bool) -> set[str]:
         """A node whose GPUs are all taken may not answer. Its jobs are then run again, not skipped."""
         ray = self._ray
-        probe = ray.remote(_describe_node).options(num_cpus=0, num_gpus=needs_gpus * _SMALLEST_SHARE)
+        probe = ray.remote(num_cpus=0, num_gpus=needs_gpus * _SMALLEST_SHARE)(_describe_node)
         pin = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy
         probes = [probe.options(scheduling_strategy=pin(node["NodeID"], soft=False)).remote() for node in nodes]
         answered, waiting = ray.wait(probes, num_returns=len(probes), timeout=_PROBE_SECONDS)
