@@ -56,14 +56,14 @@ def make(folder, rows, blocks):
     return (folder / "weights.bin").stat().st_size
 
 
-def measure(folder, *arguments):
+def measure(folder, *arguments, exit_codes=(0,)):
     start, peak = time.monotonic(), 0
     process = psutil.Popen([sys.executable, "-m", "precision_tuner", *arguments], cwd=folder, stdout=subprocess.DEVNULL)
     while process.poll() is None:
         with suppress(psutil.Error):
             peak = max(peak, sum(one.memory_info().rss for one in [process, *process.children(recursive=True)]))
         time.sleep(0.02)
-    if process.returncode:
+    if process.returncode not in exit_codes:
         sys.exit(f"tune {' '.join(arguments)} failed")
     return time.monotonic() - start, peak
 

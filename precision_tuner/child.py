@@ -69,14 +69,14 @@ class Child:
 
         def expire() -> None:
             expired.set()
-            self._process.kill()
+            self.kill(wait=False)
 
         timer = threading.Timer(seconds, expire)
         timer.start()
         try:
             return pickle.load(self._process.stdout)
         except (EOFError, pickle.UnpicklingError):
-            self._process.wait()
+            self.kill()
             return ChildError(
                 f"stopped at its time limit, after {seconds:.0f} s" if expired.is_set() else self._death()
             )
@@ -94,6 +94,10 @@ class Child:
         return ": ".join([f"crashed ({cause})", *(line[:300] for line in last_words)])
 
     def kill(self, *, wait: bool = True) -> None:
+        """With whatever it has forked, as a user's script may."""
+        if sys.platform != "win32" and self._process.returncode is None:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
         self._process.kill()
         if wait:
             self._process.wait()
@@ -123,7 +127,10 @@ def serve() -> None:
     os.dup2(2, 1)  # libraries print
     requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
     threading.Thread(target=_read_until_orphaned, args=(os.fdopen(os.dup(0), "rb"), requests), daemon=True).start()
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # a user's script may read
+    nothing = os.open(os.devnull, os.O_RDWR)
+    os.dup2(nothing, 0)  # a user's script may read
+    if sys.platform != "win32":  # a fork that held the pipe open would hide our death
+        os.register_at_fork(after_in_child=lambda: os.dup2(nothing, _answers.fileno()))
     while True:
         function, arguments = requests.get()
         try:

@@ -41,10 +41,12 @@ def machine_fault(error: BaseException) -> MachineError | None:
     return None
 
 
-def for_users(error: TunerError | OSError | MemoryError) -> TunerError:
+def for_users(error: Exception) -> TunerError:
     if isinstance(error, TunerError):
         return error
-    return machine_fault(error) or InputError(f"{error}. Check the path and its permissions.")
+    if isinstance(error, OSError | MemoryError):
+        return machine_fault(error) or InputError(f"{error}. Check the path and its permissions.")
+    return MachineError(f"{type(error).__name__}: {summary(error)}. Run `tune` on it alone to see more.")
 
 
 def is_out_of_memory(error: BaseException | str) -> bool:

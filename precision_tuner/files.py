@@ -113,9 +113,14 @@ def staged(path: Path, companions: Mapping[str, Path] | None = None) -> Iterator
             file.replace(path.with_name(file.name))
 
 
+def written_in(folder: Path, path: str | Path) -> Path:
+    """A path as a file in `folder` means it."""
+    return folder / os.path.expanduser(path)  # noqa: PTH111 (it never raises)
+
+
 def located(path: Path) -> Path:
     """Absolute, and through the links to its folder, but not through a link that it is itself."""
-    return Path(os.path.normpath(path.parent.resolve() / path.name))
+    return Path(os.path.normpath(Path(os.path.realpath(path.parent), path.name)))
 
 
 def sha256(*paths: Path) -> str:

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Callable
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -11,6 +12,7 @@ from pydantic import BeforeValidator, Field, PositiveInt, ValidationError
 
 from precision_tuner.documents import FORMAT, AnyCase, Format, Patterns, Section, explain, read_document
 from precision_tuner.errors import InputError
+from precision_tuner.files import written_in
 from precision_tuner.graph.source import is_on_hub
 from precision_tuner.limits import EVERY_OUTPUT, Limits
 from precision_tuner.plan import HALF_PRECISIONS, PRECISIONS, Precision
@@ -180,7 +182,7 @@ def with_tolerances(limits: Limits, tolerances: dict[str, Any]) -> Limits:
 
 
 def read_job(path: Path) -> Job:
-    job = read_document(path, Job).relocated(lambda own: path.parent / own.expanduser())
+    job = read_document(path, Job).relocated(partial(written_in, path.parent))
     return job.model_copy(update={"output": job.output or _policy_beside(path)})
 
 

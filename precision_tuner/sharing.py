@@ -14,25 +14,27 @@ from precision_tuner.locks import locked
 
 PATIENCE_SECONDS = 3600  # twice the usual limit on a build: by then the holder is suspended
 _WORTH_SAYING_SECONDS = 2
+_SAY_AGAIN_SECONDS = 120
 
 
 class _Wait:
     def __init__(self, say: Callable[[], None] | None = None, gives_up: Callable[[], bool] = lambda: False) -> None:
         self._say, self._gives_up, self._start = say, gives_up, time.monotonic()
+        self._next_saying: float = _WORTH_SAYING_SECONDS
         self.ran_out = False
 
     def goes_on(self) -> bool:
         waited = time.monotonic() - self._start
-        if self._say and waited > _WORTH_SAYING_SECONDS:
+        if self._say and waited > self._next_saying:
             self._say()
-            self._say = None
+            self._next_saying = waited + _SAY_AGAIN_SECONDS
         self.ran_out = waited > PATIENCE_SECONDS or self._gives_up()
         return not self.ran_out
 
 
-def between_timings() -> AbstractContextManager[bool]:
+def between_timings(say_waiting: Callable[[], None] | None = None) -> AbstractContextManager[bool]:
     """For short work, which need not queue."""
-    return locked(_lock("use"), shared=True, keep_waiting=_Wait().goes_on)
+    return locked(_lock("use"), shared=True, keep_waiting=_Wait(say_waiting).goes_on)
 
 
 @contextmanager

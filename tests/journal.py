@@ -43,6 +43,7 @@ class JournalledTensorRT(ScriptedTensorRT):
     seconds: float = 0  # that a build or a timing takes
     room: int | None = None  # for so many builds at once
     fills_the_disk: str | None = None  # in this precision
+    starts_with: int = 1  # processes in all
     kills_at: str | None = None
     is_wrong: bool = False
 
@@ -56,6 +57,12 @@ class JournalledTensorRT(ScriptedTensorRT):
         yield
         with self.journal.open("a") as stream:
             stream.write(f"{action} {name} {os.getppid()} {start} {time.time()}\n")
+
+    def start(self):
+        self.journal.with_name(f"{os.getppid()}.started").touch()
+        while len(list(self.journal.parent.glob("*.started"))) < self.starts_with:
+            time.sleep(0.02)
+        return super().start()
 
     def build(self, model, plan, profile):
         (memory := model.files.folder / f"{os.getpid()}.memory").touch()
@@ -124,4 +131,5 @@ if __name__ == "__main__":
     folder, point, log, seconds = sys.argv[1:]
     _die_at(point)
     backend = importable.JournalledTensorRT(journal=Path(log), kills_at=point, seconds=float(seconds))
+    backend.starts_with = 2 if backend.seconds else 1
     tune_on(backend, Path(folder), progress=lambda message: print(message, flush=True))

@@ -88,7 +88,7 @@ def test_a_crash_a_hang_or_a_leak_in_one_job_touches_no_other(project, monkeypat
     once = "if not os.path.exists('killed'): open('killed', 'x'); os.kill(os.getpid(), signal.SIGKILL)"
     jobs = [
         scripted_job(project, "hangs", "time.sleep(600)"),
-        scripted_job(project, "crashes", "os.kill(os.getpid(), signal.SIGSEGV)"),
+        scripted_job(project, "crashes", "os.kill(os.getpid(), signal.SIGSEGV) if os.fork() else time.sleep(600)"),
         scripted_job(project, "lacks memory", once),
         scripted_job(project, "leaks", "import helper; os.chdir(os.getcwd())"),
         scripted_job(project, "asks", "import helper; input()"),
@@ -156,7 +156,8 @@ def test_what_a_folder_holds(project):
             **dict.fromkeys([".git/x.onnx", "env/pyvenv.cfg", "env/lib/x.onnx", "._bare.onnx", "wide.onnx"], ""),
             "jobs/first.yml": model("../a/model"),
             "windows.yaml": f"{model('wide')}\r\n".encode("utf-16"),
-            "typo.yaml": "modle: typo.onnx",
+            "strict.yaml": "Modle: typo.onnx",
+            "renamed.yaml": "onnx: typo.onnx\ntarget_latency: 5ms",
             "broken.yaml": f"{model('tabs')}\n\tdata: [",
             "training.yaml": "model: resnet50\nexport: bare.onnx",
             "deploy.yaml": "kind: Pod\n---\nargs: [bare.onnx]",
@@ -165,7 +166,15 @@ def test_what_a_folder_holds(project):
         },
     )
     found = find_sources(["repo", "repo/bare.onnx", "repo/bare.policy.yaml", project / "repo" / "b"])
-    assert [str(source.name) for source in found] == ["b/model", "bare", "broken", "jobs/first", "typo", "windows"]
+    assert [str(source.name) for source in found] == [
+        "b/model",
+        "bare",
+        "broken",
+        "jobs/first",
+        "renamed",
+        "strict",
+        "windows",
+    ]
     with pytest.raises(InputError, match="no job file"):
         find_sources(["samples"])
 
@@ -230,7 +239,6 @@ def append(path):
         (lambda project: append(project / "weights"), False),
         (lambda project: append(project / "samples" / "0.npz"), False),
         (lambda project: np.savez(project / "samples" / "9.npz", x=normal(2)), False),
-        (lambda project: append(project / "helper.py"), False),
         (lambda project: append(project / "plugin.so"), False),
         (lambda project: append(project / "model.policy.yaml"), False),
         (lambda project: (project / "model.policy.engine").unlink(), False),
@@ -239,18 +247,26 @@ def append(path):
 )
 def test_a_job_is_skipped_only_while_all_that_it_read_and_wrote_is_unchanged(project, change, is_skipped):
     onnx.save(onnx.load("model.onnx"), "model.onnx", save_as_external_data=True, location="weights", size_threshold=0)
-    write(project, dict.fromkeys(["model.policy.yaml", "model.policy.engine", "plugin.so", "c.py", "helper.py"], ""))
-    job = Job(
-        model="model.onnx", data="samples", plugins="plugin.so", accuracy={"outputs": {"y": {"function": "c.py:f"}}}
-    )
+    write(project, dict.fromkeys(["model.policy.yaml", "model.policy.engine", "plugin.so"], ""))
+    job = Job(model="model.onnx", data="samples", plugins="plugin.so")
     Receipt(job).keep(Finished(JobResult("job", "met", written=list(project.glob("model.policy.*"))), "this GPU"))
     receipt = Receipt(job.model_copy(update=change(project) or {}))
     assert bool(receipt.earlier_result({"this GPU", "another"})) == is_skipped
     assert receipt.earlier_result({"another"}) is None
 
 
-def test_a_job_whose_samples_come_from_a_script_is_never_skipped(project):
-    write(project, {"load.py": ""})
-    job = Job(model="model.onnx", data="load.py")
+@pytest.mark.parametrize("script", [{"data": "own.py"}, {"accuracy": {"outputs": {"y": {"function": "own.py:f"}}}}])
+def test_a_job_with_a_script_is_never_skipped_since_that_may_read_anything(project, script):
+    write(project, {"own.py": ""})
+    job = Job(model="model.onnx", **script)
     Receipt(job).keep(Finished(JobResult("job", "met"), "this GPU"))
+    assert Receipt(job).earlier_result({"this GPU"}) is None
+
+
+def test_a_job_that_missed_its_goals_notices_an_edit_of_the_policy_that_it_starts_from(project):
+    write(project, {"model.policy.yaml": ""})
+    job = Job(model="model.onnx", start_from="model.policy.yaml")
+    Receipt(job).keep(Finished(JobResult("job", "missed"), "this GPU"))
+    assert Receipt(job).earlier_result({"this GPU"})
+    append(project / "model.policy.yaml")
     assert Receipt(job).earlier_result({"this GPU"}) is None

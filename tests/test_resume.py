@@ -6,8 +6,11 @@ import os
 import re
 import shutil
 import signal
+import sqlite3
 import tempfile
 import time
+from contextlib import closing
+from pathlib import Path
 from wsgiref.util import setup_testing_defaults
 
 import numpy as np
@@ -19,10 +22,13 @@ import sqlalchemy
 from graphs import ROUNDING
 from journal import OVERFLOW, JournalledTensorRT, built, events, start, tune_on
 
-from precision_tuner import InputError, MachineError, cache
+from precision_tuner import InputError, MachineError, cache, tune
+from precision_tuner.backends import machine
 from precision_tuner.files import sha256
 from precision_tuner.policy import read_policy
-from precision_tuner.search import subject
+from precision_tuner.search import storage, study, subject
+from precision_tuner.search.ledger import Ledger
+from precision_tuner.search.space import Point
 
 ALL = ["fp32", "tf32", "fp16", "fp16+pins"]
 LABELS = {"fp16 + range pins": "fp16+pins"}
@@ -185,6 +191,19 @@ def test_a_stored_pass_never_verifies_an_engine_that_now_fails(run):
     run()
     result, _ = run({"is_wrong": True}, max_trials=4)
     assert result.policy.precision.default == "tf32"
+    assert run(max_trials=4)[0].policy.precision.default == "tf32"  # though that engine would pass this time
+
+
+def test_a_stored_timing_never_misses_a_target_and_a_disturbed_one_is_repeated(project, run, monkeypatch):
+    options = {"precisions": "tf32,fp16", "target_latency": "1.5ms", "max_trials": 3}
+    with monkeypatch.context() as patch:
+        patch.setattr(machine, "wait_for_quiet_gpu", lambda seconds: False)
+        assert run({"slowdown": 3}, **options)[0].policy is None
+    assert run({"slowdown": 2}, **options)[0].policy is None
+    result, builds = run(**options)
+    assert (builds, len(events(project / "this run", "time"))) == ([], 1)
+    assert result.policy.evidence.latency.median_ms < 1.5
+    assert "another process" not in str(result.policy.evidence.notes)
 
 
 @pytest.mark.parametrize("loss", ["removed", "altered"])
@@ -228,6 +247,22 @@ def test_a_change_in_a_module_that_a_metric_imports_is_a_change_of_the_gate(proj
         assert (builds, result.outcome.winner.ratio()) == (["fp32"], share)
 
 
+def test_a_draft_is_scored_again_where_a_script_judges_it(project):
+    share = f"float(open({str(project / 'share')!r}).read())"
+    (project / "checks.py").write_text(f"def check(right, actual, _): return {share} * (right != actual).any()")
+    options = {"precisions": "tf32", "accuracy": {"outputs": {"y": {"function": f"{project}/checks.py:check"}}}}
+    for share in (0, 2):
+        (project / "share").write_text(str(share))
+        assert (tune(project / "model.onnx", backend="emulate", **options).policy is None) == (share > 1)
+
+
+@pytest.mark.parametrize("url", ["postgresql:///me:s3cret@host/db", "postgresql://me:p@s3cret@host/db", "me:s3cret@db"])
+def test_a_mistyped_storage_does_not_show_its_password(run, url):
+    with pytest.raises(InputError, match="Write it like") as refusal:
+        run(storage=url)
+    assert "s3cret" not in str(refusal.value)
+
+
 def test_optuna_and_its_dashboard_open_the_study(run):
     dashboard = pytest.importorskip("optuna_dashboard")
     url = run()[0].outcome.study
@@ -241,6 +276,22 @@ def test_optuna_and_its_dashboard_open_the_study(run):
     page = b"".join(dashboard.wsgi(url)(request, lambda status, *_: statuses.append(status)))
     assert statuses == ["200 OK"]
     assert len(json.loads(page, parse_constant=pytest.fail)["trials"]) == len(ALL)
+
+
+def test_a_study_of_format_1_opens_whole(tmp_path):
+    with closing(sqlite3.connect(tmp_path / "old.db")) as database:
+        database.executescript((Path(__file__).parent / "fixtures" / "format-1.study.sql").read_text())
+    with storage.connected(storage.parse(tmp_path / "old.db")) as opened:
+        (name,) = optuna.get_all_study_names(opened)
+        entries = Ledger(opened, name, {}, fresh=False).entries()
+    assert [Point(**entry.parameters).base for entry in entries] == ["tf32", "fp16", "fp16"]
+    records = [study._Record.model_validate(entry.attributes) for entry in entries]
+    assert [record.latency.median_ms for record in records] == [2, 1, pytest.approx(1.07, abs=0.05)]
+    assert [max(check.ratio for check in record.checks["sample 0.npz"]) > 1 for record in records] == [
+        False,
+        True,
+        False,
+    ]
 
 
 def test_the_cache_keeps_to_its_cap_and_to_its_own_files(project, run, monkeypatch):

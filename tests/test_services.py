@@ -80,7 +80,7 @@ def test_a_batch_on_ray_returns_policies_that_hold_at_the_caller(tmp_path, monke
     policy = read_policy(jobs / "own.policy.yaml")
     assert (policy.model.path, policy.evidence.data.path) == ("../model.onnx", "../samples")
     assert verify(jobs / "big.policy.yaml", backend="emulate").passed
-    assert [job["skipped"] for job in json.loads(again.stdout)["jobs"]] == [True, False, True, False]
+    assert [job["skipped"] for job in json.loads(again.stdout)["jobs"]] == [True, False, False, False]
     assert (without_gpus.returncode, "has a GPU" in without_gpus.stderr) == (3, True)
 
 

@@ -2,15 +2,16 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any, TypeVar
 
 from precision_tuner import sharing
 from precision_tuner.backends.protocol import Backend, Environment
-from precision_tuner.child import Child, ChildError
+from precision_tuner.child import Child, ChildError, notify
 from precision_tuner.errors import MachineError
 
 Result = TypeVar("Result")
-_START_SECONDS = 600
+_START_SECONDS = 300
 
 
 class Worker:
@@ -72,7 +73,8 @@ _backend: Backend  # in the worker
 def _start(backend: Backend) -> Environment:
     global _backend
     _backend = backend
-    with sharing.between_timings() if backend.uses_gpu else nullcontext():
+    waiting = partial(notify, "waiting")  # which renews the time that it has to start
+    with sharing.between_timings(waiting) if backend.uses_gpu else nullcontext():
         return backend.start()
 
 

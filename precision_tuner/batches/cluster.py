@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import time
 from dataclasses import replace
 from threading import Event
 from typing import Any
@@ -17,7 +18,8 @@ from precision_tuner.search.evaluate import Progress
 
 _SMALLEST_SHARE = 0.001  # of a GPU
 _PROBE_SECONDS = 60
-_POLL_SECONDS = 0.5
+_POLL_SECONDS = 1
+_WITHOUT_NODES_SECONDS = 1800
 
 
 class Cluster:
@@ -29,7 +31,8 @@ class Cluster:
         if self._is_ours:
             _connect(ray, address)
         try:
-            resource = "GPU" if needs_gpus else "CPU"
+            self._resource = resource = "GPU" if needs_gpus else "CPU"
+            self._last_had_nodes = time.monotonic()
             nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get(resource)]
             if not nodes:
                 raise MachineError(
@@ -72,9 +75,11 @@ class Cluster:
         task = function.remote(Parcel.packed(shared))
         progress("sent to Ray")
         while not ray.wait([task], timeout=_POLL_SECONDS)[0]:
-            if self._is_aborted.is_set():
+            if ray.cluster_resources().get(self._resource):
+                self._last_had_nodes = time.monotonic()
+            if self._is_aborted.is_set() or time.monotonic() - self._last_had_nodes > _WITHOUT_NODES_SECONDS:
                 ray.cancel(task, force=True)
-                raise MachineError("It was interrupted.")
+                raise MachineError(f"The Ray cluster has lost every {self._resource}. Restore one, and run it again.")
         try:
             finished, files = ray.get(task)
         except ray.exceptions.RayError as error:

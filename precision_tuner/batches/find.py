@@ -5,17 +5,18 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from difflib import get_close_matches
 from pathlib import Path
 
 import yaml
 
 from precision_tuner import sizes
 from precision_tuner.errors import InputError
-from precision_tuner.files import located
+from precision_tuner.files import located, written_in
 from precision_tuner.graph.source import is_on_hub
-from precision_tuner.job import DEFAULT_JOB_FILE, is_job_file
+from precision_tuner.job import DEFAULT_JOB_FILE, Job, is_job_file
 
-_MODEL_LINE = re.compile(rb"^[^\w\s#]*model\b.*\.onnx", re.MULTILINE)
+_MODEL_LINE = re.compile(rb"^[^\w\s#]*model\b.*\.onnx", re.MULTILINE | re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -73,11 +74,22 @@ def _models_of_job(file: Path, models: list[Path]) -> list[Path] | None:
     with suppress(OSError, yaml.YAMLError, RecursionError):
         fields = yaml.load(content := file.read_bytes(), yaml.BaseLoader)
     model = fields.get("model") if isinstance(fields, dict) else None
-    if isinstance(model, str) and model.lower().endswith(".onnx"):
-        return [file.parent / os.path.expanduser(model)]  # noqa: PTH111 (it never raises)
+    if _is_model(model):
+        return [written_in(file.parent, str(model))]
     text, twin = content.replace(b"\0", b""), file.with_suffix(".onnx")  # the text, in any Unicode encoding
     is_broken = not fields and (_MODEL_LINE.search(text) or twin.exists())
-    is_misspelled = not model and os.fsencode(twin.name) in text
-    if not (is_broken or is_misspelled or file.name == DEFAULT_JOB_FILE):
+    if not (is_broken or file.name == DEFAULT_JOB_FILE or (isinstance(fields, dict) and _is_misspelled(fields))):
         return None
     return [twin, *(one for one in models if one.is_relative_to(file.parent) and os.fsencode(one.name) in text)]
+
+
+def _is_model(value: object) -> bool:
+    return isinstance(value, str) and value.strip().lower().endswith(".onnx")
+
+
+def _is_misspelled(fields: dict[str, object]) -> bool:
+    """Whether it names a model under a key much like `model`, or under any key beside nothing but a job's."""
+    keys = [key for key, value in fields.items() if _is_model(value)]
+    others = fields.keys() - keys
+    is_alike = get_close_matches("model", [key.lower() for key in keys], cutoff=0.8)
+    return bool(is_alike or (keys and others and others <= Job.model_fields.keys() - {"model"}))

@@ -11,8 +11,8 @@ from pydantic import field_validator
 
 from precision_tuner.batches.find import Source
 from precision_tuner.documents import read_document
-from precision_tuner.errors import InputError, TunerError
-from precision_tuner.files import located
+from precision_tuner.errors import InputError, TunerError, for_users
+from precision_tuner.files import located, written_in
 from precision_tuner.graph.source import is_on_hub
 from precision_tuner.job import Job, load_job
 
@@ -50,8 +50,8 @@ def plan_jobs(
                     raise InputError(
                         f"{other} writes {path} too. Give one of them a job file with another `output` or `report`."
                     )
-        except TunerError as error:
-            yield Planned(source.location, error)
+        except Exception as error:
+            yield Planned(source.location, for_users(error))
         else:
             yield Planned(source.location, job)
 
@@ -64,5 +64,5 @@ def _job(source: Source, shared: Job, base: Path, options: dict[str, Any], outpu
         return Path(_PLACEHOLDER.sub(lambda match: values[match[1]], os.fspath(template)))
 
     own = options | {key: filled(options[key]) for key in _PATH_OPTIONS if options.get(key)}
-    job = load_job(source.location, own, shared.relocated(lambda template: base / filled(template).expanduser()))
+    job = load_job(source.location, own, shared.relocated(lambda template: written_in(base, filled(template))))
     return job.model_copy(update={"output": output / f"{source.name}.policy.yaml" if output else job.policy_path})

@@ -10,7 +10,7 @@ from precision_tuner.batches.jobs import Planned
 from precision_tuner.batches.receipts import Receipt
 from precision_tuner.batches.result import Finished, JobResult
 from precision_tuner.batches.slot import Request
-from precision_tuner.errors import MachineError, TunerError, for_users, is_out_of_memory, summary
+from precision_tuner.errors import MachineError, TunerError, for_users, is_out_of_memory
 from precision_tuner.search.evaluate import Progress
 from precision_tuner.tuning import Manner
 
@@ -52,10 +52,8 @@ class Schedule:
         start = time.monotonic()
         try:
             result = self._result(planned)
-        except (TunerError, OSError, MemoryError) as error:
-            result = JobResult.failure(planned.name, for_users(error))
         except Exception as error:
-            result = JobResult.failure(planned.name, MachineError(f"{summary(error)}. Run `tune` on it to see more."))
+            result = JobResult.failure(planned.name, for_users(error))
         return replace(result, job=planned.name, seconds=time.monotonic() - start)
 
     def _result(self, planned: Planned) -> JobResult:

@@ -85,6 +85,7 @@ def _run(request: Request) -> Finished:
 
 def _summarised(name: str, result: TuneResult) -> JobResult:
     outcome, winner = result.outcome, result.outcome.winner
+    lost = [trial for trial in outcome.trials if trial.failure and not trial.stopped]
     return JobResult(
         name,
         "met" if winner else "missed",
@@ -93,7 +94,7 @@ def _summarised(name: str, result: TuneResult) -> JobResult:
         median_ms=winner.latency.median_ms if winner and winner.latency else None,
         error_to_limit=float(winner.ratio()) if winner else None,
         gpu=result.setting.environment.gpu,
-        cautions=outcome.risks,
+        cautions=[*outcome.risks, *(f"{trial.candidate.label} was lost: {trial.failure}" for trial in lost)],
         notes=outcome.notes,
         written=result.written,
         study=outcome.study,

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from precision_tuner.errors import InputError, summary
+from precision_tuner.files import written_in
 
 HUB_PREFIX = "hf://"
 
@@ -13,7 +14,7 @@ def is_on_hub(source: str) -> bool:
 
 def resolve_source(source: str, base: Path) -> str:
     """A model's location as written in a YAML file in the folder `base`."""
-    return source if is_on_hub(source) else str(base / Path(source).expanduser())
+    return source if is_on_hub(source) else str(written_in(base, source))
 
 
 def fetch(source: str, if_missing: str = "Give the path of an .onnx file.") -> Path:

@@ -88,7 +88,9 @@ class Evaluator:
         with self.pool.changed:
             worker = self.pool.take()
         try:
-            return worker.call(self.clock.build_seconds, _nodes_without_kernel, model, precision)
+            worker.environment()
+            with sharing.between_timings() if self.backend.uses_gpu else nullcontext():
+                return worker.call(self.clock.build_seconds, _nodes_without_kernel, model, precision)
         except (ChildError, InputError):
             return frozenset()  # the build meets the same fault, and reports it
         finally:
@@ -232,8 +234,7 @@ class Evaluator:
 
 
 def _nodes_without_kernel(backend: Backend, model: Model, precision: Precision) -> frozenset[str]:
-    with sharing.between_timings() if backend.uses_gpu else nullcontext():
-        return backend.nodes_without_kernel(model, precision)
+    return backend.nodes_without_kernel(model, precision)
 
 
 def _build_and_score(

@@ -87,20 +87,15 @@ class _Search:
             while True:
                 if rejected := self._rejected_winner():
                     self._take_in_new_cases(rejected)
-                elif not (again := self._rerun_recalled_winner()):
+                    self._explore()
+                elif not self._rerun_recalled():
                     return self._outcome()
-                elif again.ratio() <= 1 and self._goal.meets_target(again):
-                    continue
-                elif self._study.is_finished:
-                    self._study.is_finished = False
-                    self._submit(self._start_proposing().seeds(screen=False))
-                self._explore()
         except KeyboardInterrupt:
             self._clock.deadline = -math.inf
             self._progress("interrupted: finishing with the engines built so far; interrupt again to quit")
             self._evaluator.stop("interrupted")
             self._collect()
-            while self._rejected_winner() or self._rerun_recalled_winner():
+            while self._rejected_winner() or self._rerun_recalled():
                 pass
             if self._winner is None:
                 raise
@@ -300,17 +295,26 @@ class _Search:
                 self._names.append(case.name)
         return winner
 
-    def _rerun_recalled_winner(self) -> Trial | None:
-        """No policy rests on a stored score: a recalled winner's engine is run again, or else is built again."""
-        winner = self._winner
-        if winner is None or not winner.is_recalled or not self._evaluator.backend.uses_gpu:
-            return None
-        for engine in dict.fromkeys([self._study.engine_of(winner.candidate), None]):
-            self._evaluator.submit(winner.candidate, self._reference, engine=engine)
+    def _rerun_recalled(self) -> bool:
+        """Neither a policy nor a missed target rests on a stored result. False if none was needed.
+
+        The engine is run again, or else is built again. Emulation only differs where a script judges it.
+        """
+        winner, passing = self._winner, [trial for trial in self._trials.values() if trial.ratio() <= 1]
+        trial = winner or min(passing, key=self._goal.cost, default=None)
+        may_differ = self._evaluator.backend.uses_gpu or self._job.accuracy.with_functions
+        if trial is None or not trial.is_recalled or not may_differ:
+            return False
+        for engine in dict.fromkeys([self._study.engine_of(trial.candidate), None]):
+            self._evaluator.submit(trial.candidate, self._reference, engine=engine)
             self._collect()
-            if not self._trials[winner.plan].failure:
+            if not (again := self._trials[trial.plan]).failure:
                 break
-        return self._trials[winner.plan]
+        if winner and (again.ratio() > 1 or not self._goal.meets_target(again)) and not self._clock.expired:
+            self._study.is_finished = False
+            self._submit(self._start_proposing().seeds(screen=False))
+            self._explore()
+        return True
 
     def _take_in_new_cases(self, rejected: Trial) -> None:
         """After a near miss that calls for no new pins, the rankings and what was learned along them still hold."""

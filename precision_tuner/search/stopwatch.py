@@ -25,6 +25,7 @@ class Stopwatch:
     def __init__(self, pool: Pool, clock: Clock, progress: Callable[[str], None]) -> None:
         self._pool, self._clock, self._progress = pool, clock, progress
         self._is_load_lasting = False
+        self._had_it_alone = True  # a holder that outlasted our patience is not waited for again
 
     def time(self, trials: list[Trial], case: Case) -> None:
         """Give each a latency or a failure. A failure ends its worker, so the rest take another turn."""
@@ -34,13 +35,16 @@ class Stopwatch:
             except MachineError as error:
                 left[0].failure = f"while being timed: {error}"
                 continue
-            with sharing.alone(lambda: self._progress("waiting for the GPU, where another tune is building")) as alone:
-                self._time_undisturbed(worker, left, case, alone)
+            with sharing.alone(
+                lambda: self._progress("waiting for the GPU, where another tune is building"),
+                gives_up=lambda: not self._had_it_alone,
+            ) as self._had_it_alone:
+                self._time_undisturbed(worker, left, case)
         for trial in trials:
             outcome = f"{trial.latency.median_ms:.3f} ms" if trial.latency else trial.failure
             self._progress(f"{trial.candidate.label}: {outcome}")
 
-    def _time_undisturbed(self, worker: Worker, trials: list[Trial], case: Case, is_alone: bool) -> None:
+    def _time_undisturbed(self, worker: Worker, trials: list[Trial], case: Case) -> None:
         """If a foreign load appears meanwhile, all are timed once more."""
         for is_last_try in (False, True):
             was_quiet, latencies = self._wait_out_foreign_load(), self._latencies(worker, trials, case)
@@ -48,7 +52,7 @@ class Stopwatch:
             if is_last_try or stayed_quiet == was_quiet or len(latencies) < len(trials):
                 break
         for trial, latency in zip(trials, latencies, strict=False):
-            trial.latency, trial.gpu_was_busy = latency, not (stayed_quiet and is_alone)
+            trial.latency, trial.gpu_was_busy = latency, not (stayed_quiet and self._had_it_alone)
 
     def _wait_out_foreign_load(self) -> bool:
         """A load that outlasted our patience is not waited for again."""

@@ -1,5 +1,6 @@
 """Connect to the database that holds Optuna studies."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,10 +12,12 @@ from sqlalchemy import URL, make_url
 from sqlalchemy.exc import ArgumentError, SQLAlchemyError
 
 from precision_tuner.errors import InputError, MachineError, summary
+from precision_tuner.locks import locked
 
 FAULTS = (SQLAlchemyError, OptunaError, OSError)
+_SQLITE_SECONDS = 60
 _CONNECT_ARGUMENTS = {
-    "sqlite": {"timeout": 60},
+    "sqlite": {"timeout": _SQLITE_SECONDS},
     "postgresql": {"connect_timeout": 10, "tcp_user_timeout": 60_000},
 }
 _FORMS = "Write it like postgresql://user@host/database, or sqlite:///studies.db."
@@ -32,8 +35,10 @@ def parse(location: str | Path) -> URL:
         url = url.set(drivername="postgresql+psycopg")
     if url.get_backend_name() not in _CONNECT_ARGUMENTS or url.database in (None, "", ":memory:"):
         raise InputError(f"--storage: this names no PostgreSQL database or SQLite file. {_FORMS}")
-    if "@" in f"{url.host}{url.database}" and url.password:
-        raise InputError("--storage: the password holds an @. Write that as %40, or set PGPASSWORD instead.")
+    if (
+        url.get_backend_name() == "postgresql" and "@" in f"{url.host}{url.database}"
+    ):  # a password may have slipped there
+        raise InputError(f"--storage: an @ is out of place. {_FORMS} In a password, write it as %40.")
     return url
 
 
@@ -50,7 +55,7 @@ def connected(url: URL) -> Iterator[RDBStorage]:
         raise MachineError(
             f"--storage: the driver for {url.drivername} is missing. Run `pip install 'psycopg[binary]'`."
         ) from error
-    except (*FAULTS, RuntimeError) as error:
+    except (*FAULTS, RuntimeError, ValueError, TypeError) as error:
         remedy = "Check the URL, and that the database exists and lets you create tables."
         raise MachineError(f"Cannot use the storage {shown(url)}: {reason(error)}. {remedy}") from error
     try:
@@ -61,9 +66,13 @@ def connected(url: URL) -> Iterator[RDBStorage]:
 
 
 def _open(url: URL) -> RDBStorage:
-    """The first try fails if another process creates the tables at that moment."""
+    """Another process may be creating the tables. For SQLite it is waited for, and PostgreSQL fails the first try."""
     template = url.render_as_string(hide_password=False).replace("{", "{{").replace("}", "}}")
     options = {"connect_args": _CONNECT_ARGUMENTS[url.get_backend_name()], "pool_pre_ping": True}
+    if url.get_backend_name() == "sqlite":
+        end = time.monotonic() + _SQLITE_SECONDS
+        with locked(Path(str(url.database)).parent, keep_waiting=lambda: time.monotonic() < end):
+            return RDBStorage(template, options)
     with suppress(*FAULTS):
         return RDBStorage(template, options)
     return RDBStorage(template, options)

@@ -1,5 +1,6 @@
 """Keep each trial as it finishes, and recall it for the same model, data, gate, GPU and versions."""
 
+import math
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -121,9 +122,10 @@ class Study:
             trial.built = self.engine_of(candidate)
             if trial.built:
                 trial.latency, trial.gpu_was_busy = None, False
+            if record.latency is None:
+                if trial.built is None:
+                    return None
                 self._untimed[trial.plan] = entry, record.engine
-            elif record.latency is None:
-                return None
         return trial
 
     def engine_of(self, candidate: Candidate) -> Path | None:
@@ -132,27 +134,32 @@ class Study:
         return cache.fetch_engine(digest, self._files.new_file(".engine")) if digest else None
 
     def _best_record(self, candidate: Candidate) -> tuple[int, _Record] | None:
-        """Of several builds, the fastest that passes."""
+        """Of several builds, the fastest that passes. An engine that has ever failed never counts as passing."""
+        records = self._records.get(candidate.plan.fingerprint(), [])
+        failing = [found for found in records if _trial(candidate, found[1]).ratio() > 1]
+        wrong_engines = {record.engine for _, record in failing}
 
-        def rank(found: tuple[int, _Record]) -> tuple[bool, bool, float, int]:
-            trial = _trial(candidate, found[1])
-            return trial.ratio() > 1, not trial.latency, trial.latency.median_ms if trial.latency else 0, -found[0]
+        def rank(found: tuple[int, _Record]) -> tuple[bool, float, int]:
+            entry, record = found
+            return record.gpu_was_busy, record.latency.median_ms if record.latency else math.inf, -entry
 
-        return min(self._records.get(candidate.plan.fingerprint(), []), key=rank, default=None)
+        return min(
+            [found for found in records if found[1].engine not in wrong_engines] or failing, key=rank, default=None
+        )
 
     def keep(self, trial: Trial) -> None:
-        """A failure is shown in the study but never recalled, since it may have been the machine's."""
-        if trial.stopped or trial.was_loaded:
+        """A failure to build or run is shown in the study but never recalled, since it may have been the machine's."""
+        if trial.stopped or (trial.was_loaded and trial.ratio() <= 1):
             return
-        if trial.latency and (waiting := self._untimed.pop(trial.plan, None)):
+        if trial.latency is None or trial.plan not in self._untimed:
+            self._add(trial)
+        if trial.latency is not None and (waiting := self._untimed.pop(trial.plan, None)):
             entry, engine = waiting
             timing = {"latency": asdict(trial.latency), "gpu_was_busy": trial.gpu_was_busy}
             value = trial.latency.median_ms
             self._write(lambda ledger: ledger.complete(entry, timing, value))
-            if engine and trial.ratio() > 1:
+            if engine and trial.ratio() > 1 and not trial.gpu_was_busy:
                 cache.drop_engine(engine)
-        elif not trial.latency:
-            self._add(trial)
 
     def _add(self, trial: Trial) -> None:
         candidate = trial.candidate
