@@ -20,6 +20,7 @@ def commands(job):
     yield "batch, unchanged", ["batch", job, "-o", ".", *emulate]
     yield "verify", ["verify", "m.policy.yaml", *emulate]
     if cuda.has_gpu():
+        yield "verify --engine", ["verify", "m.policy.yaml", "--engine", "m.policy.engine"]
         yield "build", ["build", "m.policy.yaml"]
     yield "diagnose", ["diagnose", job]
     yield "export", ["export", "m.policy.yaml"]

@@ -16,7 +16,7 @@ from precision_tuner.batches.jobs import Planned, plan_jobs
 from precision_tuner.batches.result import JobResult
 from precision_tuner.batches.schedule import Schedule, Site
 from precision_tuner.errors import InputError, MachineError
-from precision_tuner.job import Job
+from precision_tuner.job import Job, is_job_file
 from precision_tuner.search.evaluate import Progress
 from precision_tuner.tuning import Manner
 
@@ -50,22 +50,24 @@ def batch(
     """Tune job files, models and folders of them. A job that fails is a result, not an exception.
 
     `defaults` is a file of job keys that jobs override, and `options` override jobs. `output` is a folder for the
-    policies. `on_change` gets the results so far: at the start, and after each job.
+    policies. `on_change` gets the results so far: at the start, after each job, and on an interruption.
     """
     if parallel is not None and parallel < 1:
         raise InputError(f"--parallel: {parallel} is no number of jobs. Give 1 or more.")
     if ray is not None and gpus is not None:
         raise InputError("--gpus names GPUs of this machine, and Ray chooses its own. Drop one of the two.")
-    if output and Path(output).exists() and not Path(output).is_dir():
-        raise InputError(f"{output} is a file. For a batch, give -o a folder.")
+    if ray is not None and str(storage).startswith("sqlite"):
+        raise InputError("--storage: Ray's nodes cannot share an SQLite file. Give a PostgreSQL URL, or none.")
+    if output and not Path(output).is_dir() and (Path(output).exists() or is_job_file(str(output))):
+        raise InputError(f"{output} names a file. For a batch, give -o a folder.")
     start, shared = time.monotonic(), Path(defaults) if defaults else None
     found = find_sources([sources] if isinstance(sources, str | os.PathLike) else sources, shared)
     if not found:
         raise InputError("The batch is empty. Name job files, models or folders.")
-    planned = list(plan_jobs(found, shared, options, Path(output) if output else None))
+    planned = list(plan_jobs(found, shared, options, Path(output) if output else None, force=force))
     manner = Manner(force, fresh, storage)
     manner.require_usable()
-    results = {one.name: JobResult(one.name, "not finished", exit_code=1) for one in planned}
+    results = {one.name: JobResult(one.name, "not finished", exit_code=None) for one in planned}
 
     def so_far() -> BatchResult:
         return BatchResult(list(results.values()), time.monotonic() - start)
@@ -79,7 +81,11 @@ def batch(
 
     with closing(_site(planned, gpus, parallel, ray)) as site:
         on_change(so_far())
-        Schedule(site, manner, progress).run(planned, report)
+        try:
+            Schedule(site, manner, progress).run(planned, report)
+        except BaseException:
+            on_change(so_far())
+            raise
     return so_far()
 
 

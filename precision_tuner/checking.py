@@ -84,7 +84,7 @@ def check(stored: StoredPolicy, job: Job, backend: Backend, engine: Path | None,
     low, usual, high = (old | new for old, new in zip(recorded, stated, strict=True))
     profile = Profile(low, usual, high, stored.stated_profile.values)
     samples = load_samples(model, job, profile)
-    with closing(Evaluator(backend, model, Clock(job.build_time_limit), 1, progress)) as evaluator:
+    with closing(Evaluator(backend, model, Clock(job.build_time_limit), 1, progress, builds=not engine)) as evaluator:
         progress(f"{stored.source}: fp32 reference on {len(samples.by_name)} sample(s)")
         reference = make_reference(model, samples.by_name, profile, job.accuracy, stand_in_from(backend))
         environment = evaluator.environment

@@ -78,7 +78,8 @@ def read_document(path: Path, schema: type[Document]) -> Document:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise InputError(
-            f"{path}, line {line}: {error.problem}. Correct the YAML: indent with spaces, and quote values with * or :."
+            f"{path}, line {line}: {error.problem}. Correct the YAML: indent with spaces,"
+            " and quote values with *, { or :."
         ) from error
     except yaml.YAMLError as error:
         raise InputError(f"{path} is not a YAML text file. Save it as UTF-8.") from error

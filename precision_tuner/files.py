@@ -92,6 +92,8 @@ def require_report_path(path: Path, flag: str, suffix: str) -> None:
     """A report is replaced without asking, so its name must not be that of anything else."""
     if path.suffix.lower() != suffix or path.is_dir() or not path.parent.is_dir():
         raise InputError(f"{flag}: {path} must end in {suffix}, and lie in a folder that exists.")
+    if not os.access(path.parent, os.W_OK):
+        raise InputError(f"{flag}: the folder {path.parent} is not writable. Choose another place.")
 
 
 @contextmanager

@@ -182,8 +182,13 @@ def with_tolerances(limits: Limits, tolerances: dict[str, Any]) -> Limits:
 
 
 def read_job(path: Path) -> Job:
-    job = read_document(path, Job).relocated(partial(written_in, path.parent))
+    job = read_document(path, Job).relocated(partial(path_in_job, path.parent))
     return job.model_copy(update={"output": job.output or _policy_beside(path)})
+
+
+def path_in_job(folder: Path, path: str | Path) -> Path:
+    """The job file lies in `folder`, and may have been written on Windows."""
+    return written_in(folder, str(path).replace("\\", "/"))
 
 
 def is_job_file(name: str) -> bool:

@@ -22,6 +22,7 @@ from precision_tuner.job import Job
 from precision_tuner.policy import read_policy
 
 DRAFTS = {"backend": "emulate", "precisions": "fp16"}
+POLICY = "format: 1\nmodel: {path: model.onnx, sha256: a}\nprecision: {default: fp32}\n"
 SAMPLES = "import numpy\ndef load_data(): yield from map(dict, map(numpy.load, {files!r}))"
 
 
@@ -159,22 +160,22 @@ def test_what_a_folder_holds(project):
             "strict.yaml": "Modle: typo.onnx",
             "renamed.yaml": "onnx: typo.onnx\ntarget_latency: 5ms",
             "broken.yaml": f"{model('tabs')}\n\tdata: [",
+            "suffix.yaml": "model: misspelled.onx\ndata: samples",
+            "backslash.yaml": "model: .\\c\\model.onnx",
+            **dict.fromkeys(["misspelled.onnx", "c/model.onnx", "../outside/linked.onnx"], ""),
             "training.yaml": "model: resnet50\nexport: bare.onnx",
             "deploy.yaml": "kind: Pod\n---\nargs: [bare.onnx]",
             "bare.policy.yaml": "model: {path: bare.onnx}",
             "renamed-policy.yaml": "model: {path: bare.onnx}\nprecision: {default: fp16}",
         },
     )
+    (project / "repo" / "link").symlink_to("../outside")
+    (project / "repo" / "loop").symlink_to(".")
     found = find_sources(["repo", "repo/bare.onnx", "repo/bare.policy.yaml", project / "repo" / "b"])
-    assert [str(source.name) for source in found] == [
-        "b/model",
-        "bare",
-        "broken",
-        "jobs/first",
-        "renamed",
-        "strict",
-        "windows",
-    ]
+    names = "b/model backslash bare broken jobs/first link/linked renamed strict suffix windows"
+    assert " ".join(str(source.name) for source in found) == names
+    apart = find_sources(["repo/a/model.onnx", "repo/b", "repo/bare.onnx"])
+    assert [str(source.name) for source in apart] == ["a/model", "b/model", "bare"]
     with pytest.raises(InputError, match="no job file"):
         find_sources(["samples"])
 
@@ -208,6 +209,7 @@ def test_jobs_override_the_defaults_and_options_override_jobs(project):
         ({"output": "model.onnx"}, InputError, "give -o a folder"),
         ({"storage": "studies.db"}, InputError, "no database URL"),
         ({"storage": "sqlite:///no/such/folder.db"}, MachineError, "Cannot use the storage"),
+        ({"ray": "auto", "storage": "sqlite:///studies.db"}, InputError, "cannot share"),
         ({"ray": "auto", "gpus": "0"}, InputError, "Drop one"),
     ],
 )
@@ -215,6 +217,20 @@ def test_bad_usage_stops_the_batch_before_any_job(project, options, error, says)
     write(project, {"job.yaml": "model: model.onnx"})
     with pytest.raises(error, match=says):
         batch("model.onnx", backend="emulate", **options)
+
+
+def test_the_policy_of_another_model_is_not_replaced_unasked(project):
+    write(project, {"out/model.policy.yaml": POLICY.replace("model.onnx", "../other.onnx"), "other.onnx": ""})
+    (job,) = batch("model.onnx", output="out", **DRAFTS).jobs
+    assert (job.outcome, f"is the policy of {project / 'other.onnx'}" in job.message) == ("failed", True)
+
+
+def test_a_batch_outlives_the_reader_of_its_log(project):
+    command = [sys.executable, "-m", "precision_tuner", "batch", ".", "--backend", "emulate", "--precisions", "fp32"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        process.stderr.close()
+        assert "1 DRAFT" in process.stdout.read()
+    assert process.returncode == 0
 
 
 def test_a_summary_replaces_no_other_file(project, cli):
@@ -240,14 +256,15 @@ def append(path):
         (lambda project: append(project / "samples" / "0.npz"), False),
         (lambda project: np.savez(project / "samples" / "9.npz", x=normal(2)), False),
         (lambda project: append(project / "plugin.so"), False),
-        (lambda project: append(project / "model.policy.yaml"), False),
+        (lambda project: write(project, {"model.policy.yaml": f"{POLICY}# reviewed"}), True),
+        (lambda project: write(project, {"model.policy.yaml": POLICY.replace("fp32", "fp16")}), False),
         (lambda project: (project / "model.policy.engine").unlink(), False),
         (lambda project: shutil.rmtree(project / "samples"), False),
     ],
 )
 def test_a_job_is_skipped_only_while_all_that_it_read_and_wrote_is_unchanged(project, change, is_skipped):
     onnx.save(onnx.load("model.onnx"), "model.onnx", save_as_external_data=True, location="weights", size_threshold=0)
-    write(project, dict.fromkeys(["model.policy.yaml", "model.policy.engine", "plugin.so"], ""))
+    write(project, {"model.policy.yaml": POLICY, "model.policy.engine": "", "plugin.so": ""})
     job = Job(model="model.onnx", data="samples", plugins="plugin.so")
     Receipt(job).keep(Finished(JobResult("job", "met", written=list(project.glob("model.policy.*"))), "this GPU"))
     receipt = Receipt(job.model_copy(update=change(project) or {}))
@@ -264,7 +281,7 @@ def test_a_job_with_a_script_is_never_skipped_since_that_may_read_anything(proje
 
 
 def test_a_job_that_missed_its_goals_notices_an_edit_of_the_policy_that_it_starts_from(project):
-    write(project, {"model.policy.yaml": ""})
+    write(project, {"model.policy.yaml": POLICY})
     job = Job(model="model.onnx", start_from="model.policy.yaml")
     Receipt(job).keep(Finished(JobResult("job", "missed"), "this GPU"))
     assert Receipt(job).earlier_result({"this GPU"})

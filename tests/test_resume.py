@@ -265,7 +265,7 @@ def test_a_mistyped_storage_does_not_show_its_password(run, url):
 
 def test_optuna_and_its_dashboard_open_the_study(run):
     dashboard = pytest.importorskip("optuna_dashboard")
-    url = run()[0].outcome.study
+    url = run()[0].outcome.storage
     (name,) = optuna.get_all_study_names(url)
     study = optuna.load_study(study_name=name, storage=url)
     assert study.best_trial.user_attrs["candidate"] == "fp16 + range pins"  # plain fp16 is faster, and infeasible

@@ -8,7 +8,7 @@ import onnx
 import optuna
 import pytest
 from journal import OVERFLOW, JournalledTensorRT, built, tune_on
-from servers import PASSWORD, postgresql, ray_head
+from servers import PASSWORD, free_port, postgresql, ray_head
 
 from precision_tuner import InputError, MachineError, batch, verify
 from precision_tuner.policy import read_policy
@@ -29,7 +29,7 @@ def test_a_study_on_postgresql_is_resumed_from_another_machine(tmp_path, monkeyp
             run("first", storage=url.replace("s3cret", "s3cret2"))
         first, builds = run("first", storage=url, precisions="tf32,fp16")
         assert builds == ["tf32", "fp16", "fp16+pins"]
-        assert "s3cret" not in f"{refusal.value}{first.outcome.study}{first.written[0].read_text()}"
+        assert "s3cret" not in f"{refusal.value}{first.outcome.storage}{first.written[0].read_text()}"
         assert not (tmp_path / "first" / "studies").exists()
 
         second, builds = run("second", storage=url)
@@ -73,7 +73,7 @@ def test_a_batch_on_ray_returns_policies_that_hold_at_the_caller(tmp_path, monke
     assert (first.returncode, again.returncode) == (1, 1)
     big, corrupt, own, refused = json.loads(first.stdout)["jobs"]
     assert (big["outcome"], own["written"]) == ("met", ["jobs/own.policy.yaml", "jobs/own.html"])
-    assert "the node's cache" in big["study"].replace("%27", "'").replace("%20", " ")
+    assert "the node's cache" in big["storage"].replace("%27", "'").replace("%20", " ")
     assert "not a usable ONNX model" in corrupt["message"]
     assert refused["message"].startswith(f"{jobs}/verified.policy.yaml exists")
     assert (jobs / "verified.policy.yaml").read_text() == "not a policy"
@@ -84,7 +84,9 @@ def test_a_batch_on_ray_returns_policies_that_hold_at_the_caller(tmp_path, monke
     assert (without_gpus.returncode, "has a GPU" in without_gpus.stderr) == (3, True)
 
 
-def test_no_ray_cluster_is_ever_started(tmp_path):
+def test_no_ray_cluster_is_ever_started_or_waited_for(tmp_path):
     pytest.importorskip("ray")
     with pytest.raises(InputError, match="running cluster"):
         batch(tmp_path / "model.onnx", ray="local")
+    with pytest.raises(MachineError, match="Cannot join"):
+        batch(tmp_path / "model.onnx", ray=f"127.0.0.1:{free_port()}")

@@ -39,6 +39,9 @@ class EmulateBackend:
     def start(self) -> Environment:
         return Environment("emulation", {"onnxruntime": runtime.VERSION})
 
+    def prepare_to_build(self) -> None:
+        pass
+
     def nodes_without_kernel(self, model: Model, precision: Precision) -> frozenset[str]:
         return frozenset()
 

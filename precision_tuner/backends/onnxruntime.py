@@ -75,6 +75,9 @@ class OnnxRuntimeBackend:
         versions = {"onnxruntime": runtime.VERSION, "cuda_driver": device.cuda_driver}
         return Environment("typed-graph", versions, device.name, device.lacks)
 
+    def prepare_to_build(self) -> None:
+        pass
+
     def nodes_without_kernel(self, model: Model, precision: Precision) -> frozenset[str]:
         """Tries each kind of node alone: kernel coverage differs by release, opset and type."""
         typed = typed_graph(model, Plan(precision))

@@ -1,6 +1,7 @@
 """The workers of one back end, and how many of them may be busy."""
 
 from contextlib import suppress
+from functools import partial
 from threading import Condition
 
 from precision_tuner.backends.protocol import Backend, Environment
@@ -9,17 +10,17 @@ from precision_tuner.errors import MachineError, is_out_of_memory
 
 
 class Pool:
-    def __init__(self, backend: Backend, width: int) -> None:
+    def __init__(self, backend: Backend, width: int, *, builds: bool) -> None:
         self.width = width
         self.changed = Condition()  # guards all of it
-        self._backend = backend
+        self._new_worker = partial(Worker, backend, builds=builds)
         self._workers: list[Worker] = []
         self._idle: list[Worker] = []
 
     def start(self, count: int) -> None:
         with self.changed:
             while len(self._workers) < min(count, self.width):
-                self._workers.append(Worker(self._backend))
+                self._workers.append(self._new_worker())
                 self._idle.append(self._workers[-1])
 
     def environment(self) -> Environment:

@@ -56,6 +56,9 @@ class Backend(Protocol):
     def start(self) -> Environment:
         """Load the libraries, or raise MachineError. Called once, before anything else."""
 
+    def prepare_to_build(self) -> None:
+        """Load now what only a build needs, which takes TensorRT ten seconds."""
+
     def nodes_without_kernel(self, model: Model, precision: Precision) -> frozenset[str]:
         """The nodes that the typed graph would give `precision`, but this back end cannot run in it."""
 

@@ -17,14 +17,14 @@ _START_SECONDS = 300
 class Worker:
     """Starts loading its back end at once."""
 
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+    def __init__(self, backend: Backend, *, builds: bool = True) -> None:
+        self._backend, self._builds = backend, builds
         self._spawn()
 
     def _spawn(self) -> None:
         self._environment: Environment | None = None
         self._child = Child()
-        self._child.send(_start, self._backend)
+        self._child.send(_start, self._backend, self._builds)
 
     @property
     def is_alive(self) -> bool:
@@ -70,12 +70,15 @@ class Worker:
 _backend: Backend  # in the worker
 
 
-def _start(backend: Backend) -> Environment:
+def _start(backend: Backend, builds: bool) -> Environment:
     global _backend
     _backend = backend
     waiting = partial(notify, "waiting")  # which renews the time that it has to start
     with sharing.between_timings(waiting) if backend.uses_gpu else nullcontext():
-        return backend.start()
+        environment = backend.start()
+        if builds:
+            backend.prepare_to_build()
+    return environment
 
 
 def _with_backend(function: Callable[..., Result], *arguments: Any) -> Result:

@@ -3,10 +3,12 @@
 import logging
 import math
 import os
+import socket
 import time
 from dataclasses import replace
 from threading import Event
 from typing import Any
+from urllib.parse import urlsplit
 
 from precision_tuner import __version__
 from precision_tuner.backends.machine import JOBS_ON_A_CPU, JOBS_PER_GPU
@@ -17,6 +19,7 @@ from precision_tuner.errors import InputError, MachineError, summary
 from precision_tuner.search.evaluate import Progress
 
 _SMALLEST_SHARE = 0.001  # of a GPU
+_CONNECT_SECONDS = 15
 _PROBE_SECONDS = 60
 _POLL_SECONDS = 1
 _WITHOUT_NODES_SECONDS = 1800
@@ -96,6 +99,7 @@ class Cluster:
 
 def _import_ray() -> Any:
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    os.environ.setdefault("RAY_COLOR_PREFIX", "0")
     try:
         import ray
     except ImportError as error:
@@ -107,6 +111,9 @@ def _connect(ray: Any, address: str) -> None:
     if address.strip() in ("", "local"):  # for which Ray would start one
         raise InputError("--ray: give the address of a running cluster, such as head:6379, or `auto`.")
     try:
+        server = urlsplit(address if "://" in address else f"//{address}")
+        if server.port:  # Ray itself would keep trying for many minutes
+            socket.create_connection((str(server.hostname), server.port), _CONNECT_SECONDS).close()
         ray.init(address, logging_level=logging.ERROR)
     except Exception as error:
         raise MachineError(

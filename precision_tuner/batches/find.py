@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from pathlib import Path
 
@@ -12,16 +12,16 @@ import yaml
 
 from precision_tuner import sizes
 from precision_tuner.errors import InputError
-from precision_tuner.files import located, written_in
+from precision_tuner.files import located
 from precision_tuner.graph.source import is_on_hub
-from precision_tuner.job import DEFAULT_JOB_FILE, Job, is_job_file
+from precision_tuner.job import DEFAULT_JOB_FILE, Job, is_job_file, path_in_job
 
 _MODEL_LINE = re.compile(rb"^[^\w\s#]*model\b.*\.onnx", re.MULTILINE | re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class Source:
-    location: str  # of a job file or a model
+    location: str  # of a job file or a model, or of a folder that cannot be read
     name: Path  # without a suffix, and below the folder that it was found in
 
 
@@ -32,13 +32,15 @@ def find_sources(given: Iterable[str | Path], defaults: Path | None = None) -> l
         path = Path(location)
         sources = [Source(location, Path(path.stem))] if _may_be_a_source(path, defaults) else []
         if path.is_dir():
-            files = _jobs_and_other_models([file for file in _walk(path) if _may_be_a_source(file, defaults)])
-            if not files:
+            unreadable: list[Path] = []
+            files = [file for file in _walk(path, unreadable) if _may_be_a_source(file, defaults)]
+            sources = [Source(str(folder), Path(folder.name)) for folder in unreadable]
+            sources += [Source(str(file), file.relative_to(path).with_suffix("")) for file in _jobs_and_models(files)]
+            if not sources:
                 raise InputError(f"{path} holds no job file and no .onnx model. Name another folder.")
-            sources = [Source(str(file), file.relative_to(path).with_suffix("")) for file in files]
         for source in sources:
             found.setdefault(_identity(source.location), source)
-    return list(found.values())
+    return _named_apart(found)
 
 
 def _may_be_a_source(file: Path, defaults: Path | None) -> bool:
@@ -52,44 +54,65 @@ def _identity(location: str | Path) -> str:
     return str(location if is_on_hub(str(location)) else located(Path(location)))
 
 
-def _jobs_and_other_models(files: list[Path]) -> list[Path]:
+def _named_apart(sources: dict[str, Source]) -> list[Source]:
+    """Those of one name get the folders that tell them apart."""
+    folders: dict[Path, list[Path]] = {}
+    for identity, source in sources.items():
+        folders.setdefault(source.name, []).append(Path("/", identity).parent)
+
+    def renamed(identity: str, source: Source) -> Source:
+        own = Path("/", identity).parent.relative_to(os.path.commonpath(folders[source.name]))
+        return replace(source, name=own / source.name.name) if own.parts else source
+
+    return [renamed(*entry) for entry in sources.items()]
+
+
+def _walk(folder: Path, unreadable: list[Path]) -> Iterator[Path]:
+    seen = set()
+    walk = os.walk(folder, onerror=lambda error: unreadable.append(Path(error.filename)), followlinks=True)
+    for parent, folders, names in walk:
+        is_environment = "pyvenv.cfg" in names or "conda-meta" in folders  # whose packages ship models
+        if is_environment or os.path.realpath(parent) in seen:
+            folders.clear()
+            continue
+        seen.add(os.path.realpath(parent))
+        folders[:] = sorted(name for name in folders if not name.startswith(".") and name != "lost+found")
+        yield from (Path(parent, name) for name in names if not name.startswith("."))
+
+
+def _jobs_and_models(files: list[Path]) -> list[Path]:
+    """The job files, and the models that none of them is for."""
     models = [file for file in files if file.suffix.lower() == ".onnx"]
     jobs = {file: named for file in files if (named := _models_of_job(file, models)) is not None}
     taken = {_identity(model) for named in jobs.values() for model in named}
     return sorted([*jobs, *(model for model in models if _identity(model) not in taken)])
 
 
-def _walk(folder: Path) -> Iterator[Path]:
-    for parent, folders, names in os.walk(folder):
-        is_environment = "pyvenv.cfg" in names or "conda-meta" in folders  # whose packages ship models
-        folders[:] = [name for name in folders if not name.startswith(".") and not is_environment]
-        yield from (Path(parent, name) for name in names if not name.startswith("."))
-
-
 def _models_of_job(file: Path, models: list[Path]) -> list[Path] | None:
     """None if it is no job file. A broken job fails, and its model is not tuned to the default goals instead."""
-    if not is_job_file(file.name) or not file.is_file() or file.stat().st_size > sizes.DOCUMENT_BYTES:
+    if not is_job_file(file.name) or not os.path.isfile(file) or file.stat().st_size > sizes.DOCUMENT_BYTES:  # noqa: PTH113
         return None
     fields, content = None, b""
     with suppress(OSError, yaml.YAMLError, RecursionError):
         fields = yaml.load(content := file.read_bytes(), yaml.BaseLoader)
-    model = fields.get("model") if isinstance(fields, dict) else None
-    if _is_model(model):
-        return [written_in(file.parent, str(model))]
     text, twin = content.replace(b"\0", b""), file.with_suffix(".onnx")  # the text, in any Unicode encoding
-    is_broken = not fields and (_MODEL_LINE.search(text) or twin.exists())
-    if not (is_broken or file.name == DEFAULT_JOB_FILE or (isinstance(fields, dict) and _is_misspelled(fields))):
+    is_job = _is_meant_as_a_job(fields) if isinstance(fields, dict) else _MODEL_LINE.search(text) or twin.exists()
+    if not is_job and file.name != DEFAULT_JOB_FILE:
         return None
-    return [twin, *(one for one in models if one.is_relative_to(file.parent) and os.fsencode(one.name) in text)]
+    model = fields.get("model") if isinstance(fields, dict) else None
+    if isinstance(model, str) and (is_on_hub(model) or os.path.exists(path_in_job(file.parent, model))):  # noqa: PTH110
+        return [path_in_job(file.parent, model)]
+    below = [one for one in models if one.is_relative_to(file.parent)]
+    return [twin, *(one for one in below if os.fsencode(f"{one.stem}.") in text)]
 
 
-def _is_model(value: object) -> bool:
-    return isinstance(value, str) and value.strip().lower().endswith(".onnx")
-
-
-def _is_misspelled(fields: dict[str, object]) -> bool:
-    """Whether it names a model under a key much like `model`, or under any key beside nothing but a job's."""
-    keys = [key for key, value in fields.items() if _is_model(value)]
-    others = fields.keys() - keys
-    is_alike = get_close_matches("model", [key.lower() for key in keys], cutoff=0.8)
-    return bool(is_alike or (keys and others and others <= Job.model_fields.keys() - {"model"}))
+def _is_meant_as_a_job(fields: dict[str, object]) -> bool:
+    """It names a model, and either the key for that or all the other keys are a job's."""
+    naming = [
+        key for key, value in fields.items() if isinstance(value, str) and value.strip().lower().endswith(".onnx")
+    ]
+    if get_close_matches("model", [key.lower() for key in naming], cutoff=0.8):
+        return True
+    others = fields.keys() - naming
+    names_a_model = bool(naming) != isinstance(fields.get("model"), str)
+    return bool(names_a_model and others) and others <= Job.model_fields.keys()

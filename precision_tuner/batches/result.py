@@ -20,8 +20,9 @@ class JobResult:
     cautions: list[str] = field(default_factory=list)  # about the policy
     notes: list[str] = field(default_factory=list)  # about the search
     written: list[Path] = field(default_factory=list)  # the policy first
+    storage: str | None = None
     study: str | None = None
-    exit_code: int = 0  # that `tune` would give for it
+    exit_code: int | None = 0  # that `tune` would give for it
     seconds: float = 0
     skipped: bool = False  # as unchanged, so this is an earlier run's result
 

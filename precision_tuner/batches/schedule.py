@@ -64,9 +64,9 @@ class Schedule:
         if not self.manner.fresh and (earlier := receipt.earlier_result(self.site.machines)):
             return earlier
         request = Request(planned.name, job, self.manner)
-        finished = self.site.run(request, lambda message: self.progress(f"{planned.name}: {message}"))
-        receipt.keep(finished)
-        return finished.result
+        prefix = f"{planned.name}: "
+        finished = self.site.run(request, lambda message: self.progress(prefix + message.removeprefix(prefix)))
+        return receipt.keep(finished).result
 
 
 def _lacked_memory(result: JobResult) -> bool:

@@ -97,6 +97,7 @@ def _summarised(name: str, result: TuneResult) -> JobResult:
         cautions=[*outcome.risks, *(f"{trial.candidate.label} was lost: {trial.failure}" for trial in lost)],
         notes=outcome.notes,
         written=result.written,
+        storage=outcome.storage,
         study=outcome.study,
         exit_code=int(not winner),
     )

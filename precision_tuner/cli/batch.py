@@ -50,7 +50,7 @@ def batch(
     atol: Atol = None,
     rtol: Rtol = None,
     start_from: Annotated[str | None, option("POLICY.yaml", "Try this policy first.", "--from")] = None,
-    report: Annotated[str | None, option("FILE.html", "Also write reports, such as '{name}.html'.")] = None,
+    report: Annotated[str | None, option("FILE.html", "Such as '{folder}/{name}.html'.")] = None,
     output: Annotated[
         str | None, option("FOLDER", "For the policies. Default: beside each job.", "--output", "-o")
     ] = None,

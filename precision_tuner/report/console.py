@@ -1,8 +1,10 @@
 """Live progress on stderr, and the result on stdout."""
 
+import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from rich import box
 from rich.console import Console
@@ -32,13 +34,24 @@ def plain_console(*, stderr: bool = False) -> Console:
 
 @contextmanager
 def live_progress() -> Iterator[Callable[[str], None]]:
+    """A run goes on even if its log can no longer be written."""
     console, start = plain_console(stderr=True), time.monotonic()
+    console.on_broken_pipe = _silence_stderr  # type: ignore[method-assign]
 
     def show(message: str) -> None:
-        console.print(Text.assemble((f"{time.monotonic() - start:6.1f}s  ", "dim"), printable(message)), soft_wrap=True)
+        line = Text.assemble((f"{time.monotonic() - start:6.1f}s  ", "dim"), printable(message))
+        try:
+            console.print(line, soft_wrap=True)
+        except OSError:
+            _silence_stderr()
 
     with console.status("working"):
         yield show
+
+
+def _silence_stderr() -> None:
+    with Path(os.devnull).open("wb") as nothing:
+        os.dup2(nothing.fileno(), 2)
 
 
 def print_result(result: TuneResult) -> None:
@@ -53,8 +66,8 @@ def print_result(result: TuneResult) -> None:
     for line in _shape_lines(result.setting.profile):
         say(line)
     console.print(_table(result))
-    if outcome.study:
-        say(f"Trials are kept in {outcome.study}", "dim")
+    if outcome.storage:
+        say(f"Trials are kept as {outcome.study} in {outcome.storage}", "dim")
     for note in outcome.notes:
         say(f"Note: {note}.")
     if result.policy is None or outcome.winner is None:

@@ -43,14 +43,17 @@ class _Build:
 class Evaluator:
     """Owns the workers of one back end. The first start at once, and load while the caller prepares the reference."""
 
-    def __init__(self, backend: Backend, model: Model, clock: Clock, workers: int, progress: Progress) -> None:
+    def __init__(
+        self, backend: Backend, model: Model, clock: Clock, workers: int, progress: Progress, *, builds: bool = True
+    ) -> None:
+        """One that `builds` nothing starts sooner."""
         self.backend = backend
         self.model = model
         self.runs = 2 if backend.uses_gpu else 1  # of each case
         self.clock = clock
         self.progress = progress
         self.on_result: Callable[[Trial], None] = lambda _: None  # once it is scored and once it is timed, at once
-        self.pool = Pool(backend, workers)
+        self.pool = Pool(backend, workers, builds=builds)
         self._stopwatch = Stopwatch(self.pool, clock, progress)
         self._threads = ThreadPoolExecutor(workers)
         self._builds: list[_Build] = []

@@ -38,7 +38,8 @@ class Outcome:
     interrupted: bool = False
     findings: Findings | None = None  # where ranges were measured
     is_complete: bool = False  # whether every candidate that might have won was tried
-    study: str | None = None  # the storage that holds the trials
+    storage: str | None = None  # where the trials are kept
+    study: str | None = None  # under which name
 
 
 def run_search(
@@ -347,5 +348,5 @@ class _Search:
         notes = [*self._notes, *(f"{self._trials[plan].candidate.label}: {why}" for plan, why in cliffs.items())]
         self._evaluator.on_result = lambda _: None  # what is built to explain a failure is no trial
         trials, findings = list(self._trials.values()), self._findings if self._offer and self._offer.halves else None
-        notes, study = list(dict.fromkeys(notes)), self._study.location
-        return Outcome(self._goal, trials, winner, unseen, notes, risks, interrupted, findings, is_complete, study)
+        notes, kept = list(dict.fromkeys(notes)), (self._study.location, self._study.location and self._study.name)
+        return Outcome(self._goal, trials, winner, unseen, notes, risks, interrupted, findings, is_complete, *kept)

@@ -82,4 +82,4 @@ def reason(error: BaseException) -> str:
     """The driver's own words, without the statement and its values."""
     while error.__cause__ is not None:
         error = error.__cause__
-    return summary(error, 200).rstrip(".")
+    return summary(error, 200).rstrip(".?")

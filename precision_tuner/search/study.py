@@ -14,7 +14,7 @@ from pydantic import BaseModel, Field, ValidationError
 from precision_tuner import cache
 from precision_tuner.accuracy.checks import Check
 from precision_tuner.backends.protocol import EngineLayers, Latency
-from precision_tuner.errors import MachineError
+from precision_tuner.errors import MachineError, printable
 from precision_tuner.files import Workspace, digest_of
 from precision_tuner.plan import Plan
 from precision_tuner.search.subject import Subject
@@ -54,9 +54,10 @@ class Study:
         self._connection = ExitStack()
         self._thread = ThreadPoolExecutor(1)
         digest = digest_of(STUDY_FORMAT, subject.identity)
+        self.name = f"{printable(subject.name)[:80]}-{digest[:16]}"
         location = url or cache.path_of(digest, "db")
         is_new = not url and not os.path.exists(location)  # noqa: PTH110 (it never raises)
-        self._opened = self._thread.submit(self._open, location, f"{subject.name[:80]}-{digest[:16]}", fresh, is_new)
+        self._opened = self._thread.submit(self._open, location, fresh, is_new)
         if not is_new:  # else the first builds need not wait for Optuna to load
             self._opened.result()
 
@@ -64,7 +65,7 @@ class Study:
         self._thread.submit(self._connection.close)
         self._thread.shutdown()
 
-    def _open(self, location: str | Path, name: str, fresh: bool, is_new: bool) -> None:
+    def _open(self, location: str | Path, fresh: bool, is_new: bool) -> None:
         from precision_tuner.search import storage
         from precision_tuner.search.ledger import Ledger
 
@@ -75,7 +76,7 @@ class Study:
                 cache.make_room_for(location)
                 location.touch()
             database = self._connection.enter_context(storage.connected(url))
-            self._ledger = Ledger(database, name, {"format": STUDY_FORMAT} | self._subject.identity, fresh=fresh)
+            self._ledger = Ledger(database, self.name, {"format": STUDY_FORMAT} | self._subject.identity, fresh=fresh)
             if not is_new:
                 self._read(self._ledger)
         except (*storage.FAULTS, MachineError) as error:

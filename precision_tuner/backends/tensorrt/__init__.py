@@ -1,6 +1,8 @@
 """TensorRT 8.6, 10, 11 and RTX."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import ClassVar
 
@@ -31,14 +33,8 @@ class TensorRTBackend:
         for path in self._plugins:
             library.load_plugins(path)
         device = cuda.device()
-        try:
+        with self._starting():
             cuda.stream()
-            self._builder = Builder(library)
-        except (TypeError, RuntimeError) as error:
-            raise MachineError(
-                f"{library.title} cannot start on {device.name}: {library.problems() or summary(error)}. Install a"
-                " TensorRT that supports this GPU and driver, and check that the GPU has free memory."
-            ) from error
         lacks = dict(device.lacks)
         if not library.has_bf16:
             lacks["bf16"] = f"{library.title} has no bf16"
@@ -46,6 +42,25 @@ class TensorRTBackend:
         return Environment(
             library.lowering, versions, device.name, lacks, {path.name: sha256(path) for path in self._plugins}
         )
+
+    def prepare_to_build(self) -> None:
+        self._builder  # noqa: B018
+
+    @cached_property
+    def _builder(self) -> Builder:
+        with self._starting():
+            return Builder(self._library)
+
+    @contextmanager
+    def _starting(self) -> Iterator[None]:
+        try:
+            yield
+        except (TypeError, RuntimeError) as error:
+            library = self._library
+            raise MachineError(
+                f"{library.title} cannot start on {cuda.device().name}: {library.problems() or summary(error)}. Install"
+                " a TensorRT that supports this GPU and driver, and check that the GPU has free memory."
+            ) from error
 
     def nodes_without_kernel(self, model: Model, precision: Precision) -> frozenset[str]:
         return frozenset()  # the typed graph already keeps TensorRT's gaps in fp32
