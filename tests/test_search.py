@@ -235,7 +235,7 @@ def test_ctrl_c_writes_the_best_so_far_but_never_over_an_earlier_policy(search, 
     written = []
     for _ in range(2):
         with pytest.raises(KeyboardInterrupt) as interrupt:
-            search(HEALTHY, ScriptedBackend({"fp16": "hang"}), progress=interrupt_at("fp16: building"))
+            search(HEALTHY, ScriptedBackend({"fp16": "hang"}), fresh=True, progress=interrupt_at("fp16: building"))
         written.append(interrupt.value.result.written[0].name)
         assert read_policy(tmp_path / written[-1]).precision.default == "tf32"
     assert written == ["model.policy.yaml", "model.interrupted.policy.yaml"]
