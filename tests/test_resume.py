@@ -187,6 +187,15 @@ def test_a_long_parallel_search_is_recalled_whole(tmp_path):
     assert again.policy == first.policy
 
 
+@pytest.mark.parametrize("first_lost", [0, 3])
+def test_a_finished_search_goes_on_if_its_trials_cannot_all_be_recalled(project, run, first_lost):
+    run()
+    with closing(sqlite3.connect(next(cache.root().glob("studies/*.db")))) as database, database:
+        database.execute("UPDATE trials SET state = 'FAIL' WHERE number >= ?", [first_lost])
+    assert run()[1] == ALL[first_lost:]
+    assert_whole(project)
+
+
 def test_a_stored_pass_never_verifies_an_engine_that_now_fails(run):
     run()
     result, _ = run({"is_wrong": True}, max_trials=4)

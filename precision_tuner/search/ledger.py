@@ -11,6 +11,7 @@ from optuna.storages import RDBStorage
 from optuna.trial import TrialState
 
 from precision_tuner.plan import PRECISIONS
+from precision_tuner.search.trial import Tried
 
 _WORST_RATIO = 1e6
 _FIRST_REUSABLE = "first_reusable_trial"
@@ -72,11 +73,12 @@ class Ledger:
         except UpdateFinishedTrialError:
             return  # another process on the same study was first
 
-    def is_finished(self, search: str) -> bool:
-        return self._study.user_attrs.get(_FINISHED + search) == self._first
+    def tried_by_finished(self, search: str) -> list[Tried] | None:
+        tried = self._study.user_attrs.get(f"{_FINISHED}{search}_{self._first}")
+        return tried and [(parameters, plan) for parameters, plan in tried]
 
-    def finish(self, search: str) -> None:
-        self._study.set_user_attr(_FINISHED + search, self._first)
+    def finish(self, search: str, tried: list[Tried]) -> None:
+        self._study.set_user_attr(f"{_FINISHED}{search}_{self._first}", tried)
 
 
 def _distribution(value: object) -> BaseDistribution:

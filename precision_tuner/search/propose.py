@@ -3,14 +3,13 @@
 import math
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
-from typing import Any
 
 from precision_tuner.plan import Plan, Precision
 from precision_tuner.search.choice import ACCURACY_TIE, LATENCY_TIE, Goal
 from precision_tuner.search.cliffs import cliff
 from precision_tuner.search.forecast import Forecast
 from precision_tuner.search.space import Point, Space
-from precision_tuner.search.trial import Trial
+from precision_tuner.search.trial import Trial, Tried
 
 LIKELY_TO_PASS = 0.7  # an emulated ratio below which no ranking is made until an engine fails
 _HOPELESS = 2.5
@@ -51,9 +50,9 @@ class Proposer:
             points = [point for point in points if point.base != "fp16"]
         return self._ask(points)
 
-    def again(self, earlier: Iterable[tuple[dict[str, Any], str]]) -> list[Point]:
+    def again(self, earlier: Iterable[Tried]) -> list[Point]:
         """Of the parameters that an earlier run tried, those that still give the plan with that fingerprint."""
-        points = [(Point(**parameters), plan) for parameters, plan in earlier]
+        points = [(Point(**parameters), plan) for parameters, plan in earlier if parameters]
         return self._ask(point for point, plan in points if self.space.candidate(point).plan.fingerprint() == plan)
 
     def has_deferred(self, plan: Plan) -> bool:

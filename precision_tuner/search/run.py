@@ -89,6 +89,8 @@ class _Search:
                 if rejected := self._rejected_winner():
                     self._take_in_new_cases(rejected)
                     self._explore()
+                elif self._lacks_earlier_trials:
+                    self._search_anew()
                 elif not self._rerun_recalled():
                     return self._outcome()
         except KeyboardInterrupt:
@@ -273,7 +275,7 @@ class _Search:
 
     def _require_a_build(self) -> None:
         trials = list(self._trials.values())
-        if self._clock.expired or not all(trial.failure for trial in trials):
+        if self._clock.expired or not trials or not all(trial.failure for trial in trials):
             return
         if all(trial.model_at_fault for trial in trials):
             raise InputError(trials[0].failure)
@@ -312,10 +314,19 @@ class _Search:
             if not (again := self._trials[trial.plan]).failure:
                 break
         if winner and (again.ratio() > 1 or not self._goal.meets_target(again)) and not self._clock.expired:
-            self._study.is_finished = False
-            self._submit(self._start_proposing().seeds(screen=False))
-            self._explore()
+            self._search_anew()
         return True
+
+    @property
+    def _lacks_earlier_trials(self) -> bool:
+        """Of a finished search, as when the analysis came out a little differently this time."""
+        known = {plan.fingerprint() for plan in self._trials}
+        return self._study.is_finished and any(plan not in known for _, plan in self._study.earlier)
+
+    def _search_anew(self) -> None:
+        self._study.is_finished = False
+        self._submit(self._start_proposing().seeds(screen=False))
+        self._explore()
 
     def _take_in_new_cases(self, rejected: Trial) -> None:
         """After a near miss that calls for no new pins, the rankings and what was learned along them still hold."""
@@ -342,7 +353,7 @@ class _Search:
             self._notes.append("INT8 was not built: no set of layers seemed likely both to pass and to be faster")
         is_complete = not self._clock.expired and all(one.stopped or not one.failure for one in self._trials.values())
         if is_complete:
-            self._study.finish()
+            self._study.finish(self._trials.values())
         self._notes += self._study.notes
         cliffs = self._proposer.cliffs if self._proposer else {}
         notes = [*self._notes, *(f"{self._trials[plan].candidate.label}: {why}" for plan, why in cliffs.items())]

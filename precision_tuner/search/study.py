@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
@@ -18,7 +18,7 @@ from precision_tuner.errors import MachineError, printable
 from precision_tuner.files import Workspace, digest_of
 from precision_tuner.plan import Plan
 from precision_tuner.search.subject import Subject
-from precision_tuner.search.trial import Candidate, Trial
+from precision_tuner.search.trial import Candidate, Trial, Tried
 
 if TYPE_CHECKING:
     from precision_tuner.search.ledger import Ledger
@@ -46,9 +46,9 @@ class Study:
         self._subject, self._files = subject, files
         self.notes: list[str] = []
         self.location: str | None = None  # for optuna-dashboard
-        self.is_finished = False  # whether this very search ran to its end before
+        self.is_finished = False  # whether this very search ran to its end, so that nothing more is built
         self._records: dict[str, list[tuple[int, _Record]]] = {}  # by plan
-        self.earlier: list[tuple[dict[str, Any], str]] = []  # the parameters and plans that this search has tried
+        self.earlier: list[Tried] = []  # by this very search
         self._untimed: dict[Plan, tuple[int, str | None]] = {}  # with their entry and engine
         self._ledger: Ledger | None = None
         self._connection = ExitStack()
@@ -87,9 +87,10 @@ class Study:
             with suppress(ValidationError):  # such as one that was added in the dashboard
                 record = _Record.model_validate(entry.attributes)
                 self._records.setdefault(record.plan, []).append((entry.id, record))
-                if entry.parameters and record.search == self._subject.search:
+                if record.search == self._subject.search:
                     self.earlier.append((entry.parameters, record.plan))
-        self.is_finished = ledger.is_finished(self._subject.search)
+        if tried := ledger.tried_by_finished(self._subject.search):  # with those that it recalled from other searches
+            self.is_finished, self.earlier = True, tried
 
     def _write(self, action: "Callable[[Ledger], Result]") -> Result | None:
         def attempt() -> Result | None:
@@ -177,8 +178,9 @@ class Study:
         if entry is not None and self._subject.is_timed:
             self._untimed[trial.plan] = entry, engine
 
-    def finish(self) -> None:
-        self._write(lambda ledger: ledger.finish(self._subject.search))
+    def finish(self, trials: Iterable[Trial]) -> None:
+        tried = [(trial.candidate.parameters, trial.plan.fingerprint()) for trial in trials if not trial.failure]
+        self._write(lambda ledger: ledger.finish(self._subject.search, tried))
 
 
 def _trial(candidate: Candidate, record: _Record) -> Trial:

@@ -11,6 +11,7 @@ from precision_tuner.backends.protocol import EngineLayers, Latency
 from precision_tuner.plan import PinGroup, Plan, Rescaling
 
 WARM_START = "the earlier policy"
+Tried = tuple[dict[str, Any], str]  # a candidate's parameters, and its plan's fingerprint
 
 
 @dataclass(frozen=True)
