@@ -31,8 +31,9 @@ def timed(command):
 def beside_separate_runs(models, results, names):
     separate = {}
     for name in names:
-        run_tool(TUNER, Subject(models / f"{name}.yaml", results / name))
-        separate[name] = json.loads((results / name / TUNER / "seconds.json").read_text())
+        if not (seconds := results / name / TUNER / "seconds.json").exists():  # as from compare.py
+            run_tool(TUNER, Subject(models / f"{name}.yaml", results / name))
+        separate[name] = json.loads(seconds.read_text())
     corrupt = results / "corrupt.onnx"
     corrupt.write_bytes((models / f"{names[0]}.onnx").read_bytes()[:100_000])
     command = [*BATCH, *(models / f"{name}.yaml" for name in names), corrupt, "-o", results / "batch"]
