@@ -27,7 +27,8 @@ from precision_tuner.report.record import interrupted_path, record, relative_to_
 from precision_tuner.samples.load import load_samples
 from precision_tuner.search.clock import Clock
 from precision_tuner.search.evaluate import Evaluator, Progress
-from precision_tuner.search.run import Outcome, run_search
+from precision_tuner.search.outcome import Outcome
+from precision_tuner.search.run import run_search
 from precision_tuner.search.study import Study
 from precision_tuner.search.subject import Subject
 from precision_tuner.search.wishes import Wishes

@@ -9,7 +9,7 @@ from precision_tuner.backends.protocol import Environment
 from precision_tuner.plan import PRECISIONS
 from precision_tuner.policy import Baseline, DataEvidence, EngineEvidence, Evidence, LatencyEvidence, Status, ValueRange
 from precision_tuner.samples.shapes import Profile, format_shape
-from precision_tuner.search.run import Outcome
+from precision_tuner.search.outcome import Outcome
 from precision_tuner.search.trial import Trial
 
 

@@ -14,7 +14,7 @@ from precision_tuner.files import staged
 from precision_tuner.plan import PinGroup
 from precision_tuner.policy import Policy
 from precision_tuner.report.evidence import Setting
-from precision_tuner.search.run import Outcome
+from precision_tuner.search.outcome import Outcome
 from precision_tuner.search.trial import Trial
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 70, 880, 24, 300  # the plotting area of both charts

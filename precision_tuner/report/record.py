@@ -24,7 +24,7 @@ from precision_tuner.policy import (
 from precision_tuner.policy_text import update_policy, write_policy
 from precision_tuner.report.evidence import Setting, gather_evidence
 from precision_tuner.search.choice import Goal
-from precision_tuner.search.run import Outcome
+from precision_tuner.search.outcome import Outcome
 from precision_tuner.search.trial import Trial
 from precision_tuner.stored import StoredPolicy
 

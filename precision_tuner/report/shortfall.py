@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from precision_tuner.search.choice import Goal
-from precision_tuner.search.run import Outcome
+from precision_tuner.search.outcome import Outcome
 from precision_tuner.search.trial import Trial
 
 

@@ -4,10 +4,10 @@ import math
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property, partial
 
-from precision_tuner.accuracy.cases import Case, Reference
+from precision_tuner.accuracy.cases import Reference
 from precision_tuner.analysis.findings import Findings
 from precision_tuner.analysis.rankings import Rankings
 from precision_tuner.errors import InputError, MachineError
@@ -17,6 +17,7 @@ from precision_tuner.search.choice import REBUILD_NOISE, Goal
 from precision_tuner.search.cliffs import fell_back
 from precision_tuner.search.evaluate import Evaluator
 from precision_tuner.search.offer import Offer, settle_offer, why_no_int8
+from precision_tuner.search.outcome import Outcome
 from precision_tuner.search.propose import LIKELY_TO_PASS, Proposer
 from precision_tuner.search.space import Point, Space
 from precision_tuner.search.study import Study
@@ -25,21 +26,6 @@ from precision_tuner.search.wishes import Wishes
 
 _FIRST_GUESSES = 2  # more would slow the seeds, whose results make later guesses better
 _GRACE = 0.25  # of the time so far
-
-
-@dataclass(frozen=True)
-class Outcome:
-    goal: Goal
-    trials: list[Trial]
-    winner: Trial | None
-    unseen: list[Case]  # the cases that had no say in the choice
-    notes: list[str]  # about the search
-    risks: list[str]  # about the winner
-    interrupted: bool = False
-    findings: Findings | None = None  # where ranges were measured
-    is_complete: bool = False  # whether every candidate that might have won was tried
-    storage: str | None = None  # where the trials are kept
-    study: str | None = None  # under which name
 
 
 def run_search(
