@@ -3,7 +3,6 @@
 import os
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 from threading import Lock
 
 from precision_tuner import cuda
@@ -22,7 +21,7 @@ class Box:
         self._place_of = {Slot(place): index for _ in range(parallel) for index, place in enumerate(places)}
         self._busy: set[Slot] = set()
         self._lock = Lock()
-        self.width = min(jobs, len(self._place_of))
+        self.width = self.jobs_on_a_machine = min(jobs, len(self._place_of))
         self.machines = set(map(describe_machine, gpus or [0]))
 
     def run(self, request: Request, progress: Progress) -> Finished:
@@ -34,7 +33,7 @@ class Box:
             )
             self._busy.add(slot)
         try:
-            return slot.run(replace(request, manner=replace(request.manner, jobs_here=self.width)), progress)
+            return slot.run(request, progress)
         finally:
             with self._lock:
                 self._busy.remove(slot)

@@ -5,7 +5,6 @@ import math
 import os
 import socket
 import time
-from dataclasses import replace
 from threading import Event
 from typing import Any
 from urllib.parse import urlsplit
@@ -45,8 +44,8 @@ class Cluster:
             # Ray fills one GPU before the next, so a job takes as large a share as leaves none waiting.
             each = min(parallel or (JOBS_PER_GPU if needs_gpus else JOBS_ON_A_CPU), math.ceil(jobs / places))
             self._gpu_share = needs_gpus * math.floor(1 / each / _SMALLEST_SHARE) * _SMALLEST_SHARE
-            self._jobs_on_a_node = each * math.ceil(places / len(nodes))
             self.width = min(jobs, each * places)
+            self.jobs_on_a_machine = min(self.width, each * math.ceil(places / len(nodes)))
             self.machines = self._probe(nodes, needs_gpus)
         except BaseException:
             self.close()
@@ -73,9 +72,8 @@ class Cluster:
     def run(self, request: Request, progress: Progress) -> Finished:
         """Ray forwards the job's progress to stderr, and runs it again if its node is lost."""
         ray = self._ray
-        shared = replace(request, manner=replace(request.manner, jobs_here=min(self.width, self._jobs_on_a_node)))
         function = ray.remote(run_parcel).options(num_gpus=self._gpu_share, scheduling_strategy="SPREAD")
-        task = function.remote(Parcel.packed(shared))
+        task = function.remote(Parcel.packed(request))
         progress("sent to Ray")
         while not ray.wait([task], timeout=_POLL_SECONDS)[0]:
             if ray.cluster_resources().get(self._resource):

@@ -59,9 +59,10 @@ def _named_apart(sources: dict[str, Source]) -> list[Source]:
     folders: dict[Path, list[Path]] = {}
     for identity, source in sources.items():
         folders.setdefault(source.name, []).append(Path("/", identity).parent)
+    shared = {name: os.path.commonpath(parents) for name, parents in folders.items()}
 
     def renamed(identity: str, source: Source) -> Source:
-        own = Path("/", identity).parent.relative_to(os.path.commonpath(folders[source.name]))
+        own = Path("/", identity).parent.relative_to(shared[source.name])
         return replace(source, name=own / source.name.name) if own.parts else source
 
     return [renamed(*entry) for entry in sources.items()]

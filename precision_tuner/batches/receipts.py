@@ -27,13 +27,13 @@ class Receipt:
     """Made before the job starts, so that an input which changes during it counts as changed."""
 
     def __init__(self, job: Job) -> None:
-        policy, files = located(job.policy_path), input_files(job)
+        self._has_unknown_inputs = bool(scripts_of(job))  # so it is never skipped, and nothing needs hashing
+        policy, files = located(job.policy_path), [] if self._has_unknown_inputs else input_files(job)
         self._path = cache.path_of(digest_of(policy), "json")
         settings = job.relocated(located).model_dump(exclude={"workers"})
         self._inputs = digest_of(settings, [(file, sha256(file)) for file in files if file != policy])
         self._policy = policy
         self._also_read = [policy] if policy in files else []
-        self._has_unknown_inputs = bool(scripts_of(job))
 
     def earlier_result(self, machines: Collection[str]) -> JobResult | None:
         with suppress(OSError, ValueError, InputError):

@@ -17,6 +17,7 @@ from precision_tuner.tuning import Manner
 
 class Site(Protocol):
     width: int  # the jobs that it takes at once
+    jobs_on_a_machine: int
     machines: set[str]  # a hash for each kind of GPU and software that it has
 
     def run(self, request: Request, progress: Progress) -> Finished: ...
@@ -63,7 +64,7 @@ class Schedule:
         receipt = Receipt(job)
         if not self.manner.fresh and (earlier := receipt.earlier_result(self.site.machines)):
             return earlier
-        request = Request(planned.name, job, self.manner)
+        request = Request(planned.name, job, replace(self.manner, jobs_here=self.site.jobs_on_a_machine))
         prefix = f"{planned.name}: "
         finished = self.site.run(request, lambda message: self.progress(prefix + message.removeprefix(prefix)))
         return receipt.keep(finished).result

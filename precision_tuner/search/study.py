@@ -170,7 +170,7 @@ class Study:
         if trial.failure:
             self._write(lambda ledger: ledger.add(candidate.parameters, attributes, None, None))
             return
-        engine = cache.keep_engine(trial.built) if trial.built and trial.built.suffix == ".engine" else None
+        engine = cache.keep_engine(trial.built_engine) if trial.built_engine else None
         checks = {case: list(map(asdict, found)) for case, found in trial.checks.items()}
         attributes |= {"checks": checks, "layers": trial.layers and asdict(trial.layers), "engine": engine}
         value = None if self._subject.is_timed else trial.ratio()

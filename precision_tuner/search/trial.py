@@ -50,9 +50,14 @@ class Trial:
         return self.candidate.label == plan.default or plan == Plan(plan.default, allow_tf32=plan.is_half)
 
     @property
+    def built_engine(self) -> Path | None:
+        """The built file, if it is an engine."""
+        return self.built if self.built and self.built.suffix == ".engine" else None
+
+    @property
     def engine(self) -> Path | None:
-        """The built file, if it is an engine and might be shipped."""
-        return self.built if self.built and self.built.suffix == ".engine" and self.ratio() <= 1 else None
+        """One that might be shipped."""
+        return self.built_engine if self.built_engine and self.ratio() <= 1 else None
 
     @property
     def verdict(self) -> str:
