@@ -16,6 +16,7 @@ from precision_tuner.batches.jobs import Planned, plan_jobs
 from precision_tuner.batches.result import JobResult
 from precision_tuner.batches.schedule import Schedule, Site
 from precision_tuner.errors import InputError, MachineError
+from precision_tuner.interrupts import safe_interrupts
 from precision_tuner.job import Job, is_job_file
 from precision_tuner.search.evaluate import Progress
 from precision_tuner.tuning import Manner
@@ -32,6 +33,7 @@ class BatchResult:
         return all(job.outcome == "met" for job in self.jobs)
 
 
+@safe_interrupts()
 def batch(
     sources: Iterable[str | Path] | str | Path = ".",
     *,

@@ -13,6 +13,7 @@ from precision_tuner.child import ChildError
 from precision_tuner.diagnosis.cause import Cause
 from precision_tuner.errors import InputError, MachineError
 from precision_tuner.files import staged, working_folder
+from precision_tuner.interrupts import safe_interrupts
 from precision_tuner.job import BUILD_SECONDS
 from precision_tuner.search.evaluate import Progress
 from precision_tuner.stored import PluginPaths, StoredPolicy
@@ -29,6 +30,7 @@ class BuildResult:
     causes: list[Cause] = field(default_factory=list)
 
 
+@safe_interrupts()
 def build(
     policy: str | Path,
     output: str | Path | None = None,

@@ -72,6 +72,7 @@ class Child:
             self.kill(wait=False)
 
         timer = threading.Timer(seconds, expire)
+        timer.daemon = True  # an interruption may come before it can be cancelled
         timer.start()
         try:
             return pickle.load(self._process.stdout)

@@ -26,6 +26,7 @@ from precision_tuner.graph.loops import open_ended_loops
 from precision_tuner.graph.operators import half_on_request
 from precision_tuner.graph.save import save_model
 from precision_tuner.graph.source import fetch
+from precision_tuner.interrupts import safe_interrupts
 from precision_tuner.job import load_job
 from precision_tuner.plan import HALF_PRECISIONS, PRECISIONS, Plan, Precision
 from precision_tuner.report.shareable import MARK, write_shareable
@@ -56,6 +57,7 @@ class Diagnosis:
         return is_right and all(cause.probe for cause in self.findings)
 
 
+@safe_interrupts()
 def diagnose(
     source: str | Path | None = None,
     *,

@@ -19,6 +19,7 @@ from precision_tuner.files import require_report_path, working_folder
 from precision_tuner.graph.load import load_model
 from precision_tuner.graph.model import Model
 from precision_tuner.graph.source import fetch
+from precision_tuner.interrupts import safe_interrupts
 from precision_tuner.job import Job, load_job
 from precision_tuner.policy import Policy, Status
 from precision_tuner.report.evidence import Setting
@@ -74,6 +75,7 @@ class Manner:
                 pass
 
 
+@safe_interrupts()
 def tune(
     source: str | Path | None = None,
     *,
@@ -116,13 +118,13 @@ def run_job(job: Job, manner: Manner, progress: Progress) -> TuneResult:
 
             outcome = run_search(job, wishes, evaluator, reference, open_study)
             setting = Setting(backend.name, evaluator.environment, reference, status, *data)
-            findings = [] if outcome.winner else _explain(evaluator, reference, outcome)
-        result = TuneResult(setting, outcome, findings=findings)
-        if outcome.winner is not None:
-            if outcome.interrupted and job.policy_path.exists():  # which may well be better
-                job = job.model_copy(update={"output": interrupted_path(job.policy_path)})
-            require_replaceable(job.policy_path, status, force)  # another run may have written it since
-            result = TuneResult(setting, outcome, *record(job, model, model_files, setting, outcome, outcome.winner))
+            if (winner := outcome.winner) is None:
+                result = TuneResult(setting, outcome, findings=_explain(evaluator, reference, outcome))
+            else:  # written before the workers end, which takes long enough to be interrupted
+                if outcome.interrupted and job.policy_path.exists():  # which may well be better
+                    job = job.model_copy(update={"output": interrupted_path(job.policy_path)})
+                require_replaceable(job.policy_path, status, force)  # another run may have written it since
+                result = TuneResult(setting, outcome, *record(job, model, model_files, setting, outcome, winner))
         if job.report:
             write_report(setting, outcome, result.policy, Path(job.model).name, job.report)
             result.written.append(job.report)

@@ -13,6 +13,7 @@ from precision_tuner.checking import Checked, check, job_for
 from precision_tuner.diagnosis.cause import Cause
 from precision_tuner.errors import InputError
 from precision_tuner.files import sha256, working_folder
+from precision_tuner.interrupts import safe_interrupts
 from precision_tuner.job import Job
 from precision_tuner.report.record import promote as record_promotion
 from precision_tuner.search.choice import Goal
@@ -40,6 +41,7 @@ class VerifyResult:
         return not self.accuracy_failures and not self.latency_failures
 
 
+@safe_interrupts()
 def verify(
     policy: str | Path,
     *,

@@ -13,6 +13,7 @@ from scripted import ScriptedBackend
 
 from precision_tuner import MachineError, tune, tuning
 from precision_tuner.accuracy.checks import Check
+from precision_tuner.backends.pool import Pool
 from precision_tuner.backends.protocol import Latency
 from precision_tuner.plan import Plan
 from precision_tuner.policy import read_policy
@@ -240,6 +241,14 @@ def test_ctrl_c_writes_the_best_so_far_but_never_over_an_earlier_policy(search, 
         assert read_policy(tmp_path / written[-1]).precision.default == "tf32"
     assert written == ["model.policy.yaml", "model.interrupted.policy.yaml"]
     assert not psutil.Process().children()
+
+
+def test_ctrl_c_while_the_workers_end_keeps_the_policy(search, tmp_path, monkeypatch):
+    close = Pool.close
+    monkeypatch.setattr(Pool, "close", lambda pool: (close(pool), signal.raise_signal(signal.SIGINT)))
+    with pytest.raises(KeyboardInterrupt):
+        search(HEALTHY)
+    assert read_policy(tmp_path / "model.policy.yaml").precision.default == "fp16"
 
 
 def test_ctrl_c_before_any_engine_writes_nothing(search, tmp_path):
