@@ -6,6 +6,8 @@ import numpy as np
 import onnx
 import onnx.parser
 from onnx.reference import ReferenceEvaluator
+from onnx.reference.ops import op_layer_normalization
+from packaging.version import Version
 
 from precision_tuner.graph.load import load_model
 
@@ -31,9 +33,20 @@ def load(proto, folder):
     return load_model(folder / "model.onnx", folder / "work")[0]
 
 
+class LayerNormalization(op_layer_normalization.LayerNormalization):
+    """With its statistics in fp32, as specified. ONNX's evaluator keeps them so only from 1.24 on."""
+
+    op_domain = ""
+
+    def _run(self, x, *factors, **attributes):
+        y, *statistics = super()._run(x.astype(np.float32), *factors, **attributes)
+        return y.astype(x.dtype), *statistics
+
+
 def evaluate(model, inputs):
     """ONNX's own NumPy evaluator, which computes in true fp16 and bf16 and shares no code with the product."""
-    evaluator = ReferenceEvaluator(model if isinstance(model, onnx.ModelProto) else onnx.load(model))
+    corrected = [LayerNormalization] if Version(onnx.__version__) < Version("1.24") else []
+    evaluator = ReferenceEvaluator(model if isinstance(model, onnx.ModelProto) else onnx.load(model), new_ops=corrected)
     with np.errstate(all="ignore"):
         return dict(zip(evaluator.output_names, evaluator.run(None, inputs), strict=True))
 

@@ -7,6 +7,7 @@ import pytest
 from graphs import HEALTHY, WEIGHT, Example, evaluate, load, normal, parse, relative_error
 from kinds import KINDS, PLUGIN, SHAPE_INPUT, in_branches, quantized, rows
 from onnx import TensorProto
+from packaging.version import Version
 from reports import ROTARY
 from scripted import FaultyTensorRT
 from test_cli import edit
@@ -29,8 +30,19 @@ def boundary(proto):
     return [(value.name, value.type.tensor_type.elem_type, len(value.type.tensor_type.shape.dim)) for value in values]
 
 
+def run_typed(proto, sample):
+    """Older CPU providers truncate where an fp16 QuantizeLinear must round."""
+    if Version(runtime.VERSION) < Version("1.32") and any(
+        node.op_type == "QuantizeLinear" for node in proto.graph.node
+    ):
+        return evaluate(proto, sample)
+    return runtime.run_session(runtime.open_session(proto.SerializeToString()), sample)
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_it_is_tuned_exported_and_verified(tmp_path, kind):
+    if kind == "Q/DQ at opset 23" and Version(runtime.VERSION) < Version("1.24"):
+        pytest.skip("this ONNX Runtime cannot load the model")
     example = KINDS[kind]
     model, data = example.save(tmp_path)
     policy = tune(model, data=data, backend="emulate", precisions="fp16").written[0]
@@ -45,7 +57,7 @@ def test_it_is_tuned_exported_and_verified(tmp_path, kind):
     for sample in example.samples(2):
         sample = {name: np.asarray(values) for name, values in sample.items()}
         expected = runtime.run_session(runtime.open_session(loaded.path), sample)
-        for name, values in runtime.run_session(runtime.open_session(typed.SerializeToString()), sample).items():
+        for name, values in run_typed(typed, sample).items():
             assert values.shape == expected[name].shape
             assert not values.size or relative_error(values, expected[name]) < 0.01 or not values.any(), name
 

@@ -74,7 +74,7 @@ class Fp32Runner:
             reason = summary(error).replace(f"Load model from {self._model.path} failed:", "")
             raise InputError(
                 f"ONNX Runtime {runtime.VERSION} cannot load the model, so there is no reference to compare with:"
-                f" {reason} Export the model again with standard operators, or upgrade ONNX Runtime."
+                f" {reason} Export the model again with standard operators or an older opset, or upgrade ONNX Runtime."
             ) from error
 
     def run(self, inputs: Tensors) -> Tensors:
