@@ -126,7 +126,8 @@ def test_a_retyped_graph_is_valid_keeps_its_boundary_and_in_fp32_its_outputs(pro
         for all_fp32 in (Plan("fp32"), Plan(plan.default, frozenset(model.float_nodes))):
             actual = runtime.run_session(runtime.open_session(typed_graph(model, all_fp32).path), sample)
             for name, values in expected.items():
-                np.testing.assert_allclose(actual[name], values, 1e-5, 1e-5, strict=True)
+                assert (actual[name].shape, actual[name].dtype) == (values.shape, values.dtype)
+                np.testing.assert_allclose(actual[name], values, 1e-5, 1e-5)
 
 
 def in_fp32(proto):
