@@ -72,9 +72,8 @@ class Child:
             self.kill(wait=False)
 
         timer = threading.Timer(seconds, expire)
-        timer.daemon = True  # an interruption may come before it can be cancelled
-        timer.start()
         try:
+            timer.start()
             return pickle.load(self._process.stdout)
         except (EOFError, pickle.UnpicklingError):
             self.kill()
