@@ -1,3 +1,5 @@
+import asyncio
+import multiprocessing
 import signal
 import subprocess
 import sys
@@ -48,6 +50,66 @@ def test_a_wait_is_still_interrupted_and_the_callers_handler_is_kept():
         assert signal.getsignal(signal.SIGTERM) is leave
     finally:
         signal.signal(signal.SIGTERM, before)
+
+
+def test_a_signal_that_another_thread_takes_ends_a_wait():
+    never_set = threading.Event()
+    rescue = threading.Timer(30, never_set.set)
+    rescue.start()
+    with pytest.raises(KeyboardInterrupt), safe_interrupts():
+        threading.Timer(0.1, signal.raise_signal, (signal.SIGINT,)).start()
+        never_set.wait()
+    rescue.cancel()
+    assert not never_set.is_set()
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+def test_a_signal_that_is_held_until_the_end_arrives_then_and_only_once(depth):
+    received, threads = [], set(threading.enumerate())
+
+    def work():
+        with threading.Condition():
+            pass
+
+    for _ in range(depth):
+        work = safe_interrupts()(work)
+    before = signal.signal(signal.SIGINT, lambda number, frame: received.append(number))
+    try:
+        interrupt_once_a_lock_is_taken_by("work")
+        work()
+        assert received == [signal.SIGINT]
+        assert set(threading.enumerate()) <= threads
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert (signal.getsignal(signal.SIGURG), signal.set_wakeup_fd(-1)) == (signal.SIG_DFL, -1)
+
+
+def test_an_event_loop_still_gets_its_signals():
+    async def main():
+        received = asyncio.Event()
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, received.set)
+        with safe_interrupts():
+            signal.raise_signal(signal.SIGHUP)
+        return await asyncio.wait_for(received.wait(), 30)
+
+    assert asyncio.run(main())
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_process_that_a_users_script_forks_can_be_interrupted():
+    def work():
+        interrupt_once_a_lock_is_taken_by("work")
+        try:
+            with threading.Condition():
+                time.sleep(30)
+        except KeyboardInterrupt:
+            sys.exit(130)
+
+    with safe_interrupts():
+        process = multiprocessing.get_context("fork").Process(target=work)
+        process.start()
+        process.join()
+    assert process.exitcode == 130
 
 
 def test_another_thread_may_call_it_and_changes_no_handler():
