@@ -40,11 +40,17 @@ def main() -> None:
         tune_app(arguments, prog_name="tune")
     except (TunerError, MemoryError, OSError) as error:
         _fail(for_users(error))
+    except _Terminated as termination:
+        sys.exit(128 + termination.args[0])
+
+
+class _Terminated(BaseException):
+    """Not SystemExit, which is taken for a fault when it comes out of a user's script."""
 
 
 def _unwind(number: int, frame: FrameType | None) -> NoReturn:
     """Exit through the `with` blocks, which stop the workers and remove the working files."""
-    sys.exit(128 + number)
+    raise _Terminated(number)
 
 
 def _fail(error: TunerError) -> NoReturn:
