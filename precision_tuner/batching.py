@@ -33,7 +33,7 @@ class BatchResult:
         return all(job.outcome == "met" for job in self.jobs)
 
 
-@safe_interrupts()
+@safe_interrupts
 def batch(
     sources: Iterable[str | Path] | str | Path = ".",
     *,

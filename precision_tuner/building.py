@@ -30,7 +30,7 @@ class BuildResult:
     causes: list[Cause] = field(default_factory=list)
 
 
-@safe_interrupts()
+@safe_interrupts
 def build(
     policy: str | Path,
     output: str | Path | None = None,

@@ -57,7 +57,7 @@ class Diagnosis:
         return is_right and all(cause.probe for cause in self.findings)
 
 
-@safe_interrupts()
+@safe_interrupts
 def diagnose(
     source: str | Path | None = None,
     *,

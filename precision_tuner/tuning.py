@@ -75,7 +75,7 @@ class Manner:
                 pass
 
 
-@safe_interrupts()
+@safe_interrupts
 def tune(
     source: str | Path | None = None,
     *,

@@ -41,7 +41,7 @@ class VerifyResult:
         return not self.accuracy_failures and not self.latency_failures
 
 
-@safe_interrupts()
+@safe_interrupts
 def verify(
     policy: str | Path,
     *,

@@ -1,95 +1,143 @@
 import asyncio
 import multiprocessing
+import os
 import signal
 import subprocess
 import sys
 import threading
 import time
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import nullcontext
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from graphs import HEALTHY
 
 from precision_tuner.interrupts import safe_interrupts
 
 
-def interrupt_once_a_lock_is_taken_by(caller):
+@pytest.fixture(autouse=True)
+def leaves_signals_as_they_were():
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGURG)}
+    yield
+    assert {number: signal.getsignal(number) for number in handlers} == handlers
+    assert signal.set_wakeup_fd(-1) == -1
+
+
+@pytest.fixture
+def terminations():
+    received = []
+    before = signal.signal(signal.SIGTERM, lambda number, frame: received.append(number))
+    yield received
+    signal.signal(signal.SIGTERM, before)
+
+
+@pytest.fixture
+def rescue():
+    """An event that is set only if the test would otherwise hang."""
+    event = threading.Event()
+    timer = threading.Timer(30, event.set)
+    timer.start()
+    yield event
+    timer.cancel()
+
+
+def interrupt_once_a_lock_is_taken_by(caller, numbers=(signal.SIGINT,)):
     def watch(frame, event, function):
         if event == "c_return" and function.__name__ == "__enter__" and frame.f_back.f_code.co_name == caller:
             sys.setprofile(None)
-            signal.raise_signal(signal.SIGINT)
+            for number in numbers:
+                signal.raise_signal(number)
 
     sys.setprofile(watch)
 
 
-@pytest.mark.parametrize(("guard", "stays_taken"), [(nullcontext, True), (safe_interrupts, False)])
+@pytest.mark.parametrize(("guard", "stays_taken"), [(lambda work: work, True), (safe_interrupts, False)])
 def test_an_interruption_leaves_no_lock_taken(guard, stays_taken):
     lock = threading.Lock()
 
     def work():
+        interrupt_once_a_lock_is_taken_by("work")
         with threading.Condition(lock):
             pass
         time.sleep(60)
 
-    with pytest.raises(KeyboardInterrupt), guard():
-        interrupt_once_a_lock_is_taken_by("work")
-        work()
+    with pytest.raises(KeyboardInterrupt):
+        guard(work)()
     assert lock.locked() == stays_taken
 
 
-def test_a_wait_is_still_interrupted_and_the_callers_handler_is_kept():
-    def leave(number, frame):
-        sys.exit(number)
+def test_waiting_for_a_lock_is_interrupted_only_once_it_is_safely_taken():
+    lock, main, released = threading.Lock(), threading.get_ident(), []
 
-    before = signal.signal(signal.SIGTERM, leave)
+    def hold():
+        while not (caller := sys._current_frames()[main].f_back) or caller.f_code is not take.__code__:
+            time.sleep(0.01)
+        signal.pthread_kill(main, signal.SIGINT)
+        time.sleep(0.3)
+        released.append(True)
+        lock.release()
+
+    def take(condition):
+        with condition:
+            pass
+        time.sleep(60)
+
+    lock.acquire()
+    threading.Thread(target=hold).start()
+    with pytest.raises(KeyboardInterrupt):
+        safe_interrupts(take)(threading.Condition(lock))
+    assert released
+    assert not lock.locked()
+
+
+@pytest.mark.parametrize("case", ["plain", "taken by another thread", "polling", "no wakeup", "a profiler ticks"])
+def test_a_wait_is_interrupted(case, rescue):
+    main = threading.get_ident()
+
+    def send():
+        signal.pthread_kill(threading.get_ident() if case == "taken by another thread" else main, signal.SIGINT)
+
+    @safe_interrupts
+    def work():
+        if case == "no wakeup":  # as an event loop in a user's script leaves it
+            signal.set_wakeup_fd(-1)
+        threading.Timer(0.1, send).start()
+        while not rescue.wait(0.01 if case == "polling" else None):
+            pass
+
+    before = signal.signal(signal.SIGALRM, lambda number, frame: None)
+    signal.setitimer(signal.ITIMER_REAL, 0.005 * (case == "a profiler ticks"), 0.005)
     try:
-        with pytest.raises(SystemExit), safe_interrupts():
-            threading.Timer(0.1, signal.pthread_kill, (threading.get_ident(), signal.SIGTERM)).start()
-            Future().result(timeout=60)
-        assert signal.getsignal(signal.SIGTERM) is leave
+        with pytest.raises(KeyboardInterrupt):
+            work()
     finally:
-        signal.signal(signal.SIGTERM, before)
-
-
-def test_a_signal_that_another_thread_takes_ends_a_wait():
-    never_set = threading.Event()
-    rescue = threading.Timer(30, never_set.set)
-    rescue.start()
-    with pytest.raises(KeyboardInterrupt), safe_interrupts():
-        threading.Timer(0.1, signal.raise_signal, (signal.SIGINT,)).start()
-        never_set.wait()
-    rescue.cancel()
-    assert not never_set.is_set()
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, before)
+    assert not rescue.is_set()
 
 
 @pytest.mark.parametrize("depth", [1, 2])
-def test_a_signal_that_is_held_until_the_end_arrives_then_and_only_once(depth):
-    received, threads = [], set(threading.enumerate())
+def test_signals_that_are_held_until_the_end_arrive_then_and_only_once(depth, terminations):
+    threads = set(threading.enumerate())
 
     def work():
+        interrupt_once_a_lock_is_taken_by("work", (signal.SIGINT, signal.SIGTERM))
         with threading.Condition():
             pass
 
     for _ in range(depth):
-        work = safe_interrupts()(work)
-    before = signal.signal(signal.SIGINT, lambda number, frame: received.append(number))
-    try:
-        interrupt_once_a_lock_is_taken_by("work")
+        work = safe_interrupts(work)
+    with pytest.raises(KeyboardInterrupt):
         work()
-        assert received == [signal.SIGINT]
-        assert set(threading.enumerate()) <= threads
-    finally:
-        signal.signal(signal.SIGINT, before)
-    assert (signal.getsignal(signal.SIGURG), signal.set_wakeup_fd(-1)) == (signal.SIG_DFL, -1)
+    assert terminations == [signal.SIGTERM]
+    assert set(threading.enumerate()) <= threads
 
 
 def test_an_event_loop_still_gets_its_signals():
     async def main():
         received = asyncio.Event()
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, received.set)
-        with safe_interrupts():
-            signal.raise_signal(signal.SIGHUP)
+        safe_interrupts(signal.raise_signal)(signal.SIGHUP)
         return await asyncio.wait_for(received.wait(), 30)
 
     assert asyncio.run(main())
@@ -103,19 +151,25 @@ def test_a_process_that_a_users_script_forks_can_be_interrupted():
             with threading.Condition():
                 time.sleep(30)
         except KeyboardInterrupt:
-            sys.exit(130)
+            os._exit(130)
 
-    with safe_interrupts():
-        process = multiprocessing.get_context("fork").Process(target=work)
-        process.start()
-        process.join()
+    process = multiprocessing.get_context("fork").Process(target=work)
+    safe_interrupts(process.start)()
+    process.join()
     assert process.exitcode == 130
 
 
 def test_another_thread_may_call_it_and_changes_no_handler():
     with ThreadPoolExecutor(1) as thread:
-        handler = thread.submit(safe_interrupts()(signal.getsignal), signal.SIGINT).result()
+        handler = thread.submit(safe_interrupts(signal.getsignal), signal.SIGINT).result()
     assert handler is signal.getsignal(signal.SIGINT)
+
+
+def test_sigterm_during_a_data_script_does_not_blame_the_script(cli, tmp_path):
+    HEALTHY.save(tmp_path)
+    (tmp_path / "load.py").write_text("import signal\ndef load_data(): signal.raise_signal(signal.SIGTERM)")
+    run = cli("model.onnx", "--data", "load.py")
+    assert (run.returncode, run.stderr) == (143, "")
 
 
 SEARCH = """
