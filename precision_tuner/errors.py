@@ -32,6 +32,10 @@ class DiskFullError(MachineError):
     pass
 
 
+class Terminated(SystemExit):
+    """A signal ended the command, which is no fault of a user's script that was running."""
+
+
 def machine_fault(error: BaseException) -> MachineError | None:
     """For an error that comes of too little memory or disk space."""
     if isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno == errno.ENOMEM):

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from precision_tuner.errors import InputError, suggestion, summary
+from precision_tuner.errors import InputError, Terminated, suggestion, summary
 
 
 def with_neighbours(file: Path) -> list[Path]:
@@ -23,6 +23,8 @@ def function_in(file: Path, name: str, contract: str) -> Iterator[Callable[..., 
     try:
         try:
             names = runpy.run_path(str(file))
+        except Terminated:
+            raise
         except (Exception, SystemExit) as error:
             remedy = "Install it beside precision-tuner." if isinstance(error, ImportError) else "Correct it."
             raise InputError(f"{file} fails to load: {type(error).__name__}: {summary(error)}. {remedy}") from error

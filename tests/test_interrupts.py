@@ -165,9 +165,18 @@ def test_another_thread_may_call_it_and_changes_no_handler():
     assert handler is signal.getsignal(signal.SIGINT)
 
 
-def test_sigterm_during_a_data_script_does_not_blame_the_script(cli, tmp_path):
+ENDS_A_FORK_FIRST = """
+    fork = multiprocessing.get_context("fork").Process(target=signal.raise_signal, args=(signal.SIGTERM,))
+    fork.start()
+    fork.join()
+    """
+
+
+@pytest.mark.parametrize("before", ["", "def load_data(): ", f"def load_data():{ENDS_A_FORK_FIRST}"])
+def test_sigterm_during_a_data_script_does_not_blame_the_script(cli, tmp_path, before):
     HEALTHY.save(tmp_path)
-    (tmp_path / "load.py").write_text("import signal\ndef load_data(): signal.raise_signal(signal.SIGTERM)")
+    imports = "import multiprocessing, signal, warnings\nwarnings.simplefilter('ignore', DeprecationWarning)"
+    (tmp_path / "load.py").write_text(f"{imports}\n{before}signal.raise_signal(signal.SIGTERM)")
     run = cli("model.onnx", "--data", "load.py")
     assert (run.returncode, run.stderr) == (143, "")
 

@@ -13,7 +13,7 @@ from precision_tuner.cli.export import export_app
 from precision_tuner.cli.schema import schema_app
 from precision_tuner.cli.tune import tune_app
 from precision_tuner.cli.verify import verify_app
-from precision_tuner.errors import TunerError, for_users
+from precision_tuner.errors import Terminated, TunerError, for_users
 from precision_tuner.spellings import one_tolerance_per_flag
 
 _COMMANDS = {
@@ -40,17 +40,11 @@ def main() -> None:
         tune_app(arguments, prog_name="tune")
     except (TunerError, MemoryError, OSError) as error:
         _fail(for_users(error))
-    except _Terminated as termination:
-        sys.exit(128 + termination.args[0])
-
-
-class _Terminated(BaseException):
-    """Not SystemExit, which is taken for a fault when it comes out of a user's script."""
 
 
 def _unwind(number: int, frame: FrameType | None) -> NoReturn:
     """Exit through the `with` blocks, which stop the workers and remove the working files."""
-    raise _Terminated(number)
+    raise Terminated(128 + number)
 
 
 def _fail(error: TunerError) -> NoReturn:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from precision_tuner.errors import InputError, summary
+from precision_tuner.errors import InputError, Terminated, summary
 from precision_tuner.graph.model import Array
 from precision_tuner.samples.formats import Arrays
 from precision_tuner.scripts import function_in
@@ -40,7 +40,7 @@ def script_samples(data: Path) -> Iterator[Arrays]:
                 if not isinstance(feed, Mapping):
                     raise InputError(f"{name} in {file} gave a {type(feed).__name__}. {_CONTRACT}")
                 yield {str(key): partial(_copied, data, key, values) for key, values in feed.items()}
-    except InputError:
+    except (InputError, Terminated):
         raise
     except (Exception, SystemExit) as error:
         raise InputError(f"{name} in {file} raised {type(error).__name__}: {summary(error)}. {_CONTRACT}") from error
