@@ -1,13 +1,10 @@
 """ONNX Runtime sessions, set up so that they compute what the graph says."""
 
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import redirect_stdout
 from functools import cache
 from io import StringIO
-from itertools import islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import onnxruntime
 import psutil
@@ -15,32 +12,15 @@ import psutil
 from precision_tuner.graph.model import Tensors
 
 Session = Any
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 CUDA = "CUDAExecutionProvider"
 CPU = "CPUExecutionProvider"
 VERSION: str = onnxruntime.__version__
 _FATAL_ONLY = 4  # failures are raised as well as logged
-_CORES_PER_PASS = 4
-_MOST_PASSES_AT_ONCE = 4  # each holds its own activations
 
 
 def usable_cores() -> int:
     process = psutil.Process()
     return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count() or 1
-
-
-def passes_at_once() -> int:
-    """Casts, whole-tensor reductions and scoring use one core, so one pass cannot keep a large machine busy."""
-    return min(_MOST_PASSES_AT_ONCE, max(1, usable_cores() // _CORES_PER_PASS))
-
-
-def side_by_side(one_pass: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """Like `map`, but a few at a time. It reads no further ahead, since all the samples may not fit in memory."""
-    left, at_once = iter(items), passes_at_once()
-    with ThreadPoolExecutor(at_once) as threads:
-        while batch := list(islice(left, at_once)):
-            yield from threads.map(one_pass, batch)
 
 
 @cache

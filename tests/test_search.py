@@ -4,14 +4,11 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import closing
 
 import numpy as np
-import onnx
 import psutil
 import pytest
 from graphs import FAULTS, HEALTHY, ROUNDING, WEIGHT, Example, chain, normal, parse, with_outlier
-from reports import CANCELLING
 from scripted import ScriptedBackend
 
 from precision_tuner import MachineError, tune, tuning
@@ -167,35 +164,6 @@ def test_a_failure_starts_further_builds_while_a_slow_one_is_still_running(searc
     with pytest.raises(KeyboardInterrupt):
         search(chain(6, culprit=None), backend, progress=interrupt_after_the_first_rung, **options)
     assert "fp32: stopped: interrupted" in messages
-
-
-def test_once_tf32_fails_pins_without_it_do_not_wait_for_the_other_half_precision_builds(search):
-    proto = parse(
-        "(float[256,512] x) => (float[256,2048] y) { cancelled = MatMul(x, w)  t = Tanh(cancelled)  y = MatMul(t, v) }",
-        w=onnx.numpy_helper.to_array(CANCELLING.model.graph.initializer[0]),
-        v=normal(64, 2048),
-    )
-    example, messages = Example(proto, CANCELLING.make_inputs), []
-
-    def interrupt_at_tf32_off(message):
-        messages.append(message)
-        if message.endswith("TF32 off: building") and sum("TF32 off" in seen for seen in messages) == 1:
-            os.kill(os.getpid(), signal.SIGINT)
-
-    options = {"precisions": "tf32,fp16", "build_time_limit": "30s", "workers": 4}
-    with pytest.raises(KeyboardInterrupt):
-        search(example, ScriptedBackend({"fp16": "hang"}), progress=interrupt_at_tf32_off, **options)
-    assert any(message.startswith("tf32: fails") for message in messages)
-    assert not any("time limit" in message for message in messages)
-
-
-def test_a_build_goes_to_a_worker_that_has_loaded_rather_than_to_one_that_is_loading():
-    with closing(Pool(ScriptedBackend(), 2, builds=True)) as pool, pool.changed:
-        loaded = pool.take()
-        loaded.environment()
-        pool.start(2)
-        pool.give_back(loaded)
-        assert pool.take() is loaded
 
 
 def test_builds_that_cannot_win_are_stopped(search):

@@ -38,9 +38,6 @@ class Case:
     def check(self, gate: Gate, run: Callable[[Tensors], Tensors]) -> list[Check]:
         return self.check_runs(gate, lambda inputs, _: run(inputs), runs=1)
 
-    def check_results(self, gate: Gate, results: Tensors) -> list[Check]:
-        return self.check(gate, lambda _: results)
-
     def check_runs(self, gate: Gate, run: PoisonedRun, runs: int) -> list[Check]:
         return check_runs(replace(gate, periods=self.periods), *self.load(), run, runs)
 

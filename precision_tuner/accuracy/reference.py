@@ -174,7 +174,7 @@ def _require_usable_metrics(gate: Gate, cases: list[Case]) -> None:
                     f"accuracy.outputs: all values of {name!r} lie on one side of mask_threshold {threshold:g}, so"
                     " almost any engine would pass. Correct it."
                 )
-    checks = check_cases(cases, lambda case: case.check_results(gate, case.load()[1]))
+    checks = check_cases(cases, lambda case: case.check(gate, lambda _: case.load()[1]))
     for case in cases:
         if (check := worst(checks[case.name])).ratio > 1:
             raise InputError(

@@ -23,7 +23,6 @@ from precision_tuner.graph.quantize import quantized_products
 from precision_tuner.graph.regions import Regions
 from precision_tuner.graph.rewrite import rewritten
 from precision_tuner.plan import PinGroup, Plan, Precision, Rescaling
-from precision_tuner.runtime import side_by_side
 
 EXACT_UP_TO = {"fp16": 2048, "bf16": 256}
 # A rewrite must be all but invisible in fp32: this share of the gate's limits.
@@ -100,8 +99,7 @@ class Findings:
             runner = Fp32Runner(rewritten(self.model, rewrites)[0])
         except InputError:
             return False
-        gate = self.gate.strict
-        return all(side_by_side(lambda case: worst(case.check(gate, runner.run)).ratio <= _UNCHANGED, cases))
+        return all(worst(case.check(self.gate.strict, runner.run)).ratio <= _UNCHANGED for case in cases)
 
     @cached_property
     def _ranges(self) -> Ranges:

@@ -11,7 +11,6 @@ from onnx import NodeProto, TensorProto
 from precision_tuner.accuracy.fp32 import Fp32Runner
 from precision_tuner.graph.editor import Editor
 from precision_tuner.graph.model import RESHAPING_OPS, Array, Model, Tensors, subgraphs
-from precision_tuner.runtime import side_by_side
 
 _SAME_VALUES = RESHAPING_OPS | {"Cast", "Transpose"}
 _STEPS_BEFORE_A_DIVISOR = 4
@@ -56,7 +55,8 @@ def measure_ranges(model: Model, samples: Iterable[Tensors], masked: Collection[
         for chunk in model.chunks(name):
             note(name, [chunk], [chunk])
     runner = Fp32Runner(probed, fold=False)
-    for sample, results in side_by_side(lambda sample: (sample, runner.run(sample)), samples):
+    for sample in samples:
+        results = runner.run(sample)
         for name in filter(model.is_float, model.inputs):
             note(name, [sample[name]], [sample[name]])
             ranges.shapes.setdefault(name, sample[name].shape)

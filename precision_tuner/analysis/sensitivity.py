@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -22,12 +23,14 @@ from precision_tuner.graph.regions import Region
 from precision_tuner.graph.rewrite import rewritten
 from precision_tuner.graph.switched import SwitchedGraph, switched_graph
 from precision_tuner.plan import Plan
-from precision_tuner.runtime import side_by_side
+from precision_tuner.runtime import usable_cores
 
 _MOST_SPLITS = 16
 _NEGLIGIBLE = 0.05  # of the squared error that the gate allows
 LARGEST_ERROR = 1e3  # times the limit, which also stands for NaN
 _TERMS_PER_ROUNDING = 32  # tensor cores round a partial sum every 16 terms, and it is on average half grown
+_CORES_PER_PASS = 4
+_MOST_AT_ONCE = 4
 
 Score = TypeVar("Score")
 Group = tuple[int, ...]  # positions among the regions
@@ -109,7 +112,7 @@ class Sensitivity:
         cases, everything = self.findings.cases, tuple(range(len(self.regions)))
 
         def score(case: Case, results: Tensors) -> tuple[float, list[Check]]:
-            return self._error(case, results), case.check_results(self.findings.gate, results)
+            return self._error(case, results), case.check(self.findings.gate, lambda _: results)
 
         passes = [(case, everything) for case in cases]
         scores = dict(zip(cases, self._emulate_all(passes, score, drift=drift), strict=True))
@@ -119,6 +122,7 @@ class Sensitivity:
     def _emulate_all(
         self, passes: list[tuple[Case, Group]], score: Callable[[Case, Tensors], Score], *, drift: bool
     ) -> list[Score]:
+        """One pass cannot keep many cores busy, so a large machine runs a few side by side."""
         session = self._session
 
         def emulate(case: Case, rounded: Group) -> Score:
@@ -132,10 +136,11 @@ class Sensitivity:
                     )
             return score(case, results)
 
-        return list(side_by_side(lambda arguments: emulate(*arguments), passes))
+        with ThreadPoolExecutor(min(_MOST_AT_ONCE, max(1, usable_cores() // _CORES_PER_PASS))) as threads:
+            return list(threads.map(lambda arguments: emulate(*arguments), passes))
 
     def _error(self, case: Case, results: Tensors) -> float:
-        return _graded_error(case.check_results(self._graded_gate, results)) if results else LARGEST_ERROR
+        return _graded_error(case.check(self._graded_gate, lambda _: results)) if results else LARGEST_ERROR
 
     @cached_property
     def _session(self) -> _Session | None:

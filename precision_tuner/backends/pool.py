@@ -40,7 +40,7 @@ class Pool:
     def take(self) -> Worker:
         """While it has room, and `changed` is held."""
         self.start(len(self._workers) + (not self._idle))
-        worker = max(self._idle, key=lambda worker: (worker.is_ready, worker.is_alive))
+        worker = max(self._idle, key=lambda worker: worker.is_alive)
         worker.revive()
         self._idle.remove(worker)
         return worker

@@ -30,11 +30,6 @@ class Worker:
     def is_alive(self) -> bool:
         return self._child.is_alive
 
-    @property
-    def is_ready(self) -> bool:
-        """Whether it is known to have finished loading."""
-        return self.is_alive and self._environment is not None
-
     def revive(self) -> None:
         """Start again if the last call failed or was killed."""
         if not self.is_alive:

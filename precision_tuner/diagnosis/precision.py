@@ -1,7 +1,7 @@
 """Faults of precision, confirmed by emulating the plan with each suspect in turn as the only one left."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 from precision_tuner.accuracy.cases import Case, Reference
@@ -18,7 +18,6 @@ from precision_tuner.graph.model import Model, has_products
 from precision_tuner.graph.patterns import patterns_for
 from precision_tuner.graph.retype import emulated_graph
 from precision_tuner.plan import Plan
-from precision_tuner.runtime import passes_at_once, side_by_side
 
 _MOST_CASES = 4  # of the user's, and as many probes
 _CLEARLY_WORSE = 2
@@ -38,13 +37,10 @@ class Emulator:
     _checks: dict[tuple[Plan, str], Check] = field(default_factory=dict)
     _loaded: tuple[Plan, EmulatedRunner, Model] | None = None
 
-    def worst_check(self, plan: Plan, case: Case, upcoming: Iterable[Case] = ()) -> Check:
-        """Spare cores emulate the `upcoming` cases meanwhile."""
+    def worst_check(self, plan: Plan, case: Case) -> Check:
         if (plan, case.name) not in self._checks:
-            unknown = [one for one in dict.fromkeys([case, *upcoming]) if (plan, one.name) not in self._checks]
-            findings, run = Findings.of(self.model, self.reference, unknown[: passes_at_once()]), self.runner(plan).run
-            for one, results in side_by_side(lambda one: (one, run(one.inputs)), findings.cases):
-                self._checks[plan, one.name] = worst(one.check_results(findings.gate, results))
+            findings = Findings.of(self.model, self.reference, [case])
+            self._checks[plan, case.name] = worst(findings.cases[0].check(findings.gate, self.runner(plan).run))
         return self._checks[plan, case.name]
 
     def fails_rollout(self, plan: Plan, case: Case) -> bool:
@@ -79,14 +75,17 @@ def precision_causes(emulator: Emulator, plan: Plan, failing: dict[Case, Check])
     current, rounding_ratio = plan, 0.0
     failing = {case: seen for case, seen in failing.items() if plan.is_half or case.role != "probe" or is_gross(seen)}
     examined = {False: 0, True: 0}
-    on_engine = [case for case, seen in failing.items() if emulator.backend.uses_gpu and seen.rule != ROLLOUT]
-    only_on_engine = {case for case in on_engine if emulator.worst_check(plan, case, on_engine).ratio <= 1}
-    for position, (case, seen) in enumerate(failing.items()):
+    only_on_engine = {
+        case
+        for case, seen in failing.items()
+        if emulator.backend.uses_gpu and seen.rule != ROLLOUT and emulator.worst_check(plan, case).ratio <= 1
+    }
+    for case, seen in failing.items():
         is_probe = case.role == "probe"
         if examined[is_probe] == _MOST_CASES or not (
             not any(examined.values())
             or (case in only_on_engine and not rounding_ratio)
-            or emulator.worst_check(current, case, list(failing)[position:]).ratio > max(1, 4 * rounding_ratio)
+            or emulator.worst_check(current, case).ratio > max(1, 4 * rounding_ratio)
         ):
             continue
         examined[is_probe] += 1

@@ -71,9 +71,9 @@ class Proposer:
 
     def while_building(self, size: int, winner: Trial | None) -> list[Point]:
         """Up to `size` candidates that are likely to be needed whatever comes of the builds under way."""
-        if size <= 0 or not (roots := self.space.roots()):
+        forecast, roots = self._forecast(), self.space.roots()
+        if not roots or size <= 0:
             return []
-        forecast = self._forecast()
         if forecast.ratio(roots[0]) <= LIKELY_TO_PASS:
             roots = [root for root in roots if root.int8 or root.bf16_for_range]
         else:  # bf16 has fewer digits still, so it waits for fp16's results

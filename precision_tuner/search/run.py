@@ -183,21 +183,23 @@ class _Search:
             self._stop_stragglers(trial)
             # A failure says enough to use the free workers, without waiting for the rest to be built and timed.
             is_urgent = trial.ratio(self._names) > 1 and self._goal.objective == "fastest" and not self._clock.expired
-            if is_urgent and evaluator.unfinished and evaluator.backend.uses_gpu and self._proposer:
-                self._submit(self._proposer.while_building(self._builds_to_add(trial), timed_winner))
+            if (
+                is_urgent
+                and self._may_add_builds
+                and evaluator.unfinished
+                and evaluator.backend.uses_gpu
+                and self._proposer
+            ):
+                self._submit(self._proposer.while_building(evaluator.width - evaluator.unfinished, timed_winner))
 
         for trial in self._evaluator.collect(self._reference.timed_case, on_scored):
             self._trials[trial.plan] = self._trials.pop(trial.plan, trial)  # listed as submitted, not as finished
 
-    def _builds_to_add(self, failed: Trial) -> int:
-        """None until a half-precision build has filled the timing cache, or all would time the same kernels.
-
-        If TF32 fails, the next candidates do without it. They have a timing cache of their own, so waiting is no use.
-        """
-        free = self._evaluator.width - self._evaluator.unfinished
-        if halves := [trial for trial in self._trials.values() if trial.plan.is_half]:
-            return free if all(trial.ratio() > 1 for trial in halves) else 0
-        return min(free, _FIRST_GUESSES) if failed.plan == Plan("tf32") and not failed.failure else 0
+    @property
+    def _may_add_builds(self) -> bool:
+        """Not until a half-precision build has filled the timing cache, or all would time the same kernels."""
+        halves = [trial for trial in self._trials.values() if trial.plan.is_half]
+        return bool(halves) and all(trial.ratio() > 1 for trial in halves)
 
     def _stop_stragglers(self, trial: Trial) -> None:
         """Once a pinned engine passes, one that only shows what plain half precision does gets little more time."""
