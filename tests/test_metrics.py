@@ -178,6 +178,24 @@ def test_a_broken_function_is_refused(tmp_path, body, message):
         reference_for(tmp_path, {"y": {"function": f"{tmp_path}/checks.py:f"}})
 
 
+def test_a_function_is_never_called_twice_at_once_on_a_machine_with_many_cores(tmp_path, monkeypatch):
+    monkeypatch.setattr("precision_tuner.analysis.sensitivity.usable_cores", lambda: 16)
+    (tmp_path / "checks.py").write_text(
+        "import time\n"
+        "calls = []\n"
+        "def close(reference, actual, inputs):\n"
+        "    calls.append(None)\n"
+        "    time.sleep(0.02)\n"
+        "    assert len(calls) == 1, 'called while busy'\n"
+        "    calls.clear()\n"
+        "    return float(abs(reference - actual).max() / abs(reference).max()) / 1e-5\n"
+    )
+    model, data = HEALTHY.save(tmp_path, 8)
+    accuracy = {"outputs": {"y": {"function": f"{tmp_path}/checks.py:close"}}}
+    result = tune(model, data=data, backend="emulate", precisions="fp32,fp16", accuracy=accuracy)
+    assert result.outcome.winner.ratio() <= 1
+
+
 def test_polygraphys_spelling_of_tolerances(tmp_path):
     assert one_tolerance_per_flag(["m", "--atol", "1e-5", "a:0:.1", "--rtol", "3", "-o", "7"]) == [
         "m", "--atol", "1e-5", "--atol", "a:0:.1", "--rtol", "3", "-o", "7",

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import cache
 from numbers import Real
 from pathlib import Path
+from threading import Lock
 from typing import Any
 
 import numpy as np
@@ -16,14 +17,16 @@ from precision_tuner.limits import Limits, OutputLimits
 from precision_tuner.scripts import function_in
 
 _CONTRACT = "It takes (reference, actual, inputs), and returns True, False, or the error as a share of its limit."
+_one_at_a_time = Lock()  # passes run in threads, for which the function need not be written
 
 
 def check_with_function(name: str, reference: Array, actual: Array, inputs: Tensors, own: OutputLimits) -> Check:
-    function = _load(own.function_file, own.function_name, _hash(own.function_file))
-    try:
-        verdict = function(reference.copy(), actual.copy(), {key: array.copy() for key, array in inputs.items()})
-    except Exception as error:
-        raise InputError(f"{own.function} raised {type(error).__name__}: {summary(error)}. {_CONTRACT}") from error
+    with _one_at_a_time:
+        function = _load(own.function_file, own.function_name, _hash(own.function_file))
+        try:
+            verdict = function(reference.copy(), actual.copy(), {key: array.copy() for key, array in inputs.items()})
+        except Exception as error:
+            raise InputError(f"{own.function} raised {type(error).__name__}: {summary(error)}. {_CONTRACT}") from error
     if isinstance(verdict, bool | np.bool_):
         return Check.absolute(name, "function", int(not verdict), f"{own.function_name} returned False")
     if not isinstance(verdict, Real) or verdict < 0:
