@@ -21,9 +21,9 @@ from precision_tuner.backends.tensorrt.runner import EngineRunner
 from precision_tuner.backends.worker import Worker
 from precision_tuner.graph.load import load_model
 from precision_tuner.graph.norms import spelled_norms
-from precision_tuner.job import load_job
 from precision_tuner.plan import Plan
 from precision_tuner.samples.load import load_samples
+from precision_tuner.settings import load_job, stated_profile
 
 HOUR = 3600
 
@@ -42,8 +42,8 @@ class Subject:
                 work.mkdir(parents=True, exist_ok=True)
                 job = load_job(self.job_file, {})
                 model = load_model(Path(job.model), work)[0]
-                samples = load_samples(model, job)
-                reference = make_reference(model, samples.by_name, job.stated_profile, job.accuracy)
+                samples = load_samples(model, job, profile := stated_profile(job, model))
+                reference = make_reference(model, samples.by_name, profile, job.accuracy)
                 (work / "model.pickle").write_bytes(pickle.dumps((model, reference.profile)))
                 (work / "reference.pickle").write_bytes(pickle.dumps(reference))
         return work / "reference.pickle"

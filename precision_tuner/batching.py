@@ -4,7 +4,6 @@ import os
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,25 +11,16 @@ from precision_tuner import cuda
 from precision_tuner.batches.box import Box, chosen_gpus
 from precision_tuner.batches.cluster import Cluster
 from precision_tuner.batches.find import find_sources
-from precision_tuner.batches.jobs import Planned, plan_jobs
-from precision_tuner.batches.result import JobResult
+from precision_tuner.batches.jobs import Planned, kept_apart, plan_jobs
+from precision_tuner.batches.result import BatchResult, JobResult
 from precision_tuner.batches.schedule import Schedule, Site
 from precision_tuner.errors import InputError, MachineError
 from precision_tuner.interrupts import safe_interrupts
 from precision_tuner.job import Job, is_job_file
+from precision_tuner.report.summary import SummaryFile, summary_destination
 from precision_tuner.search.evaluate import Progress
+from precision_tuner.settings import require_values
 from precision_tuner.tuning import Manner
-
-
-@dataclass(frozen=True)
-class BatchResult:
-    jobs: list[JobResult]
-    seconds: float
-
-    @property
-    def passed(self) -> bool:
-        """Whether every job met its goals."""
-        return all(job.outcome == "met" for job in self.jobs)
 
 
 @safe_interrupts
@@ -45,6 +35,7 @@ def batch(
     storage: str | None = None,
     fresh: bool = False,
     force: bool = False,
+    summary: str | Path | None = None,
     progress: Progress = lambda _: None,
     on_change: Callable[[BatchResult], None] = lambda _: None,
     **options: Any,
@@ -54,6 +45,10 @@ def batch(
     `defaults` is a file of job keys that jobs override, and `options` override jobs. `output` is a folder for the
     policies. `on_change` gets the results so far: at the start, after each job, and on an interruption.
     """
+    require_values(defaults=defaults, output=output, gpus=gpus, ray=ray, storage=storage, summary=summary)
+    summaries = [summary_destination(Path(summary))] if summary else []
+    for earlier in summaries:
+        earlier.remove_earlier()
     if parallel is not None and parallel < 1:
         raise InputError(f"--parallel: {parallel} is no number of jobs. Give 1 or more.")
     if ray is not None and gpus is not None:
@@ -66,7 +61,8 @@ def batch(
     found = find_sources([sources] if isinstance(sources, str | os.PathLike) else sources, shared)
     if not found:
         raise InputError("The batch is empty. Name job files, models or folders.")
-    planned = list(plan_jobs(found, shared, options, Path(output) if output else None, force=force))
+    planned = list(plan_jobs(found, shared, options, Path(output) if output else None))
+    planned = kept_apart(planned, summaries, shared, force=force)
     manner = Manner(force, fresh, storage)
     manner.require_usable()
     results = {one.name: JobResult(one.name, "not finished", exit_code=None) for one in planned}
@@ -79,16 +75,22 @@ def batch(
         done = sum(one.outcome != "not finished" for one in results.values())
         outcome = f"{result.outcome}{' (unchanged, so skipped)' * result.skipped}"
         progress(f"[{done}/{len(results)}] {result.job}: {outcome}: {result.message}")
-        on_change(so_far())
+        tell()
 
-    with closing(_site(planned, gpus, parallel, ray)) as site:
-        on_change(so_far())
+    with closing(_site(planned, gpus, parallel, ray)) as site, closing(SummaryFile(summaries)) as file:
+
+        def tell() -> None:
+            file.update(so_far())
+            on_change(so_far())
+
+        tell()
         try:
             Schedule(site, manner, progress).run(planned, report)
         except BaseException:
-            on_change(so_far())
+            tell()
             raise
-    return so_far()
+        file.update(result := so_far())
+    return result
 
 
 def _site(planned: list[Planned], gpus: str | Sequence[int] | None, parallel: int | None, ray: str | None) -> Site:

@@ -1,24 +1,26 @@
 """`tune build`: from a policy to an engine, with no search."""
 
 import shutil
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from precision_tuner import cache
 from precision_tuner.backends.protocol import Backend, Latency
 from precision_tuner.backends.select import backend_named
 from precision_tuner.backends.worker import Worker
 from precision_tuner.checking import check, job_for
 from precision_tuner.child import ChildError
+from precision_tuner.destinations import Destination, require_free
 from precision_tuner.diagnosis.cause import Cause
 from precision_tuner.errors import InputError, MachineError
-from precision_tuner.files import staged, working_folder
+from precision_tuner.files import digest_of, sha256, staged, working_folder
 from precision_tuner.interrupts import safe_interrupts
 from precision_tuner.job import BUILD_SECONDS
+from precision_tuner.policy_files import relative_to_policy
 from precision_tuner.search.evaluate import Progress
+from precision_tuner.settings import require_values
 from precision_tuner.stored import PluginPaths, StoredPolicy
-
-_ENGINE_SUFFIXES = (".engine", ".plan", ".trt")
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class BuildResult:
     latency: Latency | None = None
     failures: list[str] = field(default_factory=list)
     causes: list[Cause] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
 
 @safe_interrupts
@@ -39,29 +42,32 @@ def build(
     job: str | Path | None = None,
     plugins: PluginPaths = None,
     unchecked: bool = False,
+    force: bool = False,
     progress: Progress = lambda _: None,
 ) -> BuildResult:
     """Build a policy's TensorRT engine, and write it if it passes the gate. `unchecked` needs no samples."""
+    require_values(output=output, data=data, job=job)
     with working_folder() as folder:
         stored = StoredPolicy.open(policy, folder)
         path = Path(output or stored.beside(".engine"))
-        stored.require_free(path)
-        if path.exists() and path.suffix.lower() not in _ENGINE_SUFFIXES:
-            raise InputError(f"{path} exists and may not be an engine. Give -o a name that ends in .engine or .plan.")
         if unchecked and (data or job):
             raise InputError("--unchecked uses no samples and no job. Drop it to check the engine.")
         settings = None if unchecked else job_for(stored, job, data, plugins)
         libraries = settings.plugins if settings else stored.plugins_from(plugins)
+        receipt = _Receipt(stored.path, path)
+        inputs = stored.inputs(settings, job, stored.path, stored.measured_engine, *libraries)
+        built_before = f"an engine that was built here from {stored.path.name}"
+        require_free([Destination.recognised("-o", path, receipt.is_for, built_before)], inputs, force=force)
         backend = backend_named("tensorrt", "use `tune export` for a graph that needs none", libraries)
         if settings is None:
             progress(f"{stored.path.name}: building")
-            return BuildResult(_kept(_build_unchecked(stored, backend), path), checked=False)
+            return BuildResult(receipt.keep(_build_unchecked(stored, backend)), checked=False)
         result = check(stored, settings, backend, None, progress)
         if result.trial.failure:
             raise MachineError(f"The engine could not be built and run: {result.trial.failure}. Tune again here.")
         if result.trial.engine is None:
-            return BuildResult(None, True, result.trial.latency, result.failures, result.causes)
-        return BuildResult(_kept(result.trial.engine, path), True, result.trial.latency)
+            return BuildResult(None, True, result.trial.latency, result.failures, result.causes, result.notes)
+        return BuildResult(receipt.keep(result.trial.engine), True, result.trial.latency, notes=result.notes)
 
 
 def _build_unchecked(stored: StoredPolicy, backend: Backend) -> Path:
@@ -75,7 +81,25 @@ def _build_unchecked(stored: StoredPolicy, backend: Backend) -> Path:
             raise MachineError(f"The engine could not be built: {error}. Tune again on this machine.") from error
 
 
-def _kept(engine: Path, path: Path) -> Path:
-    with staged(path) as stand_in:
-        shutil.copyfile(engine, stand_in)
-    return path
+@dataclass(frozen=True)
+class _Receipt:
+    """An engine has no room for a mark, so the cache remembers which policy it was built from."""
+
+    policy: Path
+    output: Path
+
+    def is_for(self, engine: Path) -> bool:
+        return self._entry(engine).exists()
+
+    def keep(self, engine: Path) -> Path:
+        with suppress(OSError):
+            cache.make_room_for(entry := self._entry(engine))
+            entry.write_text("{}")
+        with staged(self.output) as stand_in:
+            shutil.copyfile(engine, stand_in)
+        return self.output
+
+    def _entry(self, engine: Path) -> Path:
+        return cache.path_of(
+            digest_of(relative_to_policy(self.output, self.policy), self.policy.name, sha256(engine)), "json"
+        )

@@ -15,26 +15,28 @@ from precision_tuner.backends.fp32_engine import stand_in_from
 from precision_tuner.backends.machine import parallel_builds
 from precision_tuner.backends.protocol import Environment
 from precision_tuner.backends.select import select_backend
+from precision_tuner.destinations import Destination, require_free
 from precision_tuner.diagnosis.cause import Cause
 from precision_tuner.diagnosis.explain import Explanation
 from precision_tuner.diagnosis.narrow import Part
 from precision_tuner.diagnosis.precision import Emulator
 from precision_tuner.errors import InputError, MachineError
-from precision_tuner.files import require_report_path, staged, working_folder
+from precision_tuner.files import staged, working_folder
 from precision_tuner.graph.load import load_model
 from precision_tuner.graph.loops import open_ended_loops
 from precision_tuner.graph.operators import half_on_request
 from precision_tuner.graph.save import save_model
 from precision_tuner.graph.source import fetch
 from precision_tuner.interrupts import safe_interrupts
-from precision_tuner.job import load_job
+from precision_tuner.job_inputs import data_and_code
 from precision_tuner.plan import HALF_PRECISIONS, PRECISIONS, Plan, Precision
-from precision_tuner.report.shareable import MARK, write_shareable
+from precision_tuner.report.shareable import shareable_destination, write_shareable
 from precision_tuner.samples.load import load_samples
 from precision_tuner.samples.probes import make_probes
 from precision_tuner.search.clock import Clock
 from precision_tuner.search.evaluate import Evaluator, Progress
 from precision_tuner.search.trial import Candidate, Trial
+from precision_tuner.settings import load_job, require_values, stated_profile
 
 _RUNS = 5  # of each case, to catch an answer that changes
 
@@ -64,6 +66,7 @@ def diagnose(
     precision: str = "fp16",
     share: str | Path | None = None,
     subgraph: str | Path | None = None,
+    force: bool = False,
     progress: Progress = lambda _: None,
     **options: Any,
 ) -> Diagnosis:
@@ -76,25 +79,23 @@ def diagnose(
     if asked is None:
         raise InputError(f"--precision: expected fp16, bf16, tf32 or fp32, not {precision!r}.")
     job = load_job(source, options).model_copy(update={"target_latency": None})
-    if share:
-        require_report_path(Path(share), "--share", ".json")
-        _require_new(Path(share), "--share", unless=MARK.encode())
-    if subgraph:
-        require_report_path(Path(subgraph), "--subgraph", ".onnx")
-        for path in (Path(subgraph), Path(subgraph).with_suffix(".npz")):
-            _require_new(path, "--subgraph")
+    require_values(share=share, subgraph=subgraph)
     backend = select_backend(job)
     if asked == "fp32" and not backend.uses_gpu:
         raise MachineError("Only an engine can be wrong in true fp32. Run this on a GPU, with a back end that uses it.")
     with ExitStack() as cleanup:
-        model, _ = load_model(fetch(job.model), cleanup.enter_context(working_folder()))
-        samples, evaluator = load_samples(model, job).by_name, None
+        model, files = load_model(model_file := fetch(job.model), cleanup.enter_context(working_folder()))
+        inputs = [model_file, *files.weight_files, *data_and_code(job)]
+        require_free(_destinations(share, subgraph), inputs, force=force)
+        profile = stated_profile(job, model)
+        samples, skipped = (loaded := load_samples(model, job, profile)).by_name, loaded.notes
+        evaluator = None
         if backend.uses_gpu:
             workers = job.workers or min(3, parallel_builds(model.weight_bytes))
             evaluator = cleanup.enter_context(closing(Evaluator(backend, model, Clock.of(job), workers, progress)))
         progress(f"{job.model}: {len(model.nodes)} nodes; fp32 reference on {len(samples)} sample(s)")
-        probes = make_probes(model, next(iter(samples.values())))
-        reference = make_reference(model, samples, job.stated_profile, job.accuracy, stand_in_from(backend), probes)
+        probes = make_probes(model, next(iter(samples.values())), job.accuracy.waive)
+        reference = make_reference(model, samples, profile, job.accuracy, stand_in_from(backend))
         emulator = Emulator(model, reference, backend, progress)
         if evaluator:
             environment, trials = evaluator.environment, _built(evaluator, reference, asked)
@@ -110,7 +111,7 @@ def diagnose(
             written.append(Path(share))
     real = [case.name for case in reference.cases if case.role != "probe"]
     case, check = (None, None) if trials[-1].failure else trials[-1].worst_case(real)
-    notes = _notes(environment, reference, trials, real, list(probes))
+    notes = [*skipped, *_notes(environment, reference, trials, real, list(probes))]
     notes += [
         f"floats decide when loop {name} ends, so rounding may keep it running; emulation left it in fp32"
         for name in sorted(open_ended_loops(model))
@@ -125,9 +126,14 @@ def diagnose(
     )
 
 
-def _require_new(path: Path, flag: str, unless: bytes | None = None) -> None:
-    if path.exists() and not (unless and unless in path.read_bytes()[:100]):
-        raise InputError(f"{flag}: {path} exists, and may be a file of yours. Remove it, or choose another name.")
+def _destinations(share: str | Path | None, subgraph: str | Path | None) -> list[Destination]:
+    found = [shareable_destination(Path(share))] if share else []
+    if subgraph:
+        parts = [(Path(subgraph), ".onnx"), (Path(subgraph).with_suffix(".npz"), ".npz")]
+        found += [
+            Destination("--subgraph", path, lambda _: "exists, and may be a file of yours", end) for path, end in parts
+        ]
+    return found
 
 
 def _built(evaluator: Evaluator, reference: Reference, asked: Precision) -> list[Trial]:
@@ -155,7 +161,7 @@ def _notes(
     notes = [f"the {trial.candidate.label} engine passes" for trial in trials[:-1] if trial.ratio(real) <= 1]
     answered = {case.name for case in reference.cases}
     notes += [
-        f"{name} was left out, since it fails or gives NaN even in fp32" for name in probes if name not in answered
+        f"{name} was left out, since it fails or is not finite even in fp32" for name in probes if name not in answered
     ]
     if reference.cut:
         notes.append(f"ONNX Runtime cannot run the model, so the reference is {reference.source}")

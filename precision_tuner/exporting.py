@@ -3,11 +3,10 @@
 import json
 import shlex
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
-import onnx
-from google.protobuf.message import DecodeError
-
+from precision_tuner.destinations import UNSEALED, Destination, is_sealed, require_free, seal
 from precision_tuner.errors import InputError
 from precision_tuner.exports.ort_tensorrt import provider_options
 from precision_tuner.exports.trtexec import trtexec_options
@@ -15,15 +14,17 @@ from precision_tuner.files import staged, working_folder
 from precision_tuner.graph.model import Model, subgraphs
 from precision_tuner.graph.operators import left_in_fp32
 from precision_tuner.graph.retype import typed_graph
-from precision_tuner.graph.save import save_model
+from precision_tuner.graph.save import needs_weight_file, save_model, weights_path
 from precision_tuner.plan import Plan
 from precision_tuner.policy import Evidence
+from precision_tuner.policy_files import relative_to_policy
+from precision_tuner.settings import require_values
 from precision_tuner.stored import StoredPolicy
 
 _EVIDENCE_KEY = "precision_tuner.evidence"
 _SUFFIXES = {"onnx": ".typed.onnx", "trtexec": ".trtexec.sh", "ort-tensorrt": ".ort-tensorrt.json"}
 _TRT_VERSIONS = (8, 10, 11)
-_HEADING_BYTES = 200
+_SEAL_KEY = "precision_tuner.seal"
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ def export(
     force: bool = False,
 ) -> ExportResult:
     """Write a policy as a typed `onnx` graph, or as a graph with a `trtexec` script or `ort-tensorrt` options."""
+    require_values(output=output)
     if format not in _SUFFIXES:
         raise InputError(f"--format: expected onnx, trtexec or ort-tensorrt, not {format!r}.")
     if trt_version is not None and (format != "trtexec" or trt_version not in _TRT_VERSIONS):
@@ -52,10 +54,6 @@ def export(
         stored = StoredPolicy.open(policy, folder)
         path = Path(output or stored.beside(_SUFFIXES[format]))
         graph_path = path if format == "onnx" else path.with_name(f"{path.name}.typed.onnx")
-        for file in (path, graph_path):
-            stored.require_free(file)
-            if file.exists() and not force and not _is_an_export(file):
-                raise InputError(f"{file} exists and is not an earlier export. Choose another -o, or pass --force.")
         stored.require_same_model()
         plan, text = stored.plan, None
         if format == "onnx":
@@ -64,12 +62,32 @@ def export(
             graph, standing, text = _trtexec(stored, plan, graph_path.name, trt_version)
         else:
             graph, standing, text = _ort_tensorrt(stored, graph_path.name)
-        save_model(graph, graph_path, {_EVIDENCE_KEY: standing})
+        owner = relative_to_policy(stored.path, path)
+        require_free(
+            _destinations(stored, graph, path, graph_path, owner),
+            stored.inputs(None, stored.path, stored.measured_engine),
+            force=force,
+        )
+        save_model(graph, graph_path, {_EVIDENCE_KEY: standing, _SEAL_KEY: UNSEALED}, partial(seal, owner=owner))
         if text is not None:
             with staged(path) as stand_in:
                 stand_in.write_bytes(text.encode())
                 stand_in.chmod(0o755 if format == "trtexec" else 0o644)
+                seal(stand_in, owner)
+                text = stand_in.read_bytes().decode()
     return ExportResult(path, standing, plan.uses_tf32, graph_path, text)
+
+
+def _destinations(stored: StoredPolicy, graph_model: Model, path: Path, graph: Path, owner: str) -> list[Destination]:
+    what = f"an unedited export of {stored.path.name}"
+    files = [
+        Destination.recognised("-o", file, partial(is_sealed, owner=owner), what)
+        for file in dict.fromkeys([path, graph])
+    ]
+    weights = Destination.recognised(
+        "-o", weights_path(graph), lambda _: graph.is_file() and is_sealed(graph, owner), what
+    )
+    return [*files, *([weights] if needs_weight_file(graph_model) else [])]
 
 
 def _trtexec(stored: StoredPolicy, plan: Plan, graph_name: str, version: int | None) -> tuple[Model, str, str]:
@@ -84,14 +102,14 @@ def _trtexec(stored: StoredPolicy, plan: Plan, graph_name: str, version: int | N
     standing = "unverified: check the engine that trtexec builds with `tune verify --engine`"
     words = [f"--onnx={graph_name}", f"--saveEngine={stored.beside('.engine').name}", *options]
     command = " \\\n  ".join(["trtexec", *map(shlex.quote, words), '"$@"'])
-    heading = f"#!/bin/sh\n# For TensorRT {version}. {_EVIDENCE_KEY}: {standing}"
+    heading = f"#!/bin/sh\n# For TensorRT {version}. {_EVIDENCE_KEY}: {standing}\n# {UNSEALED}"
     return graph, standing, f'{heading}\ncd -- "$(dirname -- "$0")" || exit\nexec {command}\n'
 
 
 def _ort_tensorrt(stored: StoredPolicy, graph_name: str) -> tuple[Model, str, str]:
     graph, options = provider_options(stored.model, _for_weak_typing(stored), stored.dynamic_profile)
     standing = "unverified: ONNX Runtime builds an engine of its own, which was not measured"
-    settings = {_EVIDENCE_KEY: standing, "model": graph_name, "provider_options": options}
+    settings = {_EVIDENCE_KEY: standing, _SEAL_KEY: UNSEALED, "model": graph_name, "provider_options": options}
     return graph, standing, json.dumps(settings, indent=2) + "\n"
 
 
@@ -103,17 +121,6 @@ def _for_weak_typing(stored: StoredPolicy) -> Plan:
     return replace(
         plan, pinned=plan.pinned | {name for name in left_in_fp32(model, plan) if subgraphs(model.nodes[name])}
     )
-
-
-def _is_an_export(path: Path) -> bool:
-    with path.open("rb") as stream:
-        if _EVIDENCE_KEY.encode() in (heading := stream.read(_HEADING_BYTES)) or not heading:
-            return True
-    try:
-        proto = onnx.load(path, format="protobuf", load_external_data=False)
-    except DecodeError:
-        return False
-    return any(entry.key == _EVIDENCE_KEY for entry in proto.metadata_props)
 
 
 def _standing(evidence: Evidence, plan: Plan) -> str:

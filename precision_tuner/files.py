@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from uuid import uuid4
 
-from precision_tuner.errors import InputError
 from precision_tuner.locks import locked
 
 _WORKING = "precision-tuner-"
+_STAGING = f".{_WORKING}"
 
 
 @dataclass(frozen=True)
@@ -79,40 +79,30 @@ def _claim(folder: Path) -> Path:
     return folder / f".locked-on-{platform.node()}"
 
 
-def require_writable(path: Path) -> None:
-    if path.is_dir():
-        raise InputError(f"{path} is a folder. Give -o a file name.")
-    if not path.parent.is_dir():
-        raise InputError(f"The folder {path.parent} does not exist. Create it, or choose another place with -o.")
-    if not os.access(path.parent, os.W_OK):
-        raise InputError(f"The folder {path.parent} is not writable. Choose another place with -o.")
-
-
-def require_report_path(path: Path, flag: str, suffix: str) -> None:
-    """A report is replaced without asking, so its name must not be that of anything else."""
-    if path.suffix.lower() != suffix or path.is_dir() or not path.parent.is_dir():
-        raise InputError(f"{flag}: {path} must end in {suffix}, and lie in a folder that exists.")
-    if not os.access(path.parent, os.W_OK):
-        raise InputError(f"{flag}: the folder {path.parent} is not writable. Choose another place.")
-
-
 @contextmanager
 def staged(path: Path, companions: Mapping[str, Path] | None = None) -> Iterator[Path]:
     """Yield a stand-in for `path`. On success it, and any file written beside it, is renamed into place.
 
-    `companions` are copied beside it under their names. Nothing is replaced until all are on the disk.
+    `companions` are copied beside it under their names. Nothing is replaced until all are on the disk. A link stays a
+    link: the file that it leads to is replaced.
     """
-    with _scratch(path.parent, ".precision-tuner-") as folder:
+    with ExitStack() as cleanup:
+        folder = cleanup.enter_context(_scratch(Path(os.path.realpath(path)).parent, _STAGING))
         stand_in = folder / path.name
         for name, source in (companions or {}).items():
             shutil.copyfile(source, folder / name)
         yield stand_in
         companions_first = sorted(set(folder.iterdir()) - {_claim(folder)}, key=lambda file: file == stand_in)
+        moves = []
         for file in companions_first:
+            target = Path(os.path.realpath(path.with_name(file.name)))
+            if target.parent != folder.parent:  # which may be on another disk
+                file = Path(shutil.move(file, cleanup.enter_context(_scratch(target.parent, _STAGING))))
             with file.open("rb+") as stream:
                 os.fsync(stream.fileno())
-        for file in companions_first:
-            file.replace(path.with_name(file.name))
+            moves.append((file, target))
+        for file, target in moves:
+            file.replace(target)
 
 
 def written_in(folder: Path, path: str | Path) -> Path:

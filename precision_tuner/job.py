@@ -6,20 +6,18 @@ from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, PositiveInt, ValidationError
+from pydantic import BeforeValidator, Field, PositiveInt
 
-from precision_tuner.documents import FORMAT, AnyCase, Format, Patterns, Section, explain, read_document
+from precision_tuner.documents import FORMAT, AnyCase, Format, Patterns, Section, read_document
 from precision_tuner.errors import InputError
 from precision_tuner.files import written_in
 from precision_tuner.graph.source import is_on_hub
-from precision_tuner.limits import EVERY_OUTPUT, Limits
+from precision_tuner.limits import Limits
 from precision_tuner.plan import HALF_PRECISIONS, PRECISIONS, Precision
-from precision_tuner.samples.shapes import Profile
-from precision_tuner.spellings import TOLERANCE
 
-DEFAULT_JOB_FILE = "tune.yaml"
+DEFAULT_JOB_FILES = ("tune.yaml", "tune.yml")
 BUILD_SECONDS = 30 * 60
 _SECONDS = {"us": 1e-6, "µs": 1e-6, "μs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "min": 60, "h": 3600}
 _DURATION = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*(\D*)")
@@ -56,8 +54,14 @@ def _shapes(value: Any) -> Any:
 
 
 def _file_name(value: Any) -> Any:
-    if isinstance(value, str) and value.endswith(("/", os.sep)):
+    if isinstance(_not_empty(value), str) and value.endswith(("/", os.sep)):
         raise ValueError(f"{value} is a folder. Add a file name, such as {value}model.policy.yaml")
+    return value
+
+
+def _not_empty(value: Any) -> Any:
+    if isinstance(value, str) and not value.strip():
+        raise ValueError("it is empty. Give a path, or leave the key out")
     return value
 
 
@@ -75,14 +79,13 @@ Shape = Annotated[tuple[Annotated[int, Field(ge=0)], ...], BeforeValidator(_shap
 Shapes = Annotated[dict[str, Shape], BeforeValidator(_shapes, str | dict[str, Shape])]
 Paths = Annotated[tuple[Path, ...], BeforeValidator(_one_or_more, str | list[str])]
 RequestedPrecision = Annotated[Literal["fp32", "tf32", "fp16", "bf16", "best"], AnyCase]
-Settings = TypeVar("Settings", bound=Section)
 _Listed = BeforeValidator(_listed, str | list[RequestedPrecision])
 
 
 class Job(Section):
     format: Format = FORMAT
     model: Annotated[str, Field(min_length=1)]
-    data: Path | None = None
+    data: Annotated[Path, BeforeValidator(_not_empty)] | None = None
     output: Annotated[Path, BeforeValidator(_file_name)] | None = None
     target_latency: Milliseconds | None = None
     latency_statistic: Annotated[Literal["median", "p99"], AnyCase] = "median"
@@ -98,7 +101,7 @@ class Job(Section):
     accuracy: Limits = Limits()
     always_fp32: Patterns = []  # noqa: RUF012
     never_int8: Patterns = []  # noqa: RUF012
-    start_from: Path | None = None
+    start_from: Annotated[Path, BeforeValidator(_not_empty)] | None = None
     report: Annotated[Path, BeforeValidator(_file_name)] | None = None
     time_limit: Seconds | None = None
     build_time_limit: Seconds = BUILD_SECONDS
@@ -110,10 +113,6 @@ class Job(Section):
         """`best` brings both half precisions with it."""
         implied = HALF_PRECISIONS if "best" in self.precisions else ()
         return [name for name in PRECISIONS if name in (*self.precisions, *implied)]
-
-    @property
-    def stated_profile(self) -> Profile:
-        return Profile(self.min_shapes, self.opt_shapes, self.max_shapes)
 
     @property
     def policy_path(self) -> Path:
@@ -137,50 +136,6 @@ class Job(Section):
         return self.model_copy(update=moved)
 
 
-def load_job(source: str | Path | None, options: dict[str, Any], defaults: Job | None = None) -> Job:
-    """The job for a model, a job file or the current folder, over `defaults` and with `options` overriding it."""
-    if not isinstance(source, str | os.PathLike | None):
-        raise InputError(f"Give tune the path of a model or job file, not a {type(source).__name__}. Save it first.")
-    source = os.fspath(source or _only_job_here())
-    if source.endswith(".policy.yaml"):
-        raise InputError(f"{source} is a policy, not a job. Use `tune verify` or `tune export` on it.")
-    job = read_job(Path(source)) if is_job_file(source) else Job(model=source)
-    if defaults is not None:
-        job = _over(job, defaults).model_copy(update={"accuracy": _over(job.accuracy, defaults.accuracy)})
-    options = dict(options)
-    tolerances = {key: options.pop(key, None) for key in ("atol", "rtol")}
-    steps = options.pop("rollout", None)
-    try:
-        overrides = Job.model_validate({"model": job.model} | options)
-        rollout = Limits.model_validate({"rollout": {"steps": steps}}).rollout
-    except ValidationError as error:
-        keys, problem = explain(error)
-        raise InputError(f"--{str(keys[0]).replace('_', '-')}: {problem}") from error
-    job = job.model_copy(update={key: getattr(overrides, key) for key in overrides.model_fields_set})
-    limits = with_tolerances(job.accuracy, tolerances)
-    if steps is not None and rollout:
-        rollout = (limits.rollout or rollout).model_copy(update={"steps": rollout.steps})
-        limits = limits.model_copy(update={"rollout": rollout})
-    return job.model_copy(update={"accuracy": limits})
-
-
-def with_tolerances(limits: Limits, tolerances: dict[str, Any]) -> Limits:
-    """Add `atol` and `rtol` as Polygraphy spells them: a number for all outputs, `NAME:number` for one, or several."""
-    changes: dict[str, dict[str, float]] = {}
-    for key, given in tolerances.items():
-        for entry in [] if given is None else given if isinstance(given, list | tuple) else [given]:
-            name, _, number = str(entry).rpartition(":")
-            if not TOLERANCE.fullmatch(str(entry)):
-                raise InputError(f"--{key}: {entry!r} is not a tolerance. Write it like 1e-3, or logits:1e-3.")
-            changes.setdefault(name or EVERY_OUTPUT, {})[key] = float(number)
-    if common := changes.get(EVERY_OUTPUT):
-        named = [*changes, *(name for name, own in limits.outputs.items() if not own.ignore)]
-        changes = {name: common | changes.get(name, {}) for name in named}
-        if limits.of(EVERY_OUTPUT).ignore:
-            del changes[EVERY_OUTPUT]
-    return limits.with_outputs_changed({name: new | {"ignore": None} for name, new in changes.items()})
-
-
 def read_job(path: Path) -> Job:
     job = read_document(path, Job).relocated(partial(path_in_job, path.parent))
     return job.model_copy(update={"output": job.output or _policy_beside(path)})
@@ -195,21 +150,17 @@ def is_job_file(name: str) -> bool:
     return name.lower().endswith((".yaml", ".yml"))
 
 
-def _over(section: Settings, defaults: Settings) -> Settings:
-    return section.model_copy(
-        update={key: getattr(defaults, key) for key in defaults.model_fields_set - section.model_fields_set}
-    )
-
-
 def _policy_beside(path: Path) -> Path:
     return path.parent / f"{path.stem}.policy.yaml"
 
 
-def _only_job_here() -> Path:
-    if Path(DEFAULT_JOB_FILE).is_file():
-        return Path(DEFAULT_JOB_FILE)
+def only_job_here() -> Path:
+    if jobs := list(filter(Path.is_file, map(Path, DEFAULT_JOB_FILES))):
+        if jobs[1:]:
+            raise InputError(f"This folder has both {' and '.join(DEFAULT_JOB_FILES)}. Name one, or remove the other.")
+        return jobs[0]
     models = sorted(path for path in Path().glob("*.onnx") if not path.name.endswith(".typed.onnx"))
     if len(models) != 1:
         found = f"several models ({', '.join(map(str, models))})" if models else "no .onnx file"
-        raise InputError(f"This folder has no {DEFAULT_JOB_FILE} and {found}. Name one: `tune MODEL.onnx`.")
+        raise InputError(f"This folder has no {DEFAULT_JOB_FILES[0]} and {found}. Name one: `tune MODEL.onnx`.")
     return models[0]

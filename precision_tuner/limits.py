@@ -3,9 +3,18 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    model_validator,
+)
 
 from precision_tuner.documents import AnyCase, Section
+from precision_tuner.plan import Guard
 
 EVERY_OUTPUT = "*"
 Share = Annotated[float, Field(gt=0, le=1)]
@@ -83,10 +92,18 @@ class RolloutLimits(Section):
     token_agreement: Share = 1.0
 
 
+Waivers = Annotated[
+    tuple[Annotated[Guard, AnyCase], ...],
+    BeforeValidator(lambda one: [one] if isinstance(one, str) else one, Guard | list[Guard]),
+    AfterValidator(lambda names: tuple(sorted(set(names)))),
+]
+
+
 class Limits(Section):
     tensor_error: PositiveFloat = 0.01
     row_error: PositiveFloat = 0.15
     expect_nan: bool = False
+    waive: Waivers = ()
     rollout: RolloutLimits | None = None
     outputs: dict[str, OutputLimits] = {}  # noqa: RUF012
 

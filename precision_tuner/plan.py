@@ -8,6 +8,9 @@ from typing import Literal, get_args
 Precision = Literal["fp32", "tf32", "fp16", "bf16"]
 PRECISIONS: tuple[Precision, ...] = get_args(Precision)  # the widest first
 HALF_PRECISIONS: tuple[Precision, ...] = ("fp16", "bf16")
+# What every half-precision winner has, unless its job waives it. The last two are probes.
+Guard = Literal["overflow", "headroom", "underflow", "epsilon", "saturation", "indices", "zeros", "padded_row"]
+RANGE_GUARDS: tuple[Guard, ...] = ("overflow", "headroom", "underflow", "epsilon")
 
 # Far below any attention score, yet two such masks added together stay inside half of fp16's range.
 MASK_FILL = -16000.0
@@ -79,6 +82,7 @@ class PinGroup:
     nodes: frozenset[str]
     why: str
     precision: Literal["fp32", "bf16", "int8"] = "fp32"
+    guard: Guard | None = None
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from pydantic import AfterValidator, Field, PositiveFloat
 
 from precision_tuner.documents import AnyCase, Format, Patterns, Section, read_document
 from precision_tuner.errors import InputError
+from precision_tuner.files import digest_of
 from precision_tuner.graph.accumulate import matrix_products
 from precision_tuner.graph.angles import late_sines
 from precision_tuner.graph.masks import mask_sources
@@ -20,6 +21,7 @@ from precision_tuner.graph.rescale import can_rescale
 from precision_tuner.limits import Limits
 from precision_tuner.plan import HALF_PRECISIONS, MASK_FILL, PinGroup, Plan, Precision, Rescaling
 
+EDITED = "edited"
 Status = Literal["verified", "synthetic", "emulated"]
 
 
@@ -179,7 +181,8 @@ class LatencyEvidence(Section):
     p99_ms: float
     cuda_graph: bool
     target_ms: float | None = None
-    target_applies_to: str | None = None
+    target_applies_to: Annotated[Literal["median", "p99"], AnyCase] | None = None
+    objective: Annotated[Literal["accurate", "fastest"], AnyCase] | None = None  # where it was not the default
 
 
 class Baseline(Section):
@@ -212,6 +215,7 @@ class Evidence(Section):
     baselines: dict[str, Baseline] | None = None
     engine: EngineEvidence | None = None
     notes: list[str] | None = None
+    policy_sha256: str | None = None  # as the search wrote it, or EDITED
 
 
 class Policy(Section):
@@ -231,6 +235,26 @@ class Policy(Section):
     @property
     def is_verified(self) -> bool:
         return self.evidence is not None and self.evidence.status == "verified"
+
+    @property
+    def digest(self) -> str:
+        """Of all but the model's identity, which changes when it is moved or retrained."""
+        return digest_of(
+            self.model_dump(exclude_defaults=True, exclude={"model": True, "evidence": {"policy_sha256"}})
+        )[:16]
+
+    def with_digest(self, digest: str | None) -> "Policy":
+        assert self.evidence is not None
+        return self.model_copy(update={"evidence": self.evidence.model_copy(update={"policy_sha256": digest})})
+
+    def is_edited(self, model: Model) -> bool:
+        """Whether it holds anything that a search did not write. Without a digest, only the rules can tell."""
+        if self.evidence is None or self.evidence.policy_sha256:
+            return self.evidence is None or self.evidence.policy_sha256 != self.digest
+        try:
+            return self.precision.resolve(model).fingerprint() != self.evidence.plan
+        except InputError:
+            return True
 
 
 def read_policy(path: Path) -> Policy:

@@ -1,7 +1,8 @@
-"""Write a policy as YAML that reads well in a pull request."""
+"""Write a policy as YAML that reads well in a pull request, and keep the comments that people add to it."""
 
 from collections.abc import Mapping
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from precision_tuner.files import staged
 from precision_tuner.policy import Policy, read_policy
 
 _LINE_WIDTH = 120
+_HEADINGS = ("# DRAFT (", "# Verified with ")
 
 
 class _Dumper(yaml.SafeDumper):
@@ -41,30 +43,45 @@ def _fields(policy: Policy) -> dict[str, Any]:
 
 
 def write_policy(policy: Policy, path: Path, heading: str, companions: Mapping[str, Path] | None = None) -> None:
+    """A policy that is there keeps its comments, and the text of the sections that stay the same."""
+    before, text = None, ""
+    with suppress(InputError):
+        before, content = read_policy(path), path.read_bytes()
+        text = content.decode(str(yaml.reader.Reader(content).encoding)).lstrip("\ufeff").replace("\r\n", "\n")
+        text = "".join(line for line in text.splitlines(keepends=True) if not line.startswith(_HEADINGS))
+    anew = "".join(_comments(text).values()) + _dump(_fields(policy))
     with staged(path, companions) as stand_in:
-        stand_in.write_bytes(f"# {heading}\n{_dump(_fields(policy))}".encode())
+        for body in [_updated(text, before, policy), anew] if before and _comments(text) else [anew]:
+            stand_in.write_bytes(f"# {heading}\n{body}".encode())
+            with suppress(InputError):  # aliases or `...` may keep a section from being replaced alone
+                if read_policy(stand_in) == policy:
+                    return
+        raise AssertionError("the policy does not read back as it was written")
 
 
-def update_policy(policy: Policy, path: Path, heading: str, companions: Mapping[str, Path] | None = None) -> None:
-    """Write only the sections that differ, so that the others keep their text and comments."""
-    content, before = path.read_bytes(), read_policy(path)
-    lines = content.decode(str(yaml.reader.Reader(content).encoding)).lstrip("\ufeff").splitlines(keepends=True)
-    root, fields = yaml.compose("".join(lines), yaml.SafeLoader), _fields(policy)
+def _updated(text: str, before: Policy, policy: Policy) -> str:
+    """The comments within a section that changes move to its top."""
+    lines, fields, comments = text.splitlines(keepends=True), _fields(policy), _comments(text)
     changed = [key for key, section in policy if section != getattr(before, key)]
     new = {key: _dump({key: fields[key]}) if key in fields else "" for key in changed}
+    root = yaml.compose(text, yaml.SafeLoader)
     assert root is not None
     for key, value in reversed(root.value):
         while isinstance(value, yaml.CollectionNode) and not value.flow_style:
             value = value.value[-1][1] if isinstance(value, yaml.MappingNode) else value.value[-1]
         if key.value in new:
-            lines[key.start_mark.line : value.end_mark.line + bool(value.end_mark.column)] = [new.pop(key.value)]
-    body = "".join(lines[lines[0].startswith(("# DRAFT (", "# Verified with ")) :]).rstrip()
-    with staged(path, companions) as stand_in:
-        stand_in.write_bytes(f"# {heading}\n{body}\n{''.join(new.values())}".replace("\r\n", "\n").encode())
-        with suppress(InputError):
-            if read_policy(stand_in) == policy:
-                return
-        raise InputError(
-            f"The policy passes, but {path} is laid out in a way that cannot be updated in place. Write its sections as"
-            " plain `key:` blocks with no aliases or `...`, and promote it again."
-        )
+            span = range(key.start_mark.line, value.end_mark.line + bool(value.end_mark.column))
+            lines[span.start : span.stop] = [*(comments.get(line, "") for line in span), new.pop(key.value)]
+    return f"{''.join(lines).rstrip()}\n{''.join(new.values())}"
+
+
+def _comments(text: str) -> dict[int, str]:
+    """By line. They are what lies between the tokens."""
+    found = {}
+    for token, following in pairwise(yaml.scan(text, yaml.SafeLoader)):
+        assert token.end_mark and following.start_mark
+        between = text[token.end_mark.index : following.start_mark.index]
+        for line, part in enumerate(between.split("\n"), token.end_mark.line):
+            if "#" in part:
+                found[line] = f"{part[part.index('#') :].rstrip()}\n"
+    return found

@@ -1,10 +1,12 @@
 """ONNX Runtime sessions, set up so that they compute what the graph says."""
 
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import redirect_stdout
 from functools import cache
 from io import StringIO
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import onnxruntime
 import psutil
@@ -16,11 +18,21 @@ CUDA = "CUDAExecutionProvider"
 CPU = "CPUExecutionProvider"
 VERSION: str = onnxruntime.__version__
 _FATAL_ONLY = 4  # failures are raised as well as logged
+_CORES_PER_PASS = 4
+_MOST_AT_ONCE = 4
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 def usable_cores() -> int:
     process = psutil.Process()
     return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count() or 1
+
+
+def side_by_side(run: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+    """One pass of a session cannot keep many cores busy, so a large machine runs a few at once."""
+    with ThreadPoolExecutor(min(_MOST_AT_ONCE, max(1, usable_cores() // _CORES_PER_PASS))) as threads:
+        return list(threads.map(run, items))
 
 
 @cache

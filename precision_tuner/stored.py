@@ -10,14 +10,14 @@ from pathlib import Path
 from pydantic import TypeAdapter, ValidationError
 
 from precision_tuner.errors import InputError
-from precision_tuner.files import require_writable
 from precision_tuner.graph.load import ModelFiles, load_model
 from precision_tuner.graph.model import Model
 from precision_tuner.graph.source import fetch, resolve_source
 from precision_tuner.job import Job, Shape
-from precision_tuner.limits import Limits
+from precision_tuner.job_inputs import data_and_code
 from precision_tuner.plan import Plan
 from precision_tuner.policy import Evidence, Policy, read_policy
+from precision_tuner.policy_files import policy_home
 from precision_tuner.samples.shapes import Profile, stated_sizes
 
 PluginPaths = Sequence[str | Path] | str | Path | None
@@ -36,7 +36,7 @@ class StoredPolicy:
         """`folder` takes the working files."""
         if not isinstance(policy, str | os.PathLike):
             raise InputError(f"Give the path of a policy file, not a {type(policy).__name__}.")
-        path = Path(policy)
+        path = policy_home(Path(policy))
         if path.suffix.lower() == ".onnx":
             raise InputError(f"{path} is a model. Run `tune` on it first, and give the policy that it writes.")
         document = read_policy(path)
@@ -102,12 +102,19 @@ class StoredPolicy:
     def beside(self, suffix: str) -> Path:
         return self.path.with_name(self.path.stem.removesuffix(".policy") + suffix)
 
-    def require_free(self, output: Path) -> None:
-        require_writable(output)
-        measured = [self.path.parent / self.evidence.engine.path] if self.evidence.engine else []
-        own = [self.source, self.path, *self.files.weight_files, *measured]
-        if output.exists() and any(file.exists() and output.samefile(file) for file in own):
-            raise InputError(f"{output} is one of the command's own inputs. Choose another file with -o.")
+    @property
+    def measured_engine(self) -> Path | None:
+        return self.path.parent / self.evidence.engine.path if self.evidence.engine else None
+
+    @property
+    def recorded_data(self) -> Path | None:
+        return self.path.parent / self.evidence.data.path if self.evidence.data and self.evidence.data.path else None
+
+    def inputs(self, job: Job | None = None, *others: str | Path | None) -> list[Path]:
+        """What the policy refers to, and what `job` does, with `others`."""
+        files = [self.source, *self.files.weight_files, *(Path(one) for one in others if one)]
+        own = Job(model=str(self.source), data=self.recorded_data)
+        return files + [file for one in filter(None, (own, job)) for file in data_and_code(one)]
 
 
 def recorded_profile(policy: Policy, path: Path, model: Model) -> Profile:
@@ -131,33 +138,3 @@ def recorded_profile(policy: Policy, path: Path, model: Model) -> Profile:
         raise InputError(
             f"{path}: evidence.shapes needs a min, opt and max for each input, written like 1x3x224x224."
         ) from error
-
-
-def _require_functions(path: Path, recorded: Limits, given: Limits) -> None:
-    for name, own in recorded.with_functions.items():
-        if not given.of(name).function:
-            raise InputError(
-                f"{path} judges {name!r} by the function {own.function}, and a policy never runs code. Use a job file"
-                " that names that function for this output: --job for `verify` and `build`."
-            )
-
-
-def limits_for(path: Path, policy: Policy, given: Limits) -> Limits:
-    """A job that sets no limits, or no rollout, takes the policy's, so that none is dropped unasked."""
-    _require_functions(path, policy.gate, given)
-    others = policy.gate if given.model_copy(update={"rollout": None}) == Limits() else given
-    return others.model_copy(update={"rollout": given.rollout or policy.gate.rollout})
-
-
-def continuing(job: Job, model: Model) -> Job:
-    """A job that starts from a policy keeps its limits and its range of shapes, unless it states its own."""
-    if job.start_from is None:
-        return job
-    policy = read_policy(job.start_from)
-    changes: dict[str, object] = {"accuracy": limits_for(job.start_from, policy, job.accuracy)}
-    if not any(job.stated_profile.parts().values()):
-        for part, shapes in recorded_profile(policy, job.start_from, model).parts().items():
-            changes[f"{part}_shapes"] = {
-                name: shape for name, shape in shapes.items() if model.inputs[name].accepts(shape)
-            }
-    return job.model_copy(update=changes)

@@ -1,7 +1,7 @@
 """`tune`: from a model and samples to a policy."""
 
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,20 +12,24 @@ from precision_tuner.backends.fp32_engine import stand_in_from
 from precision_tuner.backends.machine import parallel_builds
 from precision_tuner.backends.protocol import Backend
 from precision_tuner.backends.select import select_backend
+from precision_tuner.destinations import require_free
 from precision_tuner.diagnosis.cause import Cause
 from precision_tuner.diagnosis.explain import Explanation
 from precision_tuner.diagnosis.precision import Emulator
-from precision_tuner.files import require_report_path, working_folder
+from precision_tuner.files import working_folder
 from precision_tuner.graph.load import load_model
 from precision_tuner.graph.model import Model
 from precision_tuner.graph.source import fetch
 from precision_tuner.interrupts import safe_interrupts
-from precision_tuner.job import Job, load_job
-from precision_tuner.policy import Policy, Status
+from precision_tuner.job import Job
+from precision_tuner.job_inputs import data_and_code
+from precision_tuner.policy import Policy, Status, read_policy
+from precision_tuner.policy_files import interrupted_path, policy_home, relative_to_policy
 from precision_tuner.report.evidence import Setting
 from precision_tuner.report.html import write_report
-from precision_tuner.report.record import interrupted_path, record, relative_to_policy, require_replaceable
+from precision_tuner.report.record import record
 from precision_tuner.samples.load import load_samples
+from precision_tuner.samples.shapes import Profile
 from precision_tuner.search.clock import Clock
 from precision_tuner.search.evaluate import Evaluator, Progress
 from precision_tuner.search.outcome import Outcome
@@ -33,7 +37,9 @@ from precision_tuner.search.run import run_search
 from precision_tuner.search.study import Study
 from precision_tuner.search.subject import Subject
 from precision_tuner.search.wishes import Wishes
-from precision_tuner.stored import continuing
+from precision_tuner.settings import load_job, over_policy, require_values, stated_profile
+from precision_tuner.stored import recorded_profile
+from precision_tuner.tune_outputs import PolicyOwner, earlier_policies, tune_destinations
 
 _FIRST_BATCH = {"fp16": 4, "bf16": 2, "best": 4}  # other precisions have one candidate
 _MANY_CONVOLUTIONS = 16
@@ -66,6 +72,11 @@ class Manner:
     storage: str | None = None
     jobs_here: int = 1  # that share the cores and memory
 
+    @property
+    def database_files(self) -> list[Path]:
+        scheme, _, path = str(self.storage).partition(":///")
+        return [Path(path)] if scheme.startswith("sqlite") else []
+
     def require_usable(self) -> None:
         cache.size_cap()
         if self.storage is not None:
@@ -87,30 +98,42 @@ def tune(
 ) -> TuneResult:
     """Tune a model or run a job file, and write the winning policy.
 
-    `options` are keys of the job file, or `atol` and `rtol`, and override it. `force` allows a draft to replace a
-    verified policy. Trials are kept in the database at the URL `storage`, or in the cache, and reused unless `fresh`.
+    `options` are keys of the job file, or `atol` and `rtol`, and override it. `force` replaces outputs that this
+    job did not write. Trials are kept in the database at the URL `storage`, or in the cache, and reused unless `fresh`.
     """
+    require_values(storage=storage)
     return run_job(load_job(source, options), Manner(force, fresh, storage), progress)
 
 
 def run_job(job: Job, manner: Manner, progress: Progress) -> TuneResult:
-    clock, force = Clock.of(job), manner.force
-    if job.report:
-        require_report_path(job.report, "--report", ".html")
+    clock = Clock.of(job)
     manner.require_usable()
     with working_folder() as folder:
-        model, model_files = load_model(fetch(job.model), folder)
-        job = continuing(job, model)
-        wishes, samples = Wishes.of(job, model), load_samples(model, job)
-        backend = select_backend(job)
+        model, model_files = load_model(source := fetch(job.model), folder)
+        stated, (job, profile) = job, _settled(job, model)
+        wishes, samples = Wishes.of(job, model), load_samples(model, job, profile)
+        backend, notes = select_backend(stated), list(samples.notes)
+        if job.target_latency and not backend.uses_gpu:
+            notes.append(f"emulation measures no latency, so the target from {job.start_from} is not used")
+            job = job.model_copy(update={"target_latency": None})
         status: Status = "synthetic" if not job.data else "verified" if backend.uses_gpu else "emulated"
-        require_replaceable(job.policy_path, status, force)
+        inputs = [source, *model_files.weight_files, *data_and_code(job), *manner.database_files]
+
+        def require_room(job: Job) -> None:
+            policy = PolicyOwner(job, model, model_files.sha256, status, wishes.keeps_edits).destination
+            outputs = tune_destinations(job, policy, with_engine=backend.uses_gpu)
+            require_free(outputs, [*inputs, *earlier_policies(job)], force=manner.force)
+
+        require_room(job)
+        for note in notes:
+            progress(note)
+        wishes = replace(wishes, notes=[*wishes.notes, *notes])
         data = relative_to_policy(job.data, job.policy_path) if job.data else None, samples.sha256
 
         workers = _workers(job, backend, model, manner.jobs_here)
         with ExitStack() as studies, closing(Evaluator(backend, model, clock, workers, progress)) as evaluator:
             progress(f"{job.model}: {len(model.nodes)} nodes; fp32 reference on {len(samples.by_name)} sample(s)")
-            reference = make_reference(model, samples.by_name, job.stated_profile, job.accuracy, stand_in_from(backend))
+            reference = make_reference(model, samples.by_name, profile, job.accuracy, stand_in_from(backend))
 
             def open_study() -> Study:
                 subject = Subject.of(job, model_files, wishes, evaluator, reference)
@@ -123,14 +146,30 @@ def run_job(job: Job, manner: Manner, progress: Progress) -> TuneResult:
             else:  # written before the workers end, which takes long enough to be interrupted
                 if outcome.interrupted and job.policy_path.exists():  # which may well be better
                     job = job.model_copy(update={"output": interrupted_path(job.policy_path)})
-                require_replaceable(job.policy_path, status, force)  # another run may have written it since
-                result = TuneResult(setting, outcome, *record(job, model, model_files, setting, outcome, winner))
+                require_room(job)  # someone may have written or edited it since
+                recorded = record(job, model, model_files, setting, outcome, winner, is_edited=wishes.keeps_edits)
+                result = TuneResult(setting, outcome, *recorded)
         if job.report:
             write_report(setting, outcome, result.policy, Path(job.model).name, job.report)
             result.written.append(job.report)
     if outcome.interrupted:
         raise Interrupted(result)
     return result
+
+
+def _settled(job: Job, model: Model) -> tuple[Job, Profile]:
+    """Over the policy that it starts from, with those of its shapes that the model still takes."""
+    job = job.model_copy(update={"output": policy_home(job.policy_path)})
+    if job.start_from is None:
+        return job, stated_profile(job, model)
+    policy = read_policy(job.start_from)
+    recorded = recorded_profile(policy, job.start_from, model)
+    low, usual, high = (
+        {name: shape for name, shape in shapes.items() if model.inputs[name].accepts(shape)}
+        for shapes in recorded.parts().values()
+    )
+    profile = stated_profile(job, model, Profile(low, usual, high, recorded.values))
+    return over_policy(job, policy, job.start_from), profile
 
 
 def _explain(evaluator: Evaluator, reference: Reference, outcome: Outcome) -> list[Cause]:

@@ -1,44 +1,24 @@
 """`tune verify`: whether a policy still holds."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from precision_tuner.accuracy.checks import Check
 from precision_tuner.accuracy.custom import as_recorded
-from precision_tuner.backends.protocol import Latency
 from precision_tuner.backends.select import backend_named
 from precision_tuner.checking import Checked, check, job_for
-from precision_tuner.diagnosis.cause import Cause
+from precision_tuner.destinations import Destination, require_free
 from precision_tuner.errors import InputError
 from precision_tuner.files import sha256, working_folder
 from precision_tuner.interrupts import safe_interrupts
 from precision_tuner.job import Job
+from precision_tuner.policy_files import engine_destination, engine_path
 from precision_tuner.report.record import promote as record_promotion
+from precision_tuner.report.verification import VerifyResult, junit_destination, write_junit
 from precision_tuner.search.choice import Goal
 from precision_tuner.search.evaluate import Progress
+from precision_tuner.settings import require_values
 from precision_tuner.stored import PluginPaths, StoredPolicy
-
-
-@dataclass(frozen=True)
-class VerifyResult:
-    policy: Path
-    backend: str
-    gpu: str | None  # None under emulation, where no engine is checked
-    accuracy_failures: list[str]
-    latency_failures: list[str]
-    causes: list[Cause]
-    changes: list[str]  # since the policy was made
-    notes: list[str]
-    checks: dict[str, list[Check]]  # by case
-    latency: Latency | None
-    latency_is_judged: bool
-    written: list[Path]
-
-    @property
-    def passed(self) -> bool:
-        return not self.accuracy_failures and not self.latency_failures
 
 
 @safe_interrupts
@@ -54,17 +34,27 @@ def verify(
     atol: Any = None,
     rtol: Any = None,
     promote: bool = False,
+    junit: str | Path | None = None,
+    force: bool = False,
     progress: Progress = lambda _: None,
 ) -> VerifyResult:
     """Rebuild a policy's engine, or load `engine`, and score and time it again.
 
     `latency_tolerance` is in percent. With `promote`, a pass is recorded in the policy as its new evidence.
     """
+    require_values(backend=backend, engine=engine, junit=junit)
+    outputs = [junit_destination(Path(junit), Path(policy))] if junit else []
+    for earlier in outputs:
+        earlier.remove_earlier()
     if not latency_tolerance >= 0:
         raise InputError(f"--latency-tolerance: {latency_tolerance} is not a percentage. Write it like 10.")
     with working_folder() as folder:
         stored = StoredPolicy.open(policy, folder)
         settings = job_for(stored, job, data, plugins, atol=atol, rtol=rtol)
+        inputs = stored.inputs(settings, job, engine)
+        if promote:
+            outputs += [Destination("--promote", stored.path, lambda _: None), engine_destination(stored.path)]
+        require_free(outputs, inputs + ([] if promote else [stored.path, engine_path(stored.path)]), force=force)
         usual = "onnxruntime" if stored.evidence.backend == "onnxruntime" and not engine else "tensorrt"
         without_a_gpu = "pass `--backend emulate` to check what can be checked without one"
         chosen = backend_named(backend or usual, without_a_gpu, settings.plugins)
@@ -76,17 +66,18 @@ def verify(
         slow = [] if why_not_judged or not latency else list(_slowdowns(stored, checked, goal, latency_tolerance))
         if promote and why_not_judged:  # the new evidence is for this GPU, and holds the target
             slow = list(_missed_target(checked, goal))
-        notes = [why_not_judged] if why_not_judged else []
+        notes = [*checked.notes, *filter(None, [why_not_judged])]
         if checked.trial.gpu_was_busy:
             notes.append("another process was using the GPU, so the latency may be too high")
         changes = list(_changes(stored, checked, settings, engine))
-        is_promoted = promote and not checked.failures and not slow
+        failures = [*checked.failures, *([] if promote or engine else _replaced_engine(stored))]
+        is_promoted = promote and not failures and not slow
         written = record_promotion(stored, checked.setting, checked.trial, goal) if is_promoted else []
-    return VerifyResult(
+    result = VerifyResult(
         stored.path,
         chosen.name,
         checked.setting.environment.gpu,
-        checked.failures,
+        failures,
         slow,
         checked.causes,
         changes,
@@ -96,6 +87,16 @@ def verify(
         latency is not None and not why_not_judged,
         written,
     )
+    if junit:
+        write_junit(result, Path(junit), Path(policy))
+    return result
+
+
+def _replaced_engine(stored: StoredPolicy) -> Iterator[str]:
+    """It is the file that gets shipped, and a rebuild says nothing about it."""
+    file, recorded = stored.measured_engine, stored.evidence.engine
+    if file and recorded and file.is_file() and sha256(file) != recorded.sha256:
+        yield f"{file} is not the engine that was measured. Restore it, or replace it with --promote --force"
 
 
 def _require_possible(backend: str, engine: str | Path | None, promote: bool) -> None:

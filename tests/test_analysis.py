@@ -14,7 +14,7 @@ from precision_tuner.samples.shapes import Profile, settle_profile
 def findings_for(proto, samples, folder):
     model, samples = load(proto, folder), dict(enumerate(samples))
     reference = make_reference(model, samples, settle_profile(model.inputs, Profile({}, {}, {}), samples), Limits())
-    return Findings(model, reference.gate, reference.cases)
+    return Findings.of(model, reference, reference.cases)
 
 
 def required(findings, precision="fp16"):
@@ -33,7 +33,7 @@ def test_a_healthy_model_needs_nothing(tmp_path):
     findings = findings_for(HEALTHY.model, HEALTHY.samples(), tmp_path)
     assert not required(findings)
     assert not findings.masks
-    assert not findings.risks(Plan("fp16"))
+    assert not findings.missing_guards(Plan("fp16"))
 
 
 def test_bf16_needs_no_pins_for_range(tmp_path):
@@ -61,10 +61,10 @@ def test_a_bound_beyond_fp16_needs_no_pin(tmp_path):
     assert not required(findings)
 
 
-def test_an_epsilon_that_no_sample_needs_is_a_risk_not_a_pin(tmp_path):
+def test_an_epsilon_that_no_sample_needs_is_pinned_all_the_same(tmp_path):
     findings = findings_for(FAULTS["epsilon flushes to zero"].model, [{"x": normal(8, 64)}], tmp_path)
-    assert not required(findings)
-    assert "1 epsilon(s) are zero in fp16" in findings.risks(Plan("fp16"))[0]
+    assert required(findings) == {"square", "total", "guarded", "length", "unit"}
+    assert [group.guard for group in findings.missing_guards(Plan("fp16"))] == ["epsilon"]
 
 
 def test_only_a_product_of_in_range_values_is_rescaled(tmp_path):
@@ -76,7 +76,7 @@ def test_only_a_product_of_in_range_values_is_rescaled(tmp_path):
 
 def test_ranges_are_the_true_extremes_over_all_samples(tmp_path):
     samples = HEALTHY.samples()
-    ranges = measure_ranges(load(HEALTHY.model, tmp_path), samples)
+    ranges = measure_ranges(load(HEALTHY.model, tmp_path), [sample.copy for sample in samples])
     assert ranges.peak["y"] == pytest.approx(max(np.abs(evaluate(HEALTHY.model, s)["y"]).max() for s in samples))
     assert ranges.peak["h"] == pytest.approx(max(np.abs(sample["x"] @ WEIGHT).max() for sample in samples))
     assert ranges.peak["w"] == np.abs(WEIGHT).max()

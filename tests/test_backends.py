@@ -98,7 +98,7 @@ def test_the_proposed_pins_cure_each_fault(backend, tmp_path, fault):
     example = FAULTS[fault]
     model, samples = load(example.model, tmp_path), example.samples()
     reference = make_reference(model, dict(enumerate(samples)), profile_of(model, samples), Limits())
-    findings = Findings(model, reference.gate, reference.cases)
+    findings = Findings.of(model, reference, reference.cases)
     pinned = frozenset().union(*(group.nodes for group in findings.required_pins("fp16")))
     runner = runner_for(backend, model, Plan("fp16", pinned, True, findings.masks), samples)
     assert_matches(runner, example.model, samples, 1e-2)
@@ -231,7 +231,7 @@ def test_an_unusual_model_passes_twice_with_the_pins_that_it_needs(backend, tmp_
     model = load(example.model, tmp_path)
     samples = {seed: {name: np.asarray(one) for name, one in example.make_inputs(seed).items()} for seed in range(4)}
     reference = make_reference(model, samples, Profile({}, {}, {}), Limits())
-    plan = Findings(model, reference.gate, reference.cases).guards("fp16").plan
+    plan = Findings.of(model, reference, reference.cases).guards("fp16").plan
     checks = reference.score(backend.load(backend.build(model, plan, reference.profile), plan).run, runs=2)
     assert worst(check for found in checks.values() for check in found).ratio <= 1
 

@@ -15,7 +15,7 @@ from journal import OVERFLOW
 from precision_tuner import InputError, MachineError, batch, cuda
 from precision_tuner.batches import box, slot
 from precision_tuner.batches.find import find_sources
-from precision_tuner.batches.jobs import plan_jobs
+from precision_tuner.batches.jobs import kept_apart, plan_jobs
 from precision_tuner.batches.receipts import Receipt
 from precision_tuner.batches.result import Finished, JobResult
 from precision_tuner.job import Job
@@ -192,11 +192,12 @@ def test_jobs_override_the_defaults_and_options_override_jobs(project):
     )
     sources = find_sources(["own.yaml", "model.onnx", "model.yaml", "bad.yaml"])
     options = {"max_trials": 9, "report": "{folder}/{name}.html"}
-    own, bare, same, bad = (one.job for one in plan_jobs(sources, project / "team/shared.yaml", options, None))
+    planned = list(plan_jobs(sources, project / "team/shared.yaml", options, None))
+    own, bare, same, bad = (one.job for one in kept_apart(planned, [], None, force=False))
     assert (own.target_latency, own.max_trials, own.data) == (2, 9, project / "team" / "own-samples")
     assert (own.accuracy.tensor_error, own.accuracy.row_error, own.report) == (0.002, 0.1, project / "own.html")
     assert (bare.target_latency, bare.accuracy.row_error, bare.data.name) == (5, 0.1, "model-samples")
-    assert "model.onnx writes model.policy.yaml too" in str(same)
+    assert "model.policy.yaml would overwrite the output of model.onnx" in str(same)
     assert "bad.yaml, line 2" in str(bad)
 
 
@@ -222,7 +223,7 @@ def test_bad_usage_stops_the_batch_before_any_job(project, options, error, says)
 def test_the_policy_of_another_model_is_not_replaced_unasked(project):
     write(project, {"out/model.policy.yaml": POLICY.replace("model.onnx", "../other.onnx"), "other.onnx": ""})
     (job,) = batch("model.onnx", output="out", **DRAFTS).jobs
-    assert (job.outcome, f"is the policy of {project / 'other.onnx'}" in job.message) == ("failed", True)
+    assert (job.outcome, "is the policy of another model, ../other.onnx" in job.message) == ("failed", True)
 
 
 def test_a_batch_outlives_the_reader_of_its_log(project):

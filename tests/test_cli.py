@@ -76,7 +76,7 @@ def test_exit_1_when_nothing_passes(cli, tmp_path):
         ("model.onnx --target-latency 5", 2, "--target-latency: 5 has no unit"),
         ("model.onnx --precisions fp8", 2, "not 'fp8'"),
         ("model.onnx --opt-shapes 8x64", 2, "lacks an input's name"),
-        ("model.onnx -o model.onnx", 2, "is not a policy"),
+        ("model.onnx -o model.onnx", 2, "would overwrite the input"),
         ("model.onnx -o absent/p.yaml", 2, "does not exist"),
         ("model.onnx -o absent/", 2, "is a folder"),
         ("model.onnx --max-shapes z:1x64 --max-shapes x:9x64", 2, "shapes name 'z'"),
@@ -154,7 +154,7 @@ def test_an_export_is_called_verified_only_for_the_graph_that_was_measured(polic
 
 
 def test_an_export_refuses_a_stale_rule_a_changed_model_and_its_own_inputs(policy, tmp_path):
-    with pytest.raises(InputError, match="own inputs"):
+    with pytest.raises(InputError, match="would overwrite the input"):
         export(policy, tmp_path / "model.onnx")
     edit(policy, "variance", "varianze")
     with pytest.raises(InputError, match="Did you mean 'variance'"):

@@ -13,8 +13,8 @@ import pytest
 from graphs import HEALTHY, load, normal, parse
 
 from precision_tuner import InputError, sizes, tune, verify
-from precision_tuner.job import load_job
 from precision_tuner.samples.load import load_samples
+from precision_tuner.settings import load_job, stated_profile
 
 TWO_INPUTS = parse(
     """(float[N,4] "image:0", int64[1,3] ids) => (float[N,4] y, int64[1,3] z) {
@@ -32,7 +32,8 @@ class Bomb:
 
 
 def read(proto, folder, data, **options):
-    return load_samples(load(proto, folder), load_job("model.onnx", {"data": data, **options})).by_name
+    model, job = load(proto, folder), load_job("model.onnx", {"data": data, **options})
+    return load_samples(model, job, stated_profile(job, model)).by_name
 
 
 def npy_bytes(array):

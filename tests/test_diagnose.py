@@ -336,7 +336,7 @@ def test_a_loop_that_fp16_would_never_end_stays_in_fp32(tmp_path):
         ({"rollout": 1}, InputError, "--rollout"),
         ({"precision": "int8"}, InputError, "expected fp16"),
         ({"precision": "fp32"}, MachineError, "Only an engine"),
-        ({"subgraph": "model.onnx"}, InputError, "exists"),
+        ({"subgraph": "model.onnx"}, InputError, "would overwrite the input"),
         ({"share": "notes.json"}, InputError, "exists"),
     ],
 )

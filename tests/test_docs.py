@@ -18,9 +18,10 @@ from precision_tuner import tune
 from precision_tuner.batches.jobs import Defaults
 from precision_tuner.batches.result import JobResult
 from precision_tuner.documents import read_document
-from precision_tuner.job import Job, load_job
+from precision_tuner.job import Job
 from precision_tuner.limits import BoxLimits, OutputLimits
 from precision_tuner.policy import Evidence, PrecisionRules, read_policy
+from precision_tuner.settings import load_job
 
 ROOT = Path(__file__).parents[1]
 

@@ -153,4 +153,4 @@ def test_a_drafts_report_shows_no_latency_and_needs_an_html_name(tmp_path):
     draft(HEALTHY, tmp_path, precisions="fp32", report=tmp_path / "r.html")
     assert " ms" not in Page(tmp_path / "r.html").text
     with pytest.raises(InputError, match=r"must end in \.html"):
-        draft(HEALTHY, tmp_path, report=tmp_path / "model.onnx")
+        draft(HEALTHY, tmp_path, report=tmp_path / "report.txt")

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 from precision_tuner import InputError
 from precision_tuner.graph.patterns import patterns_for
-from precision_tuner.job import load_job
 from precision_tuner.plan import PinGroup, Plan
 from precision_tuner.policy import LayerRule, ModelIdentity, Policy, PrecisionRules, read_policy
 from precision_tuner.policy_text import write_policy
+from precision_tuner.settings import load_job
 
 FIXTURES = Path(__file__).parent / "fixtures"
 

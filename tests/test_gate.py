@@ -12,12 +12,15 @@ from precision_tuner.accuracy.checks import worst
 from precision_tuner.accuracy.gate import Gate
 from precision_tuner.accuracy.reference import make_reference
 from precision_tuner.accuracy.stability import check_runs
+from precision_tuner.graph.outputs import OutputTraits
 from precision_tuner.limits import Limits
 from precision_tuner.samples.shapes import Profile, settle_profile
 
 
-def verdict(reference, actual):
-    return worst(Gate(["y"]).check({}, {"y": np.asarray(reference)}, {"y": np.asarray(actual)}))
+def verdict(reference, actual, fills=(-np.inf, -3.4e38, -1e9, -1e4, -1000)):
+    """For an output into which masks put `fills`."""
+    gate = Gate(["y"], traits={"y": OutputTraits(fills)})
+    return worst(gate.check({}, {"y": np.asarray(reference)}, {"y": np.asarray(actual)}))
 
 
 def uniform(low, high, *shape):
@@ -39,7 +42,7 @@ def score_column_zeroed():
 
 
 def noisy_logits_on_an_offset():
-    right = normal(1, 8, 5000) - 100
+    right = normal(1, 8, 5000, scale=3) - 100
     return right, right + normal(1, 8, 5000, seed=1, scale=0.8)
 
 
@@ -72,6 +75,7 @@ def test_wrong_outputs_with_a_small_overall_error_fail(make):
     right, wrong = make()
     assert relative_error(wrong, right) < 0.01
     assert verdict(right, wrong).ratio > 1
+    assert verdict(right, wrong, fills=()).ratio > 1
 
 
 @pytest.mark.parametrize("make", WRONG_OUTPUTS)
@@ -81,23 +85,26 @@ def test_the_same_outputs_pass_when_only_rounded(make):
 
 
 @settings(max_examples=60, derandomize=True, deadline=None)
-@given(st.lists(st.sampled_from([1, 3, 16, 20]), min_size=1, max_size=4), st.integers(0, 99))
+@given(st.lists(st.sampled_from([16, 20]), min_size=2, max_size=4), st.integers(0, 99))
 def test_errors_match_their_plain_definition(shape, seed):
     right = normal(*shape, seed=seed).astype(np.float64) + 3
     actual = right + normal(*shape, seed=seed + 1, scale=0.01)
 
-    def error(a, b):
-        return np.sqrt(np.mean((a - b) ** 2)) / max(np.sqrt(np.mean(b**2)), 1e-4)
+    def error(a, b, centre):
+        return np.sqrt(np.mean((a - b) ** 2) / np.mean((b - centre) ** 2))
 
-    def worst_of(pairs):
-        found = [max(error(a, b), error(a - a.mean(), b - b.mean())) for a, b in pairs if b.size >= 16]
-        return max(found, default=-1)
+    def centred(a, b):
+        return error(a - a.mean(), b - b.mean(), 0)
 
-    rows = zip(actual.reshape(-1, shape[-1]), right.reshape(-1, shape[-1]), strict=True)
+    rows = list(zip(actual.reshape(-1, shape[-1]), right.reshape(-1, shape[-1]), strict=True))
     slices = [(actual.take(i, axis), right.take(i, axis)) for axis, size in enumerate(shape) for i in range(size)]
-    expected = {"tensor": error(actual, right), "row": worst_of(rows), "slice": worst_of(slices)}
+    expected = {
+        "tensor": error(actual, right, right.mean()),
+        "row": max(max(error(a, b, right.mean()), centred(a, b)) for a, b in rows),
+        "slice": max(error(a, b, b.mean()) for a, b in slices),
+    }
     checks = {check.rule: check.error for check in Gate(["y"]).check({}, {"y": right}, {"y": actual})}
-    assert {rule: checks.get(rule, -1) for rule in expected} == pytest.approx(expected, rel=1e-6)
+    assert {rule: checks[rule] for rule in expected} == pytest.approx(expected, rel=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -116,12 +123,14 @@ def test_errors_match_their_plain_definition(shape, seed):
         ([1.0, -1e9], [1.0, -5.0], False),
         ([1.0, -1e6], [1.0, -65504.0], False),  # might be a real value
         ([1.0, -1e9, -7.3e9], [1.0, -65504.0, -65504.0], False),  # not one fill
-        ([-1e9, -1e9], [-65504.0, -65504.0], False),  # nothing is left to be masked from
+        ([-1e9, -1e9], [-65504.0, -65504.0], True),
         ([1.0, 1e9], [1.5, 1e9], False),
         (1.0, 1.009, True),
         (1.0, 1.011, False),
-        ([0.0, 0.0], [1e-7, 0.0], True),
-        ([0.0, 0.0], [1e-3, 0.0], False),
+        ([0.0, 0.0], [0.0, 0.0], True),
+        ([0.0, 0.0], [1e-7, 0.0], False),
+        ([1e-8, 2e-8], [0.0, 0.0], False),
+        ([-3e4, -1e9], [-3e4, -16000.0], False),  # the fill now beats a real value
         (np.zeros((0, 4)), np.zeros((0, 4)), True),
         (np.zeros((0, 4)), np.zeros((1, 4)), False),
         (np.ones((4, 1)), np.ones(4), False),
@@ -132,6 +141,11 @@ def test_errors_match_their_plain_definition(shape, seed):
 )
 def test_edge_values(reference, actual, passes):
     assert (verdict(reference, actual).ratio <= 1) == passes
+
+
+@pytest.mark.parametrize("huge", [-np.inf, -1e9, -1e4])
+def test_a_huge_value_that_no_mask_made_must_be_kept(huge):
+    assert verdict([1.0, huge], [1.0, -16000.0], fills=()).ratio > 1
 
 
 def test_a_missing_output_fails():
@@ -215,15 +229,17 @@ def test_nms_results_are_matched_in_any_order(tmp_path):
     assert not accepts(kept=np.int64([[0, 0, 0]]))
 
 
-def test_padding_is_left_out_only_where_the_mask_covers_the_output(tmp_path):
+def test_padding_is_judged_loosely_only_where_the_mask_covers_the_output(tmp_path):
     sample = MASKED_ATTENTION.make_inputs(0)
     accepts, right = judge(MASKED_ATTENTION.model, sample, tmp_path), evaluate(MASKED_ATTENTION.model, sample)
     padded = sample["attention_mask"] == 0
     assert right["first"].shape == padded.shape  # a pooled output that only looks as if the mask fits it
-    assert accepts(hidden=np.where(padded[..., None], 7, right["hidden"]))
+    assert accepts(hidden=np.where(padded[..., None], 1.1, 1) * right["hidden"])
+    assert not accepts(hidden=np.where(padded[..., None], -1, 1) * right["hidden"])
+    assert not accepts(hidden=np.where(np.arange(64)[:, None] == 63, [[[1]], [[0]]], 1) * right["hidden"])
     assert not accepts(hidden=np.where(padded[..., None], np.nan, right["hidden"]))
     assert not accepts(hidden=np.where(np.arange(64)[:, None] == 5, 0, right["hidden"]))
-    assert not accepts(first=np.where(padded, 7, right["first"]))
+    assert not accepts(first=np.where(padded, 1.1, 1) * right["first"])
 
 
 def test_copies_made_for_the_max_shapes_are_judged_as_their_sample_is(tmp_path):
@@ -233,7 +249,12 @@ def test_copies_made_for_the_max_shapes_are_judged_as_their_sample_is(tmp_path):
     reference = make_reference(model, samples, profile, Limits())
 
     def passes(spoil):
-        return worst(reference.cases[-1].check(reference.gate, lambda inputs: {"y": spoil(-inputs["x"])})).ratio <= 1
+        return (
+            worst(
+                reference.case("the max shapes").check(reference.gate, lambda inputs: {"y": spoil(-inputs["x"])})
+            ).ratio
+            <= 1
+        )
 
     assert passes(lambda y: y.astype(np.float16))
     assert not passes(lambda y: np.where(np.arange(32)[:, None] == 31, 0, y))
@@ -248,7 +269,7 @@ def test_a_reference_with_nan_is_an_error_unless_expected(tmp_path):
     proto, samples = parse("(float[2] x) => (float[2] y) { y = Sqrt(x) }"), [{"x": np.float32([1, -1])}]
     with pytest.raises(InputError, match="expect_nan"):
         reference_for(proto, samples, tmp_path)
-    assert len(reference_for(proto, samples, tmp_path, Limits(expect_nan=True)).cases) == 1
+    assert reference_for(proto, samples, tmp_path, Limits(expect_nan=True)).cases[0].is_sample
 
 
 def top1(agreement=0.9):
@@ -289,7 +310,7 @@ def test_agreement_is_counted_over_samples_but_held_back_ones_apart(tmp_path):
             return case.check(reference.gate, lambda inputs: {"y": with_flips(inputs["x"], case.name == wrong)})
 
         checks = check_cases(reference.cases, check)
-        return {case.role: worst(checks[case.name]).ratio for case in reference.cases}
+        return {case.role: worst(checks[case.name]).ratio for case in reference.cases if case.is_sample}
 
     assert ratios("sample 0") == {"search": pytest.approx(1 / 12 / 0.1), "held back": 0}
     assert ratios("sample 3") == {"search": 0, "held back": pytest.approx(1 / 4 / 0.1)}

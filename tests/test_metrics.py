@@ -8,9 +8,9 @@ from precision_tuner import InputError, tune
 from precision_tuner.accuracy.checks import worst
 from precision_tuner.accuracy.gate import Gate
 from precision_tuner.accuracy.reference import make_reference
-from precision_tuner.job import load_job
 from precision_tuner.limits import Limits
 from precision_tuner.samples.shapes import Profile, settle_profile
+from precision_tuner.settings import load_job
 from precision_tuner.spellings import one_tolerance_per_flag
 
 HIDDEN = normal(2, 6, 32)
@@ -179,7 +179,7 @@ def test_a_broken_function_is_refused(tmp_path, body, message):
 
 
 def test_a_function_is_never_called_twice_at_once_on_a_machine_with_many_cores(tmp_path, monkeypatch):
-    monkeypatch.setattr("precision_tuner.analysis.sensitivity.usable_cores", lambda: 16)
+    monkeypatch.setattr("precision_tuner.runtime.usable_cores", lambda: 16)
     (tmp_path / "checks.py").write_text(
         "import time\n"
         "calls = []\n"

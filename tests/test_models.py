@@ -169,13 +169,13 @@ def test_a_plugin_with_several_outputs_of_which_some_are_integers(tmp_path, monk
             scores = Sigmoid(logits)  kept, places = Selector_TRT(scores, five)
             chosen = Gather<axis=1>(boxes, places) }"""
     )
-    ladder = np.linspace(-3, 2, 100, dtype=np.float32)
+    ladder = np.linspace(-30, 2, 100, dtype=np.float32)
     model, data = Example(proto, lambda seed: {"boxes": normal(1, 100, 4), "logits": np.roll(ladder, seed)[None]}).save(
         tmp_path
     )
     monkeypatch.setattr(tuning, "select_backend", lambda job: FaultyTensorRT())
     result = tune(model, data=data, precisions="fp16", workers=1)
-    assert (result.policy.precision.default, result.outcome.winner.plan.pinned) == ("fp16", {"kept"})
+    assert (result.policy.precision.default, result.outcome.winner.plan.pinned) == ("fp16", {"scores", "kept"})
     assert result.policy.evidence.metrics["places"]["equal"] == 0
 
 

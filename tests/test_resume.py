@@ -78,8 +78,7 @@ def test_after_sigkill_a_rerun_repeats_no_finished_trial_and_leaves_nothing_behi
     (scratch := project / "tmp").mkdir()
     monkeypatch.setenv("TMPDIR", str(scratch))
     monkeypatch.setattr(tempfile, "tempdir", str(scratch))
-    earlier = b"format: 1\nmodel: {path: model.onnx, sha256: '0'}\nprecision: {default: fp32}\n"
-    (project / "model.policy.yaml").write_bytes(earlier)
+    earlier = tune(project / "model.onnx", backend="emulate", precisions="fp32").written[0].read_bytes()
 
     with start(project, point) as process:
         said = [process.stdout.readline()]

@@ -4,6 +4,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import replace
 
 import numpy as np
 import psutil
@@ -15,7 +16,7 @@ from precision_tuner import MachineError, tune, tuning
 from precision_tuner.accuracy.checks import Check
 from precision_tuner.backends.pool import Pool
 from precision_tuner.backends.protocol import Latency
-from precision_tuner.plan import Plan
+from precision_tuner.plan import PinGroup, Plan
 from precision_tuner.policy import read_policy
 from precision_tuner.report.console import print_result
 from precision_tuner.search.choice import Goal
@@ -129,17 +130,29 @@ def test_a_fault_that_no_pin_cures_ends_the_search_well_before_its_limit(search)
 def test_a_pin_that_sends_the_engine_back_to_fp32_is_named_and_dropped(search):
     proto = parse(
         """(float[64,64] x) => (float[64,64] y) {
-            big = Mul(x, gain)  turned = Transpose(big)  square = Mul(turned, turned)  root = Sqrt(square)
-            a = MatMul(root, w)  b = MatMul(a, w)  c = Tanh(b)  d = MatMul(c, w)  y = MatMul(d, v) }""",
-        gain=np.full(64, 1e4, np.float32),
-        w=WEIGHT / 100,
-        v=WEIGHT * 100,
+            a = MatMul(x, w)  b = Relu(a)  c = MatMul(b, w)  low = Sub(c, three)
+            p = Sigmoid(low)  y = Transpose(p) }""",
+        w=WEIGHT,
+        three=3.0,
     )
-    example = Example(proto, lambda seed: {"x": np.clip(normal(64, 64, seed=seed, scale=2), -5, 5)})
-    result = search(example, ScriptedBackend(cliff="turned"), precisions="tf32,fp16")
-    assert result.outcome.winner.plan.pinned >= {"big", "square", "root"}
+    example = Example(proto, lambda seed: {"x": normal(64, 64, seed=seed)})
+    result = search(example, ScriptedBackend(cliff="y"), precisions="tf32,fp16")
+    assert result.outcome.winner.plan.pinned == {"p"}
     assert result.outcome.winner.latency.median_ms < 1.1
     assert "its pins sent a whole fused region back to fp32" in result.outcome.notes[0]
+
+
+def test_a_pin_that_the_range_needs_is_not_dropped_for_speed(search):
+    proto = parse(
+        """(float[64,64] x) => (float[64,64] y) {
+            big = Mul(x, gain)  turned = Transpose(big)  small = Div(turned, gain)  y = MatMul(small, w) }""",
+        gain=np.full(64, 1e4, np.float32),
+        w=WEIGHT,
+    )
+    example = Example(proto, lambda seed: {"x": np.clip(normal(64, 64, seed=seed, scale=2), -5, 5)})
+    assert (
+        search(example, ScriptedBackend(cliff="turned"), precisions="tf32,fp16").outcome.winner.latency.median_ms == 2
+    )
 
 
 def test_fp32_sums_are_tried_only_where_they_cost_less_than_pins(search):
@@ -166,11 +179,21 @@ def test_a_failure_starts_further_builds_while_a_slow_one_is_still_running(searc
     assert "fp32: stopped: interrupted" in messages
 
 
-def test_builds_that_cannot_win_are_stopped(search):
+def test_builds_that_cannot_win_are_stopped():
+    passing = trial("passing", 1, 0.5, pins=1)
+    assert Goal().outdoes(passing, Plan("fp16", frozenset("01")))
+    assert not Goal().outdoes(passing, Plan("fp16"))
+    passing.candidate = replace(passing.candidate, missing_guards=(PinGroup(frozenset("1"), "headroom"),))
+    assert not Goal().outdoes(passing, Plan("fp16", frozenset("01")))
+
+
+def test_plain_fp16_that_lacks_a_guard_stops_no_build_and_does_not_win(search):
     near_overflow = Example(OVERFLOW.model, lambda seed: dict.fromkeys("ab", with_outlier(seed, 100)))
-    result = search(near_overflow, ScriptedBackend({"pinned": "hang"}), precisions="fp16", workers=2)
-    assert by_label(result)["fp16 + range pins"].failure == "stopped: it cannot beat fp16"
-    assert result.outcome.winner.candidate.label == "fp16"
+    result = search(near_overflow, precisions="fp16")
+    assert by_label(result)["fp16"].ratio() <= 1
+    assert by_label(result)["fp16"].verdict.startswith("lacks a guard (near overflow")
+    assert result.outcome.winner.candidate.label == "fp16 + range pins"
+    assert not result.policy.evidence.baselines["fp16"].passes
 
 
 def test_true_fp32_within_the_target_ends_the_search(search):
@@ -181,14 +204,16 @@ def test_true_fp32_within_the_target_ends_the_search(search):
 
 def test_a_sample_with_a_rounding_fault_of_its_own_is_ranked_once_it_joins_the_search(search):
     rare = Example(ROUNDING.model, lambda seed: {"x": 500 * (seed == 3) + normal(2, 32, 64, seed=seed)})
-    pinned = search(rare, precisions="tf32,fp16").outcome.winner.plan.pinned
+    result = search(rare, precisions="tf32,fp16")
+    pinned = result.outcome.winner.plan.pinned
+    assert result.policy.evidence.data.held_back == 0
     assert ROUNDING.culprits <= pinned
     assert not ROUNDING.innocent & pinned
 
 
 def test_held_back_samples_that_share_a_count_of_agreement_join_the_search_together(search):
-    proto = parse("(float[8,64] x) => (float[8,64] y, float[8,64] z) { y = Neg(x) s = Mul(x, x) z = Sqrt(s) }")
-    rare = Example(proto, lambda seed: {"x": (9 + normal(8, 64, seed=seed)) * (1000 if seed == 3 else 1)})
+    proto = parse("(float[8,64] x) => (float[8,64] y, float[8,64] z) { y = Neg(x) m = ReduceMean(x) z = Sub(x, m) }")
+    rare = Example(proto, lambda seed: {"x": normal(8, 64, seed=seed) + 500 * (seed == 3)})
     result = search(rare, count=8, precisions="fp16", accuracy={"outputs": {"y": {"top1_agreement": 0.5}}})
     assert result.policy.evidence.data.held_back == 0
 
@@ -257,11 +282,11 @@ def test_ctrl_c_before_any_engine_writes_nothing(search, tmp_path):
     assert not list(tmp_path.glob("*.yaml"))
 
 
-def test_a_held_back_sample_that_rejects_the_winner_joins_the_search(search):
+def test_an_overflow_on_a_held_back_sample_is_guarded_against_at_once(search):
     rare = Example(OVERFLOW.model, lambda seed: dict.fromkeys("ab", with_outlier(seed, 40000 if seed == 3 else 1)))
     result = search(rare, precisions="fp16")
     assert OVERFLOW.culprits <= result.outcome.winner.plan.pinned
-    assert result.policy.evidence.data.held_back == 0
+    assert len(result.outcome.trials) == 2
 
 
 def test_the_end_of_the_shape_range_can_reject_a_winner(search):
@@ -345,4 +370,4 @@ def test_a_plain_build_that_must_overflow_does_not_hold_up_the_winner(search):
         FAULTS["attention scores overflow"], ScriptedBackend({"plain": "hang"}), precisions="fp16", workers=2
     )
     assert result.policy.precision.layers
-    assert result.outcome.trials[0].failure == "stopped: the analysis expects it to fail"
+    assert result.outcome.trials[0].failure == "stopped: it lacks a guard"

@@ -20,9 +20,9 @@ from precision_tuner.graph.operators import half_on_request
 from precision_tuner.graph.quantize import int8_inputs
 from precision_tuner.graph.regions import Regions
 from precision_tuner.graph.source import fetch
-from precision_tuner.job import load_job
 from precision_tuner.plan import Plan
 from precision_tuner.samples.shapes import Profile, settle_profile
+from precision_tuner.settings import load_job
 
 pytestmark = pytest.mark.skipif(
     not find_spec("tensorrt_rtx") and (platform.system(), platform.machine()) != ("Linux", "x86_64"),

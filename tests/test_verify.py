@@ -14,7 +14,7 @@ from test_cli import edit
 
 from precision_tuner import InputError, MachineError, build, building, export, tune, tuning, verify, verifying
 from precision_tuner.policy import read_policy
-from precision_tuner.report.verdict import verify_lines
+from precision_tuner.report.verification import verify_lines
 
 OVERFLOW = FAULTS["residual passes 65504 through the model's own Cast"]
 
@@ -72,7 +72,7 @@ def test_deleting_the_pins_fails_and_names_the_output_and_the_node(policy):
     assert result.changes == ["the rules were edited, or now select other nodes"]
 
     (earlier := policy.with_name("model.engine")).write_text("an earlier engine")
-    assert build(policy).path is None
+    assert build(policy, force=True).path is None
     assert earlier.read_text() == "an earlier engine"
 
 
@@ -236,17 +236,14 @@ def test_a_product_that_is_always_fp32_never_gets_tf32(tmp_path):
     assert not any(trial.plan.uses_tf32 for trial in trials)
 
 
-def test_promotion_leaves_aliases_alone_and_refuses_a_layout_that_it_would_break(draft, gpu):
+def test_promotion_leaves_aliases_alone_and_loses_nothing_of_a_layout_that_it_cannot_keep(draft, gpu):
     rules = draft.read_text().partition("evidence:")[0]
     accuracy = "accuracy:\n  outputs:\n    y: &same {cosine: 0.9}  # enough\n    '*': *same\n"
-    draft.write_text(f"{rules}{accuracy}...\n")
-    with pytest.raises(InputError, match="cannot be updated in place"):
-        verify(draft, data=draft.parent / "samples", promote=True)
-    assert draft.read_text().endswith("...\n")
-    edit(draft, "...\n", "")
-    verify(draft, data=draft.parent / "samples", promote=True)
-    assert accuracy in draft.read_text()
-    assert read_policy(draft).is_verified
+    for ending, kept in [("", accuracy), ("...\n", "# enough\n")]:
+        draft.write_text(f"{rules}{accuracy}{ending}")
+        verify(draft, data=draft.parent / "samples", promote=True, force=True)
+        assert kept in draft.read_text()
+        assert (read_policy(draft).is_verified, read_policy(draft).gate.of("other").cosine) == (True, 0.9)
 
 
 def test_promotion_on_another_gpu_must_meet_the_target(policy, gpu):
@@ -305,7 +302,9 @@ def test_starting_from_a_policy_that_no_longer_fits_or_passes_searches_on(draft,
     options = {"data": tmp_path / "samples", "backend": "emulate", "precisions": "fp16", "start_from": draft}
     assert tune(tmp_path / "model.onnx", **options).outcome.winner.plan.pinned >= OVERFLOW.culprits
     HEALTHY.save(tmp_path)
-    assert "starts afresh" in tune(tmp_path / "model.onnx", **options).outcome.notes[0]
+    with pytest.raises(InputError, match="holds edits, in rules that no longer fit"):
+        tune(tmp_path / "model.onnx", **options)
+    assert "starts afresh" in tune(tmp_path / "model.onnx", force=True, **options).outcome.notes[0]
 
 
 def test_a_build_that_the_machine_cannot_do_is_not_a_verdict(policy, gpu):

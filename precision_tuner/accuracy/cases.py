@@ -27,7 +27,7 @@ class Case:
     name: str
     role: Role
     file: Path
-    periods: frozenset[int] = frozenset()  # the lengths at which a made input repeats its sample
+    has_blind_rows: bool = False  # whether some attention row has nothing but masked positions
     rollout: Path | None = None  # the reference's logits at each step from here
     is_last_step: bool = False  # of a rollout from a sample, whose role it shares
 
@@ -39,7 +39,8 @@ class Case:
         return self.check_runs(gate, lambda inputs, _: run(inputs), runs=1)
 
     def check_runs(self, gate: Gate, run: PoisonedRun, runs: int) -> list[Check]:
-        return check_runs(replace(gate, periods=self.periods), *self.load(), run, runs)
+        own = replace(gate, on_probe=self.role == "probe", has_blind_rows=self.has_blind_rows)
+        return check_runs(own, *self.load(), run, runs)
 
     @property
     def pool(self) -> str:
@@ -95,7 +96,7 @@ class Reference:
                 checks = case.check_runs(self.gate, run, runs)
                 if self.decoder and case.rollout:
                     arguments = (case.inputs, np.load(case.rollout), self.gate.limits)
-                    checks.append(check_rollout(self.decoder, lambda inputs: run(inputs, FILLS[0]), *arguments))
+                    checks += check_rollout(self.decoder, lambda inputs: run(inputs, FILLS[0]), *arguments)
             except TunerError:
                 raise
             except Exception as error:

@@ -1,21 +1,28 @@
 """The result of checking outputs."""
 
 import math
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from precision_tuner.graph.model import Array
 
+NEAR_TIES = "near_ties"
+_MOST_FLIPPED = 0.02
+_BORROWED_VALUES = 8
+
 
 @dataclass(frozen=True)
 class Check:
+    """Three kinds of rule take several samples into account: shares, near-ties and the errors of small outputs."""
+
     output: str
     rule: str
     error: float
     limit: float
     finding: str = ""  # what is wrong, where the error alone does not say
-    items: int | None = None  # where the error is a share of so many, and is counted over several samples
+    items: int | None = None  # how many results were counted
+    wrong: int = 0  # among those
+    values: int | None = None  # of how many values the error is the RMS
 
     @classmethod
     def absolute(cls, output: str, rule: str, wrong: int, finding: str) -> "Check":
@@ -28,9 +35,23 @@ class Check:
         unfilled = cls(output, f"{kind}_mismatch", 0, round(1 - least, 12))
         return unfilled.counted(is_right.size - int(is_right.sum()), is_right.size)
 
+    @classmethod
+    def near_ties(cls, output: str, is_flipped: Array) -> "Check":
+        """The cap on results that differ and are excused as near-ties."""
+        return cls(output, NEAR_TIES, 0, 0).counted(int(is_flipped.sum()), is_flipped.size)
+
+    @property
+    def is_share(self) -> bool:
+        return self.items is not None and not self.rule.startswith(NEAR_TIES)
+
     def counted(self, wrong: int, items: int) -> "Check":
-        finding = f"{self.rule.partition('_')[0]} agreement is {items - wrong} of {items}, under {1 - self.limit:.1%}"
-        return replace(self, error=round(wrong / max(1, items), 12), items=items, finding=finding)
+        if self.rule.startswith(NEAR_TIES):
+            error: float = max(0, wrong - max(1, int(_MOST_FLIPPED * items)))
+            finding = f"{wrong} of {items} results differ, too many for near-ties"
+        else:
+            error, kind = round(wrong / max(1, items), 12), self.rule.partition("_")[0]
+            finding = f"{kind} agreement is {items - wrong} of {items}, under {1 - self.limit:.1%}"
+        return replace(self, error=error, items=items, wrong=wrong, finding=finding)
 
     @property
     def ratio(self) -> float:
@@ -44,19 +65,44 @@ class Check:
 
 
 def worst(checks: Iterable[Check]) -> Check:
-    return max(checks, key=lambda check: check.ratio)
+    return max(checks, key=lambda check: (check.ratio, check.wrong))
+
+
+def worst_of_each_rule(checks: Iterable[Check]) -> list[Check]:
+    """One for each output and rule, since they are added up over the cases."""
+    return list(map(worst, _by_rule(checks).values()))
+
+
+def _by_rule(checks: Iterable[Check]) -> dict[tuple[str, str], list[Check]]:
+    by_rule: dict[tuple[str, str], list[Check]] = {}
+    for check in checks:
+        by_rule.setdefault((check.output, check.rule), []).append(check)
+    return by_rule
 
 
 def pooled(checks_by_case: Mapping[str, list[Check]]) -> dict[str, list[Check]]:
-    """Each case's checks, with shares counted over the items of all these cases."""
-    wrong: Counter[tuple[str, str]] = Counter()
-    items: Counter[tuple[str, str]] = Counter()
-    for check in (check for checks in checks_by_case.values() for check in checks):
-        wrong[check.output, check.rule] += round(check.error * check.items) if check.items else 0
-        items[check.output, check.rule] += check.items or 0
+    """Each case's checks, with items counted over all these cases.
+
+    The RMS of very few values is one noisy draw, and the worst of many such draws would fail a healthy model. So each
+    borrows some values with the error of the average case. That leaves large outputs and steady errors as they are.
+    """
+    by_rule = _by_rule(check for checks in checks_by_case.values() for check in checks)
+    wrong = {key: sum(check.wrong for check in checks) for key, checks in by_rule.items()}
+    items = {key: sum(check.items or 0 for check in checks) for key, checks in by_rule.items()}
+    mean_squares = {key: _mean_square(checks) for key, checks in by_rule.items()}
 
     def over_all(check: Check) -> Check:
         key = check.output, check.rule
-        return check if check.items is None else check.counted(wrong[key], items[key])
+        if check.items is not None:
+            return check.counted(wrong[key], items[key])
+        if not check.values:
+            return check
+        squares = check.values * check.error**2 + _BORROWED_VALUES * mean_squares[key]
+        return replace(check, error=math.sqrt(squares / (check.values + _BORROWED_VALUES)))
 
     return {case: list(map(over_all, checks)) for case, checks in checks_by_case.items()}
+
+
+def _mean_square(checks: list[Check]) -> float:
+    """Capped, so that one case that is far off does not fail the others."""
+    return sum(min(check.error, 3 * check.limit) ** 2 for check in checks) / len(checks)

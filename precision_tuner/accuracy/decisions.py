@@ -6,12 +6,12 @@ import numpy as np
 from onnx import NodeProto
 
 from precision_tuner.accuracy.checks import Check
-from precision_tuner.accuracy.fills import mask_fills
+from precision_tuner.accuracy.fills import outsized
 from precision_tuner.graph.model import COMPARISON_OPS, RESHAPING_OPS, Array, Model, Tensors, attribute
 
 _ORDER_KEEPING = RESHAPING_OPS | {"Cast"}
 _THRESHOLDS = COMPARISON_OPS - {"Equal"}
-_MOST_FLIPPED = 0.02
+_MOST_WRONG_AT_PADDING = 0.25
 
 
 @dataclass(frozen=True)
@@ -36,16 +36,15 @@ class Ranking:
     def excused(self, reference: Tensors, expected: Array, actual: Array, tolerance: float) -> Array:
         """Where the index picked instead has nearly the score of the right one."""
         scores = reference[self.scores]
-        shape = list(scores.shape)
-        shape[self.axis] = -1
-        expected, picked = (np.moveaxis(indices.reshape(shape), self.axis, -1) for indices in (expected, actual))
+        expected, picked = (self._in_rows(scores, indices) for indices in (expected, actual))
         scores = np.moveaxis(scores, self.axis, -1).astype(np.float64)
         in_range = ((picked >= 0) & (picked < scores.shape[-1])).all(-1, keepdims=True)
         excused = in_range & (np.diff(np.sort(picked), axis=-1) != 0).all(-1, keepdims=True)
         picks = [np.where(in_range, indices, 0) for indices in (expected, picked)]
         with np.errstate(invalid="ignore", divide="ignore"):
-            # Beside a confident probability all small ones look alike, so they are also compared as logits.
-            for scale in [scores, np.log(scores)] if (scores >= 0).all() else [scores]:
+            # Beside a large probability or distance all small ones look alike, so they are also compared as logarithms.
+            signs = [sign for sign in (1, -1) if (sign * scores >= 0).all()]
+            for scale in [scores, *(sign * np.log(sign * scores) for sign in signs)]:
                 ranked = scale if self.descending else -scale
                 right, got = (np.take_along_axis(ranked, indices, -1) for indices in picks)
                 if not self.in_order:
@@ -53,10 +52,25 @@ class Ranking:
                 excused = excused & ((right == got) | (np.abs(right - got) <= tolerance * _spread(ranked)))
         return np.moveaxis(excused, -1, self.axis).reshape(actual.shape)
 
+    def flips(self, reference: Tensors, expected: Array, actual: Array) -> Array:
+        """For each pick, whether it is none of the right ones, or has taken the lead. Exact ties are no flips."""
+        scores = reference[self.scores]
+        ranked = np.moveaxis(scores if self.descending else -scores, self.axis, -1)
+        picks = (np.clip(self._in_rows(scores, one), 0, ranked.shape[-1] - 1) for one in (expected, actual))
+        right, got = (np.take_along_axis(ranked, indices, -1) for indices in picks)
+        flipped = got < right.min(axis=-1, keepdims=True)
+        flipped[..., 0] |= self.in_order & (got[..., 0] < right[..., 0])
+        return np.moveaxis(flipped, -1, self.axis).reshape(actual.shape)
+
+    def _in_rows(self, scores: Array, indices: Array) -> Array:
+        shape = list(scores.shape)
+        shape[self.axis] = -1
+        return np.moveaxis(indices.reshape(shape), self.axis, -1)
+
 
 def _spread(scores: Array) -> Array:
     """For each row, how far its best score, or any typical score, lies from the middle of the row."""
-    real = np.ma.masked_array(scores, mask_fills(scores) | ~np.isfinite(scores))
+    real = np.ma.masked_array(scores, outsized(scores) | ~np.isfinite(scores))
     centred = real - np.ma.median(real, axis=-1, keepdims=True)
     return np.ma.filled(np.ma.maximum(centred.max(axis=-1, keepdims=True), np.ma.median(np.ma.abs(centred))), 0)
 
@@ -66,16 +80,18 @@ class Threshold:
     tensors: tuple[str, ...]
 
     def excused(self, reference: Tensors, expected: Array, actual: Array, tolerance: float) -> Array:
-        """Where the compared values are much closer than they typically are, if that is rare."""
+        """Where the compared values are much closer than they typically are."""
         sides = [reference[name].astype(np.float64) for name in self.tensors]
         left, right = (side.reshape(actual.shape) for side in np.broadcast_arrays(*sides))
         margins, size = np.abs(left - right), np.maximum(np.abs(left), np.abs(right))
-        real = margins[np.isfinite(margins) & ~mask_fills(left) & ~mask_fills(right)]
+        real = margins[np.isfinite(margins) & ~outsized(left) & ~outsized(right)]
         scale = np.median(real) if real.size else 0.0
         if all(side.any() for side in sides):
             scale = np.minimum(scale, size)  # a typical margin far above a small threshold says nothing near it
-        near = (margins <= tolerance * scale) & (size > 0) & ((actual == 0) | (actual == 1))
-        return near & (np.count_nonzero(expected != actual) <= max(1, _MOST_FLIPPED * actual.size))
+        return (margins <= tolerance * scale) & (size > 0) & ((actual == 0) | (actual == 1))
+
+    def flips(self, reference: Tensors, expected: Array, actual: Array) -> Array:
+        return expected != actual
 
 
 Decision = Ranking | Threshold
@@ -93,12 +109,28 @@ def decision_behind(model: Model, output: str) -> Decision | None:
 
 
 def check_integers(
-    name: str, reference: Tensors, actual: Array, decision: Decision | None, tolerance: float, used: Array | None
+    name: str,
+    reference: Tensors,
+    actual: Array,
+    decision: Decision | None,
+    tolerance: float,
+    used: Array | None,
+    judges_padding: bool,
 ) -> list[Check]:
     expected, actual = reference[name].astype(np.int64), actual.astype(np.int64)
-    different = expected != actual
+    different, used = expected != actual, np.broadcast_to(True if used is None else used, expected.shape)
+    flips = different
     if decision is not None and different.any():
+        flips = decision.flips(reference, expected, actual)
         different &= ~decision.excused(reference, expected, actual, tolerance)
-    wrong = int(np.count_nonzero(different if used is None else different & used))
+    wrong = int(np.count_nonzero(different & used))
     rule = "equal" if decision is None else "equal_but_near_ties"
-    return [Check.absolute(name, rule, wrong, f"{wrong} of {expected.size} values differ")]
+    checks = [Check.absolute(name, rule, wrong, f"{wrong} of {expected.size} values differ")]
+    if decision is not None:
+        checks.append(Check.near_ties(name, (flips & ~different)[used]))
+    if judges_padding and (padded := different[~used]).size:
+        finding = f"{padded.sum()} of {padded.size} padded values differ"
+        checks.append(
+            Check(name, "gross", max(0, int(padded.sum()) - 1) / padded.size, _MOST_WRONG_AT_PADDING, finding)
+        )
+    return checks

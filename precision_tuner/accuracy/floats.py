@@ -1,93 +1,142 @@
 """The gate's rules for a float output."""
 
-import math
-from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from precision_tuner.accuracy.checks import Check
-from precision_tuner.accuracy.fills import check_fills, mask_fills
+from precision_tuner.accuracy.spread import FP32_NOISE, QUIET, Spread
+from precision_tuner.accuracy.sums import Groups, Sums
 from precision_tuner.graph.model import Array
 from precision_tuner.limits import Limits
 
-_LEAST_RMS = 1e-4
-_LEAST_GROUP = 16
-_SAME_VALUE = 1e-5  # fp32 results may depend a little on the position in a batch
+LIMIT_OF_RULE = {
+    "tensor": "tensor_error", "detail": "tensor_error", "row": "row_error", "slice": "row_error", "order": "row_error",
+}  # fmt: skip
+_DETAIL_FACTOR = 4  # a healthy model's error is up to this much larger once offsets and units are taken out
+_GROSS_ERROR = 0.25
+_GROSS_SIZE = 30
+_FEWEST_FOR_A_SIZE = 8
+_SATURATED = 0.99
 
 
-def check_finite(name: str, reference: Array, actual: Array) -> Check:
+def check_finite(name: str, reference: Array, actual: Array, masked: Array) -> Check:
+    """Where a mask put -inf, a finite fill will do."""
     same = (actual == reference) | (np.isnan(actual) & np.isnan(reference))
-    masked = reference == -np.inf
     wrong = int(np.count_nonzero(~same & (~np.isfinite(actual) | (~np.isfinite(reference) & ~masked))))
     return Check.absolute(name, "finite", wrong, f"{wrong} values differ from the reference by being NaN or infinite")
 
 
-def check_floats(
-    name: str, reference: Array, actual: Array, limits: Limits, used: Array | None, periods: Collection[int]
-) -> list[Check]:
-    """`used` broadcasts to the output and is false at padding. `periods` are the lengths at which the input repeats."""
-    checks = [check_finite(name, reference, actual)]
-    if checks[0].error:
-        return checks
-
-    reference, actual = np.atleast_1d(reference.astype(np.float64), actual.astype(np.float64))
-    compared = np.isfinite(reference)
-    if (fills := mask_fills(reference)).any():
-        checks.append(check_fills(name, reference[fills], actual[fills], limits.tensor_error))
-        compared &= ~fills
-    if used is not None:
-        compared &= used
-    expected = np.where(compared, reference, 0)
-    difference = np.where(compared, actual, 0) - expected
-
-    # Five sums describe a group of values, and a slice's sums are the sums of its rows'.
-    axes = tuple(range(reference.ndim - 1))
-    rows, columns = [], []
-    for terms in _terms(compared, expected, difference):
-        rows.append(terms.sum(axis=-1))
-        columns.append(terms.sum(axis=axes))
-    slices = [[sums.sum(axis=tuple(other for other in axes if other != axis)) for sums in rows] for axis in axes]
-    count, _, squares, _, error_squares = (sums.sum() for sums in rows)
-    checks.append(
-        Check(name, "tensor", float(_relative(error_squares, squares, np.maximum(count, 1))), limits.tensor_error)
-    )
-    # Copies of a few values are no larger a group than those few.
-    copies = [_copies(expected, axis, periods) for axis in range(reference.ndim)]
-    slice_groups = [(sums, math.prod(copies) / own) for sums, own in zip([*slices, columns], copies, strict=True)]
-    for rule, groups in (("row", [(rows, copies[-1])]), ("slice", slice_groups)):
-        errors = [error for sums, times in groups if (error := _worst_group(sums, _LEAST_GROUP * times)) is not None]
-        if errors:
-            checks.append(Check(name, rule, float(np.max(errors)), limits.row_error))
-    return checks
+def counted_values(values: Array, counted: Array) -> Array:
+    return np.where(counted, values, 0).astype(np.float64)
 
 
-def _terms(compared: Array, expected: Array, difference: Array) -> Iterator[Array]:
-    yield compared
-    for values in (expected, difference):
-        yield values
-        yield np.square(values)
+@dataclass(frozen=True)
+class Comparison:
+    """The `counted` values of one output on one case. All three arrays have one shape, with at least one axis."""
+
+    name: str
+    reference: Array
+    actual: Array
+    counted: Array
+    spread: Spread
+
+    def checks(self, limits: Limits) -> list[Check]:
+        expected, errors, spread = self._expected, self._errors, self.spread
+        count = int(expected.whole.count.item())
+        tensor = _relative(errors.whole.squares, _yardstick(expected.whole, spread.centre, spread.typical))
+        row = _worst_group(errors.rows, expected.rows, spread.centre, spread.typical, spread.within_rows)
+        slices = []
+        for axis, (error, sums) in enumerate(zip(errors.slices, expected.slices, strict=True)):
+            columns = spread.along(axis, sums.count.size)
+            slices.append(_worst_group(error, sums, columns.centre, columns.spread, columns.spread))
+        detail = max(self._in_own_units(), self._without_offsets())
+        return [
+            Check(self.name, "tensor", tensor.item(), limits.tensor_error, values=count),
+            Check(self.name, "detail", detail, round(_DETAIL_FACTOR * limits.tensor_error, 12), values=count),
+            Check(self.name, "row", row, limits.row_error),
+            Check(self.name, "slice", max(slices), limits.row_error),
+        ]
+
+    def gross_error(self, limits: Limits) -> Check:
+        """Beyond anything that rounding explains."""
+        limit = max(_GROSS_ERROR, limits.row_error, _DETAIL_FACTOR * limits.tensor_error)
+        return Check(self.name, "gross", self._in_own_units(), limit)
+
+    def row_sizes(self) -> Check:
+        """For values that fp32 itself does not settle: an overflow still shows, as a row that is gone or huge."""
+        rows, axis = self._expected.rows, self.spread.row_axis
+        got = np.square(counted_values(self.actual, self.counted)).sum(axis=axis, keepdims=True)
+        usual = rows.count * self.spread.typical
+        is_gone = (rows.squares > QUIET * usual) & (got * _GROSS_SIZE**2 < rows.squares)
+        is_huge = got > _GROSS_SIZE**2 * np.maximum(rows.squares, usual)
+        wrong = int(np.count_nonzero(is_huge | (is_gone & (rows.count >= _FEWEST_FOR_A_SIZE))))
+        return Check.absolute(self.name, "size", wrong, f"{wrong} rows have vanished or grown huge")
+
+    def order(self, limits: Limits) -> Check:
+        """Scores near 1 are told apart by what they lack of it. This counts the loss where they were rounded last."""
+        expected, got = (side[self.counted].astype(np.float64) for side in (self.reference, self.actual))
+        near = (expected > _SATURATED) & (1 - expected > 2 * self._noise)
+        expected, got = expected[near], np.clip(got[near], 0, 2)
+        losses = np.abs(got - expected) / np.maximum(1 - expected, self._noise / limits.row_error)
+        errors = np.where(got == got.astype(np.float16), losses, 0)
+        error = float(np.sqrt(np.square(errors).sum() / max(1, errors.size)))
+        finding = f"scores above {_SATURATED} lose their order: their distance from 1 is off by {error:.0%}"
+        return Check(self.name, "order", error, limits.row_error, finding, values=errors.size)
+
+    @property
+    def _noise(self) -> float:
+        return max(FP32_NOISE, float(np.finfo(self.reference.dtype).eps))
+
+    @cached_property
+    def _expected(self) -> Groups:
+        return Groups.of(counted_values(self.reference, self.counted), self.counted, self.spread.row_axis)
+
+    @cached_property
+    def _errors(self) -> Groups:
+        """The reference is itself only as exact as its type."""
+        expected = counted_values(self.reference, self.counted)
+        difference = counted_values(self.actual, self.counted) - expected
+        difference[np.abs(difference) <= self._noise * np.abs(expected)] = 0
+        return Groups.of(difference, self.counted, self.spread.row_axis)
+
+    def _in_own_units(self) -> float:
+        """The RMS error with each column measured against its own spread, for the worst choice of axis."""
+        by_axis = []
+        for axis, (error, sums) in enumerate(zip(self._errors.slices, self._expected.slices, strict=True)):
+            columns = self.spread.along(axis, sums.count.size)
+            errors = _relative(error.squares, np.maximum(sums.about(columns.centre), sums.count * columns.spread))
+            by_axis.append(
+                np.sqrt((sums.count * np.square(np.minimum(errors, 1e100))).sum() / max(1, sums.count.sum()))
+            )
+        return float(max(by_axis))
+
+    def _without_offsets(self) -> float:
+        """The RMS error with each row's mean removed."""
+        rows = self._expected.rows
+        usual = np.maximum(rows.count - 1, 0).sum() * self.spread.within_rows
+        return float(_relative(self._errors.rows.centred.sum(), np.maximum(rows.centred.sum(), usual)))
 
 
-def _copies(reference: Array, axis: int, periods: Collection[int]) -> float:
-    size = reference.shape[axis]
-    for period in sorted(periods):
-        if period < size:
-            repeated = reference.take(np.arange(size) % period, axis)
-            if np.abs(reference - repeated).max() <= _SAME_VALUE * np.abs(reference).max():
-                return size / period
-    return 1.0
+def _relative(error_squares: Array, squares: Array) -> Array:
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return np.sqrt(np.where(error_squares > 0, error_squares / squares, 0))
 
 
-def _relative(error_squares: Array, squares: Array, count: Array) -> Array:
-    return np.sqrt(np.maximum(error_squares, 0) / np.maximum(squares, count * _LEAST_RMS**2))
+def _least_squares(count: Array, spread: Array | float) -> Array:
+    """A group that happens to be near zero still counts as one typical value, and a large one as a quiet group."""
+    return spread * np.maximum(1, QUIET * count)
 
 
-def _worst_group(sums: list[Array], least_count: float) -> float | None:
-    """The largest relative error, as is or with the mean removed, among groups that are large enough."""
-    large = np.atleast_1d(sums[0] >= least_count)
-    if not large.any():
-        return None
-    count, total, squares, error_total, error_squares = (np.atleast_1d(part)[large] for part in sums)
-    plain = _relative(error_squares, squares, count)
-    centred = _relative(error_squares - error_total**2 / count, squares - total**2 / count, count)
+def _yardstick(expected: Sums, centre: Array | float, spread: Array | float) -> Array:
+    return np.maximum(expected.about(centre), _least_squares(expected.count, spread))
+
+
+def _worst_group(
+    errors: Sums, expected: Sums, centre: Array | float, spread: Array | float, within: Array | float
+) -> float:
+    """The largest relative error, as it is or with the group's own mean removed."""
+    plain = _relative(errors.squares, _yardstick(expected, centre, spread))
+    centred = _relative(errors.centred, np.maximum(expected.centred, _least_squares(expected.count, within)))
     return float(np.max([plain, centred]))

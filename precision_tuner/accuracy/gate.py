@@ -1,23 +1,25 @@
-"""The accuracy gate: every output of one sample against the reference."""
+"""The accuracy gate: every output of one case against the reference."""
 
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
+
+import numpy as np
 
 from precision_tuner.accuracy.boxes import check_boxes
-from precision_tuner.accuracy.checks import Check, worst
+from precision_tuner.accuracy.checks import NEAR_TIES, Check, worst
 from precision_tuner.accuracy.custom import check_with_function
 from precision_tuner.accuracy.decisions import Decision, check_integers, decision_behind
-from precision_tuner.accuracy.fills import check_fills, mask_fills
-from precision_tuner.accuracy.floats import check_finite, check_floats
+from precision_tuner.accuracy.float_output import FloatOutput, Spreads, measure_spreads
+from precision_tuner.accuracy.floats import LIMIT_OF_RULE
 from precision_tuner.accuracy.metrics import METRICS, Pair
 from precision_tuner.accuracy.ordering import Selection, find_selections
 from precision_tuner.accuracy.padding import used_positions
 from precision_tuner.errors import InputError, suggestion
-from precision_tuner.graph.model import Model, Tensors
+from precision_tuner.graph.model import Array, Model, Tensors
+from precision_tuner.graph.outputs import OutputTraits, output_traits
 from precision_tuner.limits import EVERY_OUTPUT, Limits, OutputLimits
 from precision_tuner.samples.shapes import format_shape
-
-_DEFAULT_RULES = {"tensor": "tensor_error", "row": "row_error", "slice": "row_error"}
 
 
 @dataclass(frozen=True)
@@ -26,8 +28,11 @@ class Gate:
     limits: Limits = field(default_factory=Limits)
     decisions: dict[str, Decision] = field(default_factory=dict)
     selections: list[Selection] = field(default_factory=list)
+    traits: dict[str, OutputTraits] = field(default_factory=dict)
     padded_axes: dict[str, int] = field(default_factory=dict)
-    periods: frozenset[int] = frozenset()  # for an input that was made by repeating a sample
+    spreads: dict[str, Spreads] = field(default_factory=dict)
+    on_probe: bool = False  # then only gross errors count
+    has_blind_rows: bool = False  # then fp32's own answer at padding, or on a probe, is an accident
 
     @classmethod
     def for_model(cls, model: Model, limits: Limits) -> "Gate":
@@ -44,7 +49,18 @@ class Gate:
         if not outputs:
             raise InputError("accuracy.outputs: every output is ignored, so nothing would be checked. Keep one.")
         decisions = {name: decision for name in outputs if (decision := decision_behind(model, name))}
-        return cls(outputs, limits, decisions, find_selections(model))
+        return cls(outputs, limits, decisions, find_selections(model), output_traits(model))
+
+    def calibrated(self, samples: Callable[[], Iterable[tuple[Tensors, Tensors]]]) -> "Gate":
+        """With each float output's spread over the samples, which are inputs and results, and are read in turn."""
+
+        def outputs(name: str) -> Iterator[FloatOutput]:
+            for inputs, results in samples():
+                if results[name].dtype.kind == "f" and results[name].size:
+                    yield self._float_output(name, inputs, results[name])
+
+        spreads = {name: measure_spreads(partial(outputs, name), self._traits(name)) for name in self.outputs}
+        return replace(self, spreads=spreads)
 
     @property
     def inner_tensors(self) -> list[str]:
@@ -56,20 +72,39 @@ class Gate:
         """With the default checks on every output that counts, whatever metrics the job sets."""
         return replace(self, limits=self.limits.model_copy(update={"outputs": {}}))
 
+    @property
+    def for_rewrites(self) -> "Gate":
+        """A rewrite changes fills, so it may not be excused for that."""
+        return replace(self.strict, traits={name: replace(one, fills=()) for name, one in self.traits.items()})
+
     def check(self, inputs: Tensors, reference: Tensors, actual: Tensors) -> list[Check]:
         checks = {name: self._check_output(name, inputs, reference, actual) for name in self.outputs}
-        for selection in self.selections:
+        for selection in [] if self.on_probe else self.selections:
             listed = [name for name in selection.outputs if name in checks and not self._is_matched(name)]
-            in_order = [check for name in listed for check in checks[name]]
-            if not listed or worst(in_order).ratio <= 1 or not actual.keys() >= set(selection.outputs):
-                continue
-            reordered = selection.reordered(reference, actual, self.limits.tensor_error) or {}
-            for name in filter(reordered.__contains__, listed):
-                checks[name] = [
-                    replace(check, rule=f"{check.rule}_order_free")
-                    for check in self._check_output(name, inputs, reference, reordered)
-                ]
+            if listed and actual.keys() >= set(selection.outputs):
+                checks |= self._in_any_order(
+                    selection, {name: checks[name] for name in listed}, inputs, reference, actual
+                )
         return [check for name in self.outputs for check in checks[name]]
+
+    def _in_any_order(
+        self, selection: Selection, checks: dict[str, list[Check]], inputs: Tensors, reference: Tensors, actual: Tensors
+    ) -> dict[str, list[Check]]:
+        """The `checks` of a selection's outputs, made again with the items matched if they fail in order."""
+        fails = worst(check for found in checks.values() for check in found).ratio > 1
+        order, moved = selection.reordered(reference, actual, self.limits.tensor_error) if fails else (None, {})
+        checks |= {
+            name: [
+                replace(check, rule=f"{check.rule}_order_free")
+                for check in self._check_output(name, inputs, reference, moved)
+            ]
+            for name in checks.keys() & moved.keys()
+        }
+        if selection.ranking and selection.ranking.in_order:
+            name = next(iter(checks))
+            cap = Check.near_ties(name, selection.has_new_leader(reference, order))
+            checks[name] = [*checks[name], replace(cap, rule=f"{NEAR_TIES}_in_order")]
+        return checks
 
     @cached_property
     def _beside_boxes(self) -> set[str]:
@@ -80,10 +115,25 @@ class Gate:
     def _is_matched(self, name: str) -> bool:
         return name in self._beside_boxes or self.limits.of(name).boxes is not None
 
+    def _traits(self, name: str) -> OutputTraits:
+        return self.traits.get(name, OutputTraits())
+
+    def _used(self, name: str, inputs: Tensors, shape: tuple[int, ...]) -> Array | None:
+        return used_positions(inputs, shape, self.padded_axes[name]) if name in self.padded_axes else None
+
+    def _float_output(self, name: str, inputs: Tensors, expected: Array) -> FloatOutput:
+        values = np.atleast_1d(expected if expected.dtype.kind == "f" else expected.astype(np.float64))
+        used = self._used(name, inputs, expected.shape)
+        everywhere = np.broadcast_to(True if used is None else used, values.shape)
+        return FloatOutput(name, values, everywhere, self._traits(name), self.spreads.get(name, {}))
+
     def _check_output(self, name: str, inputs: Tensors, reference: Tensors, results: Tensors) -> list[Check]:
         expected, actual, own = reference[name], results.get(name), self.limits.of(name)
         if actual is None:
             return [Check.absolute(name, "shape", 1, "the output is missing")]
+        if self.on_probe and (expected.dtype.kind != "f" or self._traits(name).is_chosen or self._is_matched(name)):
+            wrong = int(np.count_nonzero(np.isnan(actual) | (actual == np.inf)))  # degenerate inputs are full of ties
+            return [Check.absolute(name, "finite", wrong, f"{wrong} values are NaN or infinite")]
         if expected.dtype.kind != "f" and name not in self.limits.outputs:
             own = OutputLimits()  # a tolerance for all outputs must not excuse a wrong id
         if name in self._beside_boxes and name not in self.limits.outputs:
@@ -96,28 +146,31 @@ class Gate:
         checks.insert(0, Check.absolute(name, "shape", int(actual.shape != expected.shape), finding))
         if checks[0].error or expected.size == 0:
             return checks
-        used = used_positions(inputs, expected.shape, self.padded_axes[name]) if name in self.padded_axes else None
-        if own.metrics:
-            return [*checks, *self._chosen_checks(Pair(name, expected, actual, inputs, used), own)]
-        if expected.dtype.kind == "f":
-            return [*checks, *check_floats(name, expected, actual, self.limits, used, self.periods)]
-        decision = self.decisions.get(name)
-        return [*checks, *check_integers(name, reference, actual, decision, self.limits.tensor_error, used)]
+        used = self._used(name, inputs, expected.shape)
+        if expected.dtype.kind != "f" and not own.metrics:
+            arguments = (self.decisions.get(name), self.limits.tensor_error, used, not self.has_blind_rows)
+            return [*checks, *check_integers(name, reference, actual, *arguments)]
 
-    def _chosen_checks(self, pair: Pair, own: OutputLimits) -> list[Check]:
-        name, expected, actual = pair.name, pair.reference, pair.actual
-        stated = {key: getattr(own, key) for key in own.metrics if key in _DEFAULT_RULES.values()}
-        checks = [check_finite(name, expected, actual)]
-        if checks[0].error:
+        output, flat = self._float_output(name, inputs, expected), np.atleast_1d(actual)
+        checks.append(output.check_finite(flat))
+        if checks[-1].error:
             return checks
-        if expected.ndim and (fills := mask_fills(expected)).any() and (expected.dtype.kind == "f" or stated):
-            checks.append(check_fills(name, expected[fills], actual[fills], self.limits.tensor_error))
-        if stated:
-            found = check_floats(name, expected, actual, self.limits.model_copy(update=stated), pair.used, self.periods)
-            checks += [check for check in found if _DEFAULT_RULES.get(check.rule) in stated]
-            if own.row_error and not any(check.rule in ("row", "slice") for check in found):  # too few values for those
-                checks += [replace(check, rule="row", limit=own.row_error) for check in found if check.rule == "tensor"]
+        gross = None if own.metrics or self.has_blind_rows else self.limits
+        if self.on_probe:
+            return [*checks, *output.check_loosely(flat, output.real, gross)]
+        checks += output.check_fills(flat, self.limits) if expected.dtype.kind == "f" else []
+        if not own.metrics:
+            return [*checks, *output.check_closely(flat, self.limits), *output.check_loosely(flat, ~output.used, gross)]
+        left_out = ((~output.real | output.large) & (expected.dtype.kind == "f")).reshape(expected.shape)
+        pair = Pair(name, expected, actual, inputs, used, left_out, ~output.real.reshape(expected.shape))
+        return [*checks, *self._chosen_checks(output, pair, own)]
+
+    def _chosen_checks(self, output: FloatOutput, pair: Pair, own: OutputLimits) -> list[Check]:
+        checks = []
+        if stated := {key: getattr(own, key) for key in own.metrics if key in LIMIT_OF_RULE.values()}:
+            found = output.check_closely(np.atleast_1d(pair.actual), self.limits.model_copy(update=stated))
+            checks += [check for check in found if LIMIT_OF_RULE[check.rule] in stated]
         checks += [metric(pair, own) for metric in dict.fromkeys(METRICS[key] for key in own.metrics if key in METRICS)]
         if own.function:
-            checks.append(check_with_function(name, expected, actual, pair.inputs, own))
+            checks.append(check_with_function(pair.name, pair.reference, pair.actual, pair.inputs, own))
         return checks

@@ -2,12 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 
 from precision_tuner.accuracy.checks import Check
-from precision_tuner.accuracy.fills import mask_fills
 from precision_tuner.accuracy.padding import MASK_INPUT
 from precision_tuner.errors import InputError
 from precision_tuner.graph.model import Array, Tensors
@@ -16,7 +14,6 @@ from precision_tuner.samples.shapes import format_shape
 
 _DEFAULT_TOLERANCE = 1e-5  # Polygraphy's
 _DEFAULT_K = 5
-_ENORMOUS = 1e8  # a smaller fill might be a real value
 _LEAST_PROBABILITY = 1e-30
 
 
@@ -29,6 +26,8 @@ class Pair:
     actual: Array
     inputs: Tensors
     used: Array | None  # broadcasts to the output, and is false at padding
+    fills: Array  # where the reference holds an outsized value, infinity or NaN, which other checks judge
+    unreal: Array  # those among them that are a mask's fill, or not finite
 
     def require(self, holds: bool, metric: str, needs: str) -> None:
         """A metric on the wrong kind of output could pass every engine."""
@@ -37,13 +36,6 @@ class Pair:
                 f"accuracy.outputs: {metric} needs {needs}, and {self.name!r} is {self.reference.dtype} of shape"
                 f" {format_shape(self.reference.shape)}. Choose another metric for it."
             )
-
-    @cached_property
-    def fills(self) -> Array:
-        """Where the reference holds a mask fill, infinity or NaN, which other checks judge."""
-        if self.reference.dtype.kind != "f":
-            return np.zeros(self.reference.shape, bool)
-        return ~np.isfinite(self.reference) | mask_fills(np.atleast_1d(self.reference)).reshape(self.reference.shape)
 
     def without_fills(self) -> "Pair":
         reference, actual = (np.where(self.fills, 0, side) for side in (self.reference, self.actual))
@@ -76,7 +68,7 @@ class Pair:
 def _tolerances(pair: Pair, own: OutputLimits) -> Check:
     """As in Polygraphy, a value is wrong only if it exceeds both."""
     atol, rtol = (_DEFAULT_TOLERANCE if tolerance is None else tolerance for tolerance in (own.atol, own.rtol))
-    reference, actual = pair.values(pair.fills & ~(np.abs(pair.reference) < _ENORMOUS))
+    reference, actual = pair.values(pair.unreal)
     difference = np.abs(actual - reference)
     with np.errstate(divide="ignore", invalid="ignore"):
         excess = np.where(difference == 0, 0, difference / np.maximum(atol, rtol * np.abs(reference)))

@@ -25,21 +25,21 @@ class Selection:
     def tensors(self) -> tuple[str, ...]:
         return (self.indices, *(self.ranking.tensors if self.ranking else ()))
 
-    def reordered(self, reference: Tensors, actual: Tensors, tolerance: float) -> Tensors | None:
-        """The outputs with each item moved to its nearest reference item, all outputs together.
+    def reordered(self, reference: Tensors, actual: Tensors, tolerance: float) -> tuple[Array | None, Tensors]:
+        """Where each reference item is found, and the outputs with their items moved there, all outputs together.
 
-        None where it is unclear which axis lists the items, or a sorted TopK swapped items that do not nearly tie.
+        Neither where it is unclear which axis lists the items, or a sorted TopK swapped items that do not nearly tie.
         """
         indices = reference[self.indices]
         axis = self.ranking.axis % indices.ndim if self.ranking else 0
         leading = indices.shape[: axis + 1]
         count = leading[-1]
         if not 1 < count <= _MOST_ITEMS or indices.size == 0:
-            return None
+            return None, {}
         batches = int(np.prod(leading[:-1]))
         listed = [name for name in self.outputs if _starts_with(reference[name].shape, leading)]
         if not listed or any(actual[name].shape != reference[name].shape for name in listed):
-            return None
+            return None, {}
         expected, got = (
             np.concatenate([side[name].reshape(batches, count, -1).astype(np.float64) for name in listed], -1)
             for side in (reference, actual)
@@ -48,8 +48,16 @@ class Selection:
         if self.ranking and self.ranking.in_order:
             moved = _take_items(indices, order)
             if not self.ranking.excused(reference, indices, moved, tolerance).all():
-                return None
-        return {name: _take_items(actual[name], order) for name in listed}
+                return None, {}
+        return order, {name: _take_items(actual[name], order) for name in listed}
+
+    def has_new_leader(self, reference: Tensors, order: Array | None) -> Array:
+        """For each item of a sorted TopK, whether it took the lead from a better one."""
+        assert self.ranking is not None
+        indices = reference[self.indices]
+        if order is None:
+            return np.zeros(indices.shape, bool)
+        return self.ranking.flips(reference, indices, _take_items(indices, np.argsort(order)))
 
 
 def _starts_with(shape: tuple[int, ...], leading: tuple[int, ...]) -> bool:
@@ -65,7 +73,7 @@ def _take_items(array: Array, order: Array) -> Array:
 def _nearest_items(expected: Array, got: Array) -> Array:
     """For each expected item, the position of its match. The closest pairs are matched first."""
     expected, got = (np.nan_to_num(items, posinf=0, neginf=0) for items in (expected, got))
-    centre, scale = expected.mean(0), np.maximum(expected.std(0), 1e-4)
+    centre, scale = expected.mean(0), np.where(np.ptp(expected, axis=0) > 0, expected.std(0), np.inf)
     expected, got = (expected - centre) / scale, (got - centre) / scale
     distances = np.square(expected).sum(1)[:, None] + np.square(got).sum(1) - 2 * expected @ got.T
     order = np.empty(len(expected), np.int64)

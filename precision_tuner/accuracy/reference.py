@@ -15,10 +15,12 @@ from precision_tuner.accuracy.gate import Gate
 from precision_tuner.accuracy.padding import find_padded_axes
 from precision_tuner.accuracy.rollout import roll_out
 from precision_tuner.errors import InputError, summary
+from precision_tuner.graph.attention import has_blind_rows, with_best_scores
 from precision_tuner.graph.decoder import Decoder
 from precision_tuner.graph.foreign import without_foreign_nodes
 from precision_tuner.graph.model import Model, Tensors, with_inner_nodes
-from precision_tuner.limits import Limits
+from precision_tuner.limits import EVERY_OUTPUT, Limits
+from precision_tuner.samples.probes import make_probes
 from precision_tuner.samples.shapes import (
     Profile,
     Shapes,
@@ -39,21 +41,19 @@ def make_reference(
     stated: Profile,
     limits: Limits,
     stand_in: StandIn | None = None,
-    probes: dict[str, Tensors] | None = None,
 ) -> Reference:
-    """`stand_in` replaces ONNX Runtime where that cannot load the model. A probe with no answer is left out."""
+    """`stand_in` replaces ONNX Runtime where that cannot load the model."""
     gate = Gate.for_model(model, limits)
     profile = settle_profile(model.inputs, stated, samples)
-    with closing(fp32_source(model, gate.inner_tensors, profile, stand_in)) as runner:
+    with closing(fp32_source(with_best_scores(model), gate.inner_tensors, profile, stand_in)) as runner:
         maker = _CaseMaker(model, gate, runner)
         cases = maker.from_samples(samples)
         if maker.steps:
             profile = settle_profile(model.inputs, stated, samples | maker.steps)
         cases += maker.at_range_ends(profile)
-        for name, inputs in (probes or {}).items():
-            with suppress(InputError):
-                cases.append(maker.case(name, "probe", inputs, ""))
+        cases += maker.probes(make_probes(model, next(iter(samples.values())), limits.waive))
         gate = replace(gate, padded_axes=find_padded_axes(runner.run, samples.values(), model.outputs))
+        gate = gate.calibrated(lambda: (case.load() for case in cases if case.role in ("search", "held back")))
         cut = None if isinstance(runner, Fp32Runner) else _cut(model, gate, cases)
         _require_usable_metrics(gate, [case for case in cases if case.role != "probe"])
         timed = maker.by_shapes[_key(profile.as_trtexec_takes_it()["opt"])]
@@ -109,9 +109,17 @@ class _CaseMaker:
             values = {name: np.array(ends[name], source[name].dtype).reshape(shapes[name]) for name in profile.values}
             remedy = f"Set --{part}-shapes to shapes that the model takes, or add a sample of these shapes."
             case = self.case(f"the {part} shapes", "range end", resized(source, shapes) | values, remedy)
-            sizes = [pair for name, new in shapes.items() for pair in zip(source[name].shape, new, strict=True)]
-            self.by_shapes[_key(ends)] = replace(case, periods=frozenset(a for a, b in sizes if 0 < a < b))
-            yield self.by_shapes[_key(ends)]
+            yield self.by_shapes.setdefault(_key(ends), case)
+
+    def probes(self, inputs_by_name: dict[str, Tensors]) -> Iterator[Case]:
+        """Those on which fp32 gives finite results."""
+        for name, inputs in inputs_by_name.items():
+            with suppress(InputError):
+                results = (case := self.case(name, "probe", inputs, "")).load()[1]
+                if not any(
+                    np.isnan(results[key]).any() or np.isposinf(results[key]).any() for key in self._gate.outputs
+                ):
+                    yield case
 
     def case(self, name: str, role: Role, inputs: Tensors, remedy: str) -> Case:
         try:
@@ -130,7 +138,7 @@ class _CaseMaker:
                 )
         if self._random_nodes:
             self._require_repeatable(inputs, results)
-        return Case(name, role, _saved(self._model, inputs, results))
+        return Case(name, role, _saved(self._model, inputs, results), has_blind_rows(results))
 
     def _require_repeatable(self, inputs: Tensors, results: Tensors) -> None:
         check, node = worst(self._gate.check(inputs, results, self._runner.run(inputs))), self._random_nodes[0]
@@ -166,6 +174,17 @@ def _require_usable_metrics(gate: Gate, cases: list[Case]) -> None:
     """Try the job's metrics on the reference itself, before any build is spent on them."""
     if not gate.limits.outputs:
         return
+    results = cases[0].load()[1]
+    unnamed = [name for name in gate.outputs if name not in gate.limits.outputs]
+    if (
+        unnamed
+        and gate.limits.of(EVERY_OUTPUT).metrics
+        and all(results[name].dtype.kind != "f" for name in gate.outputs)
+    ):
+        raise InputError(
+            f"accuracy.outputs: {gate.limits.of(EVERY_OUTPUT).metrics[0]} for all outputs applies only to floats, and"
+            f" the model has none. Name the output, as in --atol {unnamed[0]}:1, or remove the limit."
+        )
     for name in gate.outputs:
         if (threshold := gate.limits.of(name).mask_threshold) is not None:
             sides = {side for case in cases for side in np.unique(case.load()[1][name] > threshold)}
@@ -180,7 +199,9 @@ def _require_usable_metrics(gate: Gate, cases: list[Case]) -> None:
             raise InputError(
                 f"accuracy.outputs: even the fp32 result fails on {case.name} ({check}). Correct the metric."
             )
-        if case.role == "search" and (empty := [check for check in checks[case.name] if check.items == 0]):
+        if case.role == "search" and (
+            empty := [check for check in checks[case.name] if check.is_share and not check.items]
+        ):
             raise InputError(
                 f"accuracy.outputs: the samples give {empty[0].output!r} nothing to match, so any engine would pass."
                 " Give samples with detections, or lower min_score."

@@ -1,11 +1,11 @@
 """Greedy decoding on an engine's own KV cache, against the reference's tokens."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from precision_tuner.accuracy.checks import Check
+from precision_tuner.accuracy.checks import NEAR_TIES, Check
 from precision_tuner.accuracy.decisions import Ranking
 from precision_tuner.errors import InputError, summary
 from precision_tuner.graph.decoder import Decoder
@@ -13,7 +13,8 @@ from precision_tuner.graph.model import Array, Tensors
 from precision_tuner.limits import Limits
 from precision_tuner.samples.shapes import format_shape
 
-ROLLOUT = "rollout_mismatch"
+ROLLOUT_TIES = f"{NEAR_TIES}_in_rollout"
+ROLLOUT_RULES = ("rollout_mismatch", ROLLOUT_TIES)
 Run = Callable[[Tensors], Tensors]
 
 
@@ -51,7 +52,7 @@ def _stand_in(array: Array) -> Array:
     return array if array.ndim < 2 else np.broadcast_to(np.zeros((), array.dtype), array.shape)
 
 
-def check_rollout(decoder: Decoder, run: Run, inputs: Tensors, expected: Array, limits: Limits) -> Check:
+def check_rollout(decoder: Decoder, run: Run, inputs: Tensors, expected: Array, limits: Limits) -> list[Check]:
     """After a wrong token it goes on with the right one, so that the later steps stay comparable."""
     assert limits.rollout is not None
     tokens, picked = expected.argmax(-1), np.full(expected.shape[:-1], -1)
@@ -61,5 +62,10 @@ def check_rollout(decoder: Decoder, run: Run, inputs: Tensors, expected: Array, 
         logits = decoder.last_logits(results)
         picked[step] = np.where(np.isfinite(logits.max(-1)), logits.argmax(-1), -1)
         inputs = decoder.next_inputs(inputs, results, right)
-    near_ties = Ranking("logits", -1, True, True).excused({"logits": expected}, tokens, picked, limits.tensor_error)
-    return Check.share(decoder.logits, "rollout", (picked == tokens) | near_ties, limits.rollout.token_agreement)
+    ranking, scores = Ranking("logits", -1, True, True), {"logits": expected}
+    near_ties = ranking.excused(scores, tokens, picked, limits.tensor_error)
+    cap = Check.near_ties(decoder.logits, near_ties & ranking.flips(scores, tokens, picked))
+    return [
+        Check.share(decoder.logits, "rollout", (picked == tokens) | near_ties, limits.rollout.token_agreement),
+        replace(cap, rule=ROLLOUT_TIES),
+    ]

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from precision_tuner.accuracy.checks import Check, worst
+from precision_tuner.accuracy.checks import Check, worst_of_each_rule
 from precision_tuner.accuracy.gate import Gate
 from precision_tuner.cuda import NAN_FILL
 from precision_tuner.graph.model import Array, Tensors
@@ -36,16 +36,8 @@ def check_runs(gate: Gate, inputs: Tensors, reference: Tensors, run: PoisonedRun
         ]
         if faults:
             return [*faults, *checks]
-        checks = _worse_of(checks, gate.check(inputs, reference, later))
+        checks = worst_of_each_rule([*checks, *gate.check(inputs, reference, later)])
     return checks
-
-
-def _worse_of(earlier: list[Check], later: list[Check]) -> list[Check]:
-    """One for each output and rule, since shares are added up over the cases."""
-    by_rule: dict[tuple[str, str], list[Check]] = {}
-    for check in [*earlier, *later]:
-        by_rule.setdefault((check.output, check.rule), []).append(check)
-    return list(map(worst, by_rule.values()))
 
 
 def _same(first: Array, later: Array) -> bool:

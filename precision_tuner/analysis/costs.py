@@ -39,11 +39,14 @@ class Costs:
         """Their work in half precision, which is also what a pin adds."""
         return sum(self._in_half.get(name, 0) for name in nodes)
 
+    def without_half(self, precision: Precision) -> frozenset[str]:
+        if precision not in self._always_fp32:
+            self._always_fp32[precision] = nodes_without_half(self._model, precision)
+        return self._always_fp32[precision]
+
     def of_plan(self, plan: Plan) -> float:
-        if plan.default not in self._always_fp32:
-            self._always_fp32[plan.default] = nodes_without_half(self._model, plan.default)
         work = 1 + _FUSED_SHARE * self.of_nodes(dict(plan.rescaled))
-        in_fp32 = self._always_fp32[plan.default] | (self._on_request - plan.also_half)
+        in_fp32 = self.without_half(plan.default) | (self._on_request - plan.also_half)
         for name, in_half in self._in_half.items():
             if name in plan.in_int8:
                 work += in_half / 2

@@ -1,28 +1,33 @@
 """Everything that the graph and the samples say about precision, before anything is built."""
 
 from collections import defaultdict
+from collections.abc import Collection, Iterator
+from copy import copy
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from precision_tuner.accuracy.cases import Case, Reference
 from precision_tuner.accuracy.checks import worst
 from precision_tuner.accuracy.fp32 import Fp32Runner
 from precision_tuner.accuracy.gate import Gate
 from precision_tuner.analysis.costs import Costs
-from precision_tuner.analysis.hazards import lost_epsilons, overflow_pins, rescaling, underflow_pins
+from precision_tuner.analysis.exposure import epsilon_pins, headroom_pins, saturation_pins
+from precision_tuner.analysis.hazards import FP16_MAX, overflow_pins, reach_of, rescaling, underflow_pins
 from precision_tuner.analysis.ranges import Ranges, measure_ranges
 from precision_tuner.errors import InputError
 from precision_tuner.graph.accumulate import matrix_products
 from precision_tuner.graph.angles import late_sines
 from precision_tuner.graph.loops import open_ended_loops
 from precision_tuner.graph.masks import carried_by_masks, find_masks, soften_masks
-from precision_tuner.graph.model import Model
+from precision_tuner.graph.model import MOVEMENT_OPS, Model, Tensors
 from precision_tuner.graph.norms import spelled_norms
 from precision_tuner.graph.operators import half_on_request
 from precision_tuner.graph.quantize import quantized_products
 from precision_tuner.graph.regions import Regions
 from precision_tuner.graph.rewrite import rewritten
-from precision_tuner.plan import PinGroup, Plan, Precision, Rescaling
+from precision_tuner.plan import RANGE_GUARDS, Guard, PinGroup, Plan, Precision, Rescaling
+from precision_tuner.runtime import side_by_side
+from precision_tuner.samples.probes import louder, loudness
 
 EXACT_UP_TO = {"fp16": 2048, "bf16": 256}
 # A rewrite must be all but invisible in fp32: this share of the gate's limits.
@@ -44,19 +49,36 @@ class Findings:
 
     model: Model
     gate: Gate
-    cases: list[Case]
+    cases: list[Case]  # those that steer the search
+    all_cases: list[Case]  # for the ranges, where no case may hide a fault
+    waived: Collection[Guard]
     _required: dict[tuple[Precision, frozenset[str]], list[PinGroup]] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, model: Model, reference: Reference, cases: list[Case]) -> "Findings":
-        if (cut := reference.cut) is not None:
-            return cls(cut.model, cut.gate, [cut.cases[case.name] for case in cases])
-        return cls(model, reference.gate, list(cases))
+    def of(cls, model: Model, reference: Reference, cases: list[Case], waived: Collection[Guard] = ()) -> "Findings":
+        """`waived` are guards beside those that the job waives."""
+        waived, cut = {*waived, *reference.gate.limits.waive}, reference.cut
+        own, every = ([cut.cases[case.name] if cut else case for case in part] for part in (cases, reference.cases))
+        return cls(cut.model if cut else model, cut.gate if cut else reference.gate, own, every, waived)
+
+    @classmethod
+    def of_one(cls, model: Model, reference: Reference, case: Case) -> "Findings":
+        """What that case shows, and no other input."""
+        return cls.of(model, replace(reference, cases=[case]), [case], ["headroom"])
+
+    def steered_by(self, cases: list[Case]) -> "Findings":
+        """All that is worked out so far still holds, unless one of these cases changes with the masks."""
+        own = [case for case in self.all_cases if case.name in {one.name for one in cases}]
+        if self.masks and not self._is_unchanged_by(Plan("fp32", masks=self.masks), [*set(own) - set(self.cases)]):
+            return Findings(self.model, self.gate, own, self.all_cases, self.waived)
+        steered = copy(self)
+        steered.cases = own
+        return steered
 
     @cached_property
     def fills(self) -> dict[str, float]:
         """All that look like mask fills, each with its magnitude."""
-        return find_masks(self.model, [case.inputs for case in self.cases])
+        return find_masks(self.model, [case.inputs for case in self.all_cases])
 
     @cached_property
     def under_huge_fills(self) -> set[str]:
@@ -65,13 +87,15 @@ class Findings:
 
     @cached_property
     def masks(self) -> frozenset[str]:
-        """The mask fills whose replacement leaves the fp32 outputs as they are."""
+        """The mask fills that no output shows, and whose replacement leaves the fp32 outputs as they are."""
         by_value = defaultdict(set)
         for name, magnitude in self.fills.items():
-            by_value[magnitude].add(name)  # equal fills may be compared with each other, so they change together
+            if carried_by_masks(self.model, [name]).isdisjoint(self.model.outputs):
+                by_value[magnitude].add(name)  # equal fills may be compared with each other, so they change together
+        cases = list(dict.fromkeys([*self.cases, *(case for case in self.all_cases if case.role == "probe")]))
         accepted: frozenset[str] = frozenset()
         for _, names in sorted(by_value.items(), reverse=True):
-            if self._is_unchanged_by(Plan("fp32", masks=accepted | names), self.cases):
+            if self._is_unchanged_by(Plan("fp32", masks=accepted | names), cases):
                 accepted |= names
         return accepted
 
@@ -99,14 +123,22 @@ class Findings:
             runner = Fp32Runner(rewritten(self.model, rewrites)[0])
         except InputError:
             return False
-        return all(worst(case.check(self.gate.strict, runner.run)).ratio <= _UNCHANGED for case in cases)
+        gate = self.gate.for_rewrites
+        return all(side_by_side(lambda case: worst(case.check(gate, runner.run)).ratio <= _UNCHANGED, cases))
 
     @cached_property
     def _ranges(self) -> Ranges:
         softened = soften_masks(self.model, Plan("fp32", masks=self.masks))
-        ranges = measure_ranges(softened, (case.inputs for case in self.cases), self.under_huge_fills)
+        loaders = [partial(getattr, case, "inputs") for case in self.all_cases]
+        ranges = measure_ranges(softened, loaders, self.under_huge_fills, self._loudest_made_louder())
         bounded = self.masks & self.model.inputs.keys()  # before anything reads them
         return ranges.only(lambda name: name in self.model.types and name not in bounded)
+
+    def _loudest_made_louder(self) -> tuple[int, Tensors] | None:
+        if "headroom" in self.waived:
+            return None
+        position, case = max(enumerate(self.all_cases), key=lambda entry: loudness(entry[1].inputs))
+        return (position, loud) if (loud := louder(self.model, case.inputs)) else None
 
     def ranges_outside(self, fused: frozenset[str]) -> Ranges:
         """A fused norm keeps its inner values and its epsilon in fp32."""
@@ -130,19 +162,31 @@ class Findings:
         return Costs(self.model, self.regions, self._ranges.shapes)
 
     def required_pins(self, precision: Precision, fused: frozenset[str] = frozenset()) -> list[PinGroup]:
-        """What the precision's range or digits cannot hold."""
+        """The guards: what the precision's range or digits cannot hold. A node stands in one group only."""
         if (precision, fused) not in self._required:
-            why = f"index arithmetic: {precision} counts exactly only to {EXACT_UP_TO[precision]}"
-            groups = [PinGroup(self.regions.index_arithmetic, why)]
-            groups.append(PinGroup(open_ended_loops(self.model), "floats decide when this loop ends"))
-            if precision == "bf16":
-                why = "a Cast after their DequantizeLinear would keep these out of INT8"
-                groups.append(PinGroup(quantized_products(self.model), why))
-            if precision == "fp16":
-                arguments = (self.model, self.regions, self.ranges_outside(fused))
-                groups = [*overflow_pins(*arguments), *underflow_pins(*arguments), *groups]
-            self._required[precision, fused] = [group for group in groups if group.nodes]
+            groups, taken = [], frozenset[str]()
+            for group in self._all_pins(precision, fused):
+                if group.guard not in self.waived and (added := group.nodes - taken):
+                    groups.append(replace(group, nodes=added))
+                    taken |= added
+            self._required[precision, fused] = groups
         return self._required[precision, fused]
+
+    def _all_pins(self, precision: Precision, fused: frozenset[str]) -> Iterator[PinGroup]:
+        model, regions, ranges = self.model, self.regions, self.ranges_outside(fused)
+        if precision == "fp16":
+            yield from overflow_pins(model, regions, ranges, headroom="headroom" not in self.waived)
+            yield from headroom_pins(model, regions, ranges)
+            yield from epsilon_pins(model, regions, fused)
+            yield from underflow_pins(model, regions, ranges)
+        why = f"index arithmetic: {precision} counts exactly only to {EXACT_UP_TO[precision]}"
+        yield PinGroup(regions.index_arithmetic, why, guard="indices")
+        yield from saturation_pins(model, ranges)
+        yield PinGroup(open_ended_loops(model), "floats decide when this loop ends", guard="indices")
+        if precision == "bf16":
+            yield PinGroup(
+                quantized_products(model), "a Cast after their DequantizeLinear would keep these out of INT8"
+            )
 
     def guards(self, precision: Precision, *, rewrites: bool = True) -> Guards:
         fused = self.fusable if rewrites else frozenset()
@@ -166,20 +210,28 @@ class Findings:
             if not any(reader.name in pinned for reader in model.consumers(model.nodes[name].output[0]))
         )
 
-    def risks(self, plan: Plan) -> list[str]:
-        """What a passing plan leaves exposed to inputs unlike the samples."""
+    def missing_guards(self, plan: Plan) -> list[PinGroup]:
+        """What a plan leaves exposed. It cannot win with any, however well it does on the samples."""
         if not plan.is_half:
             return []
-        risks = [
-            f"the samples pass without pins for this, but other inputs may not ({group.why})"
-            for group in self.required_pins(plan.default, plan.fused)
-            if not group.nodes <= plan.beyond_fp16
-        ]
-        if all(name in plan.pinned for region in self.regions.partition for name in region.nodes):
-            risks.append("every node that computes is pinned, so this is no faster than fp32 or TF32")
-        if plan.default == "fp16" and (exposed := lost_epsilons(self.model, self._ranges) - plan.pinned - plan.fused):
-            risks.append(
-                f"{len(exposed)} epsilon(s) are zero in fp16. No sample needs them; if inputs can be all zeros,"
-                " add such a sample"
-            )
-        return risks
+        missing = []
+        for group in self.required_pins(plan.default, plan.fused):
+            exposed = group.nodes - plan.pinned
+            exposed -= self._in_range(plan) if group.guard in RANGE_GUARDS else self._seen_by_the_gate
+            if group.guard and exposed and (exposed := exposed - self.costs.without_half(plan.default)):
+                missing.append(replace(group, nodes=exposed))
+        return missing
+
+    def _in_range(self, plan: Plan) -> frozenset[str]:
+        """The nodes that bf16 or enough rescaling spares a pin."""
+        limit = FP16_MAX * (2 if "headroom" in self.waived else 1)  # `reach_of` includes some
+        results = {name: self.model.nodes[name].output[0] for name, _ in plan.rescaled}
+        return plan.in_bf16 | {
+            name for name, by in plan.rescaled if reach_of(self._ranges, results[name]) <= by * limit
+        }
+
+    @cached_property
+    def _seen_by_the_gate(self) -> frozenset[str]:
+        """Where digits lost by moving values, or by arithmetic that no input changes, show on the samples."""
+        moving = (name for name, node in self.model.nodes.items() if node.op_type in MOVEMENT_OPS)
+        return self.regions.invariant.union(moving)

@@ -13,7 +13,6 @@ FP16_MAX = 65504
 _OVERFLOW_RISK = FP16_MAX / 2  # headroom for inputs beyond the samples
 _LARGEST_RESCALING = 64  # more would push ordinary weights toward underflow
 FP16_LEAST_NORMAL = 2.0**-14
-_FP16_LEAST = 2.0**-24
 _IMPRECISE = 2.0**-18  # below this, fp16 rounds by more than a percent
 
 # A constant in these only bounds other values, so it may saturate.
@@ -22,12 +21,13 @@ _BOUNDS = COMPARISON_OPS | {"Clip", "Max", "Min"}
 _ADDITIVE = _BOUNDS | {"Add", "Sub"}
 
 
-def overflow_pins(model: Model, regions: Regions, ranges: Ranges) -> list[PinGroup]:
+def overflow_pins(model: Model, regions: Regions, ranges: Ranges, *, headroom: bool = True) -> list[PinGroup]:
     """Every node that makes or reads a value near fp16's limit: whole norms in one group, the rest in another."""
+    limit = _OVERFLOW_RISK if headroom else FP16_MAX
     touching = {
-        tensor: _nodes_touching(model, tensor, ignoring=_BOUNDS if tensor in model.constants else ())
+        tensor: nodes_touching(model, tensor, ignoring=_BOUNDS if tensor in model.constants else ())
         for tensor, peak in ranges.peak.items()
-        if peak > _OVERFLOW_RISK
+        if peak > limit
     }
     nodes = regions.with_whole_norms(name for names in touching.values() for name in names)
     groups = []
@@ -36,72 +36,67 @@ def overflow_pins(model: Model, regions: Regions, ranges: Ranges) -> list[PinGro
         worst = max(involved, key=lambda tensor: (ranges.peak[tensor], tensor))
         peak = ranges.peak[worst]
         groups.append(_overflowing(part, describe(model, worst), peak))
-    if bodies := {name: peak for name, peak in ranges.inside.items() if peak > _OVERFLOW_RISK}:
+    if bodies := {name: peak for name, peak in ranges.inside.items() if peak > limit}:
         groups.append(_overflowing(frozenset(bodies), "a value inside a branch or loop", max(bodies.values())))
     return groups
 
 
 def _overflowing(nodes: frozenset[str], subject: str, peak: float) -> PinGroup:
-    cause = "overflow" if peak > FP16_MAX else "near overflow"
-    return PinGroup(nodes, f"{cause}: {subject} reaches {short_number(peak)}, fp16 ends at {FP16_MAX}")
+    why = f"{subject} reaches {short_number(peak)}, fp16 ends at {FP16_MAX}"
+    if peak > FP16_MAX:
+        return PinGroup(nodes, f"overflow: {why}", guard="overflow")
+    return PinGroup(nodes, f"near overflow: {why}", guard="headroom")
+
+
+def reach_of(ranges: Ranges, tensor: str) -> float:
+    """What a tensor's type must hold: twice its peak, or what louder inputs give."""
+    return max(FP16_MAX / _OVERFLOW_RISK * ranges.peak.get(tensor, 0), ranges.loud.get(tensor, 0))
 
 
 def rescaling(model: Model, ranges: Ranges) -> Rescaling | None:
     """The products of in-range values that can avoid a pin, since only their result overflows."""
-    peaks = {
-        node.name: peak
+    results = {
+        node.name: node.output[0]
         for node in model.float_nodes.values()
         if can_rescale(model, node)
-        and _OVERFLOW_RISK < (peak := ranges.peak.get(node.output[0], 0)) <= _LARGEST_RESCALING * _OVERFLOW_RISK
-        and all(ranges.peak.get(name, 0) <= _OVERFLOW_RISK for name in node.input)
+        and FP16_MAX < reach_of(ranges, node.output[0]) <= _LARGEST_RESCALING * FP16_MAX
+        and all(reach_of(ranges, name) <= FP16_MAX for name in node.input)
     }
-    if not peaks:
+    if not results:
         return None
-    peak = max(peaks.values())
-    factor = 2 ** math.ceil(math.log2(peak / _OVERFLOW_RISK))
-    return Rescaling(
-        frozenset(peaks),
-        factor,
-        f"the result reaches {short_number(peak)}, so it is computed smaller and restored in fp32",
-    )
+    peak = max(ranges.peak[result] for result in results.values())
+    factor = 2 ** math.ceil(math.log2(max(reach_of(ranges, result) for result in results.values()) / FP16_MAX))
+    why = f"the result reaches {short_number(peak)}, so it is computed smaller and restored in fp32"
+    return Rescaling(frozenset(results), factor, why)
 
 
 def underflow_pins(model: Model, regions: Regions, ranges: Ranges) -> list[PinGroup]:
     """Tensors that fp16 loses altogether, and small values on their way into a division, root or logarithm."""
     nodes: set[str] = set()
     sizes: dict[str, float] = {}
-    for tensor, peak in ranges.peak.items():
-        if 0 < peak < FP16_LEAST_NORMAL and any(node.op_type not in _ADDITIVE for node in model.consumers(tensor)):
-            nodes |= _nodes_touching(model, tensor, ignoring=_ADDITIVE)
-            sizes[tensor] = peak
+    tiny = {tensor for tensor, peak in ranges.peak.items() if 0 < peak < FP16_LEAST_NORMAL}
+    for tensor in tiny:
+        readers = [one for one in model.consumers(tensor) if one.op_type not in _ADDITIVE or one.output[0] in tiny]
+        if readers or tensor in model.outputs:
+            nodes |= nodes_touching(model, tensor, ignoring=_ADDITIVE) | {reader.name for reader in readers}
+            sizes[tensor] = ranges.peak[tensor]
 
     def is_small(tensor: str) -> bool:
         return ranges.least.get(tensor, 1) < _IMPRECISE
 
-    for divisor, readers in divisors(model).items():
+    for divisor, dividing in divisors(model).items():
         if is_small(divisor):
-            nodes.update(readers)
+            nodes.update(dividing)
             sizes[divisor] = ranges.least[divisor]
             nodes.update(step.name for step in model.upstream([divisor], lambda node: any(map(is_small, node.output))))
     if not nodes:
         return []
     worst = min(sizes, key=lambda tensor: (sizes[tensor], tensor))
     why = f"underflow: {describe(model, worst)} falls to {short_number(sizes[worst])}, where fp16 loses its digits"
-    return [PinGroup(regions.with_whole_norms(nodes & model.float_nodes.keys()), why)]
+    return [PinGroup(regions.with_whole_norms(nodes & model.float_nodes.keys()), why, guard="underflow")]
 
 
-def lost_epsilons(model: Model, ranges: Ranges) -> frozenset[str]:
-    """The nodes whose guard against dividing by zero is itself zero in fp16."""
-    return frozenset(
-        node.name
-        for tensor in ranges.least.keys() & model.constants.keys()
-        if 0 < ranges.peak[tensor] < _FP16_LEAST / 2
-        for node in model.consumers(tensor)
-        if node.op_type in _ADDITIVE
-    )
-
-
-def _nodes_touching(model: Model, tensor: str, ignoring: Iterable[str]) -> set[str]:
+def nodes_touching(model: Model, tensor: str, ignoring: Iterable[str] = ()) -> set[str]:
     nodes = {node.name for node in model.consumers(tensor) if node.op_type not in ignoring}
     if tensor in model.producers:
         nodes.add(model.producers[tensor].name)

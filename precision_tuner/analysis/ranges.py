@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import reduce
 
 import numpy as np
 import onnx
@@ -11,6 +13,8 @@ from onnx import NodeProto, TensorProto
 from precision_tuner.accuracy.fp32 import Fp32Runner
 from precision_tuner.graph.editor import Editor
 from precision_tuner.graph.model import RESHAPING_OPS, Array, Model, Tensors, subgraphs
+from precision_tuner.runtime import side_by_side
+from precision_tuner.samples.probes import LOUDER
 
 _SAME_VALUES = RESHAPING_OPS | {"Cast", "Transpose"}
 _STEPS_BEFORE_A_DIVISOR = 4
@@ -22,10 +26,12 @@ class Ranges:
     least: dict[str, float]  # the smallest magnitude above zero, for divisors and what they are made from
     shapes: dict[str, tuple[int, ...]]  # on the first sample
     inside: dict[str, float]  # the peak within each If, Loop and Scan, by node
+    loud: dict[str, float] = field(default_factory=dict)  # the peak to expect with louder inputs
 
     def only(self, keep: Callable[[str], bool]) -> "Ranges":
-        peak, least = ({name: size for name, size in part.items() if keep(name)} for part in (self.peak, self.least))
-        return Ranges(peak, least, self.shapes, self.inside)
+        parts = (self.peak, self.least, self.loud)
+        peak, least, loud = ({name: size for name, size in part.items() if keep(name)} for part in parts)
+        return Ranges(peak, least, self.shapes, self.inside, loud)
 
 
 def divisors(model: Model) -> dict[str, list[str]]:
@@ -40,35 +46,59 @@ def divisors(model: Model) -> dict[str, list[str]]:
     return found
 
 
-def measure_ranges(model: Model, samples: Iterable[Tensors], masked: Collection[str] = ()) -> Ranges:
-    """`masked` are the tensors that carry huge mask fills."""
+def measure_ranges(
+    model: Model,
+    samples: Iterable[Callable[[], Tensors]],
+    masked: Collection[str] = (),
+    quiet_and_loud: tuple[int, Tensors] | None = None,
+) -> Ranges:
+    """`samples` each load one. `masked` are the tensors that carry huge mask fills.
+
+    `quiet_and_loud` are the position of a sample and a louder form of it, which show how much each tensor grows.
+    """
     watched = _near_divisors(model)
     probed, probes = _add_probes(model, watched, masked)
-    ranges = Ranges({}, {}, {name: tuple(tensor.dims) for name, tensor in model.constants.items()}, {})
-
-    def note(tensor: str, for_peak: list[Array], for_least: list[Array]) -> None:
-        ranges.peak[tensor] = max([ranges.peak.get(tensor, 0.0), *map(_peak, for_peak)])
-        if tensor in watched:
-            ranges.least[tensor] = min([ranges.least.get(tensor, math.inf), *map(_least, for_least)])
-
-    for name in filter(model.is_float, model.constants):
-        for chunk in model.chunks(name):
-            note(name, [chunk], [chunk])
     runner = Fp32Runner(probed, fold=False)
-    for sample in samples:
-        results = runner.run(sample)
-        for name in filter(model.is_float, model.inputs):
-            note(name, [sample[name]], [sample[name]])
-            ranges.shapes.setdefault(name, sample[name].shape)
-        for name, extremes in probes.peak.items():
-            note(name, [results[probe] for probe in extremes], [results[probe] for probe in probes.least.get(name, [])])
-        for name, probe in probes.inside.items():
-            ranges.inside[name] = max(ranges.inside.get(name, 0), _peak(results[probe]))
-        for name, probe in probes.shape.items():
-            ranges.shapes.setdefault(name, tuple(results[probe].tolist()))
-    for name, source in probes.aliases.items():
-        ranges.peak[name] = ranges.peak[source]
+
+    def measure(load: Callable[[], Tensors]) -> Ranges:
+        results, inputs = runner.run(sample := load()), list(filter(model.is_float, model.inputs))
+        peak = {name: _peak(sample[name]) for name in inputs}
+        peak |= {name: max(_peak(results[probe]) for probe in pair) for name, pair in probes.peak.items()}
+        for name, source in probes.aliases.items():
+            peak[name] = peak.get(source, weights.peak.get(source, 0))
+        least = {name: _least(sample[name]) for name in watched.intersection(inputs)}
+        least |= {name: _least(results[probe]) for name, probe in probes.least.items()}
+        shapes = {name: sample[name].shape for name in inputs}
+        shapes |= {name: tuple(results[probe].tolist()) for name, probe in probes.shape.items()}
+        return Ranges(peak, least, shapes, {name: _peak(results[probe]) for name, probe in probes.inside.items()})
+
+    weights = _ranges_of_weights(model, watched)
+    each = side_by_side(measure, samples)
+    ranges = reduce(_both, each, weights)
+    if quiet_and_loud is not None:
+        position, loud = quiet_and_loud
+        with suppress(Exception):  # the model may not take it, as with an index that leaves its table
+            for name, peak in measure(lambda: loud).peak.items():
+                growth = min(peak / (each[position].peak[name] or math.inf), LOUDER**2)
+                ranges.loud[name] = max(peak, growth * ranges.peak[name])
     return ranges
+
+
+def _ranges_of_weights(model: Model, watched: set[str]) -> Ranges:
+    names = list(filter(model.is_float, model.constants))
+    peak = {name: max(map(_peak, model.chunks(name)), default=0) for name in names}
+    least = {name: min(map(_least, model.chunks(name)), default=math.inf) for name in watched.intersection(names)}
+    return Ranges(peak, least, {name: tuple(tensor.dims) for name, tensor in model.constants.items()}, {})
+
+
+def _both(first: Ranges, second: Ranges) -> Ranges:
+    def merged(
+        pick: Callable[[float, float], float], one: dict[str, float], other: dict[str, float]
+    ) -> dict[str, float]:
+        return one | {name: pick(size, one.get(name, size)) for name, size in other.items()}
+
+    peak, inside = merged(max, first.peak, second.peak), merged(max, first.inside, second.inside)
+    return Ranges(peak, merged(min, first.least, second.least), second.shapes | first.shapes, inside)
 
 
 def _peak(values: Array) -> float:
@@ -93,7 +123,7 @@ class _Probes:
     """The outputs added for each tensor."""
 
     peak: dict[str, list[str]] = field(default_factory=dict)
-    least: dict[str, list[str]] = field(default_factory=dict)
+    least: dict[str, str] = field(default_factory=dict)
     shape: dict[str, str] = field(default_factory=dict)
     inside: dict[str, str] = field(default_factory=dict)
     aliases: dict[str, str] = field(default_factory=dict)  # tensors that hold another's values need no peak
@@ -128,7 +158,7 @@ def _add_probes(model: Model, watched: set[str], masked: Collection[str]) -> tup
             if tensor in watched:
                 magnitude = editor.add("Abs", [tensor])
                 above_zero = editor.add("Where", [editor.add("Greater", [magnitude, zero]), magnitude, infinity])
-                probes.least[tensor] = [probe("ReduceMin", above_zero, keepdims=0)]
+                probes.least[tensor] = probe("ReduceMin", above_zero, keepdims=0)
     return editor.finish(), probes
 
 

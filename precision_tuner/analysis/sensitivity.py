@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -23,14 +22,12 @@ from precision_tuner.graph.regions import Region
 from precision_tuner.graph.rewrite import rewritten
 from precision_tuner.graph.switched import SwitchedGraph, switched_graph
 from precision_tuner.plan import Plan
-from precision_tuner.runtime import usable_cores
+from precision_tuner.runtime import side_by_side
 
 _MOST_SPLITS = 16
 _NEGLIGIBLE = 0.05  # of the squared error that the gate allows
 LARGEST_ERROR = 1e3  # times the limit, which also stands for NaN
 _TERMS_PER_ROUNDING = 32  # tensor cores round a partial sum every 16 terms, and it is on average half grown
-_CORES_PER_PASS = 4
-_MOST_AT_ONCE = 4
 
 Score = TypeVar("Score")
 Group = tuple[int, ...]  # positions among the regions
@@ -122,7 +119,6 @@ class Sensitivity:
     def _emulate_all(
         self, passes: list[tuple[Case, Group]], score: Callable[[Case, Tensors], Score], *, drift: bool
     ) -> list[Score]:
-        """One pass cannot keep many cores busy, so a large machine runs a few side by side."""
         session = self._session
 
         def emulate(case: Case, rounded: Group) -> Score:
@@ -136,8 +132,7 @@ class Sensitivity:
                     )
             return score(case, results)
 
-        with ThreadPoolExecutor(min(_MOST_AT_ONCE, max(1, usable_cores() // _CORES_PER_PASS))) as threads:
-            return list(threads.map(lambda arguments: emulate(*arguments), passes))
+        return side_by_side(lambda arguments: emulate(*arguments), passes)
 
     def _error(self, case: Case, results: Tensors) -> float:
         return _graded_error(case.check(self._graded_gate, lambda _: results)) if results else LARGEST_ERROR
@@ -169,7 +164,7 @@ class Sensitivity:
 
 def _graded_error(checks: list[Check]) -> float:
     """The worst row is what fails, but it is one noisy draw, so it is blended with the whole tensor's error."""
-    whole = max((check.ratio for check in checks if check.rule == "tensor"), default=0)
+    whole = max((check.ratio for check in checks if check.rule in ("tensor", "gross")), default=0)
     graded = max((check.ratio for check in checks if check.limit), default=0)
     wrong_values = sum(check.error for check in checks if not check.limit)
     return math.sqrt(min(whole, LARGEST_ERROR) * min(graded, LARGEST_ERROR) + wrong_values)

@@ -73,7 +73,7 @@ class Cluster:
         """Ray forwards the job's progress to stderr, and runs it again if its node is lost."""
         ray = self._ray
         function = ray.remote(run_parcel).options(num_gpus=self._gpu_share, scheduling_strategy="SPREAD")
-        task = function.remote(Parcel.packed(request))
+        task = function.remote(parcel := Parcel.packed(request))
         progress("sent to Ray")
         while not ray.wait([task], timeout=_POLL_SECONDS)[0]:
             if ray.cluster_resources().get(self._resource):
@@ -85,7 +85,7 @@ class Cluster:
             finished, files = ray.get(task)
         except ray.exceptions.RayError as error:
             raise MachineError(f"Its Ray task failed: {_last_line(error)}. Check the node's logs.") from error
-        return unpack_results(request, finished, files)
+        return unpack_results(request, parcel.files, finished, files)
 
     def abort(self) -> None:
         self._is_aborted.set()

@@ -14,7 +14,7 @@ from precision_tuner import sizes
 from precision_tuner.errors import InputError
 from precision_tuner.files import located
 from precision_tuner.graph.source import is_on_hub
-from precision_tuner.job import DEFAULT_JOB_FILE, Job, is_job_file, path_in_job
+from precision_tuner.job import DEFAULT_JOB_FILES, Job, is_job_file, path_in_job
 
 _MODEL_LINE = re.compile(rb"^[^\w\s#]*model\b.*\.onnx", re.MULTILINE | re.IGNORECASE)
 
@@ -98,7 +98,7 @@ def _models_of_job(file: Path, models: list[Path]) -> list[Path] | None:
         fields = yaml.load(content := file.read_bytes(), yaml.BaseLoader)
     text, twin = content.replace(b"\0", b""), file.with_suffix(".onnx")  # the text, in any Unicode encoding
     is_job = _is_meant_as_a_job(fields) if isinstance(fields, dict) else _MODEL_LINE.search(text) or twin.exists()
-    if not is_job and file.name != DEFAULT_JOB_FILE:
+    if not is_job and file.name not in DEFAULT_JOB_FILES:
         return None
     model = fields.get("model") if isinstance(fields, dict) else None
     if isinstance(model, str) and (is_on_hub(model) or os.path.exists(path_in_job(file.parent, model))):  # noqa: PTH110

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,12 +11,15 @@ from typing import Any
 from pydantic import field_validator
 
 from precision_tuner.batches.find import Source
+from precision_tuner.destinations import Destination, identity, require_free
 from precision_tuner.documents import read_document
 from precision_tuner.errors import InputError, TunerError, for_users
 from precision_tuner.files import located
-from precision_tuner.graph.source import is_on_hub, resolve_source
-from precision_tuner.job import Job, load_job, path_in_job
-from precision_tuner.policy import read_policy
+from precision_tuner.graph.source import is_on_hub
+from precision_tuner.job import Job, path_in_job
+from precision_tuner.job_inputs import local_files
+from precision_tuner.policy_files import policy_home
+from precision_tuner.settings import load_job
 
 _PLACEHOLDER = re.compile(r"\{(name|folder)\}")
 _PATH_OPTIONS = ("data", "report", "start_from")
@@ -37,43 +41,42 @@ class Planned:
 
 
 def plan_jobs(
-    sources: Iterable[Source],
-    defaults: Path | None,
-    options: dict[str, Any],
-    output: Path | None,
-    *,
-    force: bool = False,
+    sources: Iterable[Source], defaults: Path | None, options: dict[str, Any], output: Path | None
 ) -> Iterator[Planned]:
     """An error in the defaults or the options is raised, and one in a job is kept for its row."""
     shared = read_document(defaults, Defaults) if defaults else Defaults()
     load_job("model.onnx", options)
-    writers: dict[Path, str] = {}
     for source in sources:
         try:
-            job = _job(source, shared, defaults.parent if defaults else Path(), options, output)
-            if output and not force:
-                _require_no_other_policy(job)
-            for path in filter(None, (job.policy_path, job.report)):
-                if (other := writers.setdefault(located(path), source.location)) != source.location:
-                    raise InputError(
-                        f"{other} writes {path} too. Give one another `output` or `report`, or use {{folder}}."
-                    )
+            yield Planned(
+                source.location, _job(source, shared, defaults.parent if defaults else Path(), options, output)
+            )
         except Exception as error:
             yield Planned(source.location, for_users(error))
-        else:
-            yield Planned(source.location, job)
 
 
-def _require_no_other_policy(job: Job) -> None:
-    """A name in the folder for policies may have been given to another model by another batch."""
-    try:
-        owner = resolve_source(read_policy(job.policy_path).model.path, job.policy_path.parent)
-    except InputError:
-        return
-    if not is_on_hub(owner) and Path(owner).exists() and located(Path(owner)) != located(Path(job.model)):
-        raise InputError(
-            f"{job.policy_path} is the policy of {located(Path(owner))}. Choose another -o, or pass --force."
-        )
+def kept_apart(planned: list[Planned], own: list[Destination], defaults: Path | None, *, force: bool) -> list[Planned]:
+    """A job fails if it would write what another reads or writes. `own` are the batch's outputs.
+
+    Each job checks its own inputs. Another's is a file that it did not write, and so is at risk only with `force`.
+    """
+    jobs = [one.job for one in planned if isinstance(one.job, Job)]
+    inputs = [*filter(None, [defaults]), *(Path(one.name) for one in planned)]
+    for job in jobs if force else []:
+        with suppress(TunerError, OSError):
+            inputs += local_files(job.model_copy(update={"start_from": None}))
+    require_free(own, inputs, force=force)
+    taken = {identity(one.path): f"the output of {one.flag}" for one in own}
+    taken |= {identity(file): f"the input {file}" for file in inputs}
+
+    def checked(one: Planned) -> Planned:
+        for path in filter(None, (one.job.policy_path, one.job.report)) if isinstance(one.job, Job) else ():
+            if (other := taken.setdefault(identity(path), mine := f"the output of {one.name}")) != mine:
+                remedy = "Give it another `output` or `report`, or use {folder}."
+                return Planned(one.name, InputError(f"{path} would overwrite {other}. {remedy}"))
+        return one
+
+    return list(map(checked, planned))
 
 
 def _job(source: Source, shared: Job, base: Path, options: dict[str, Any], output: Path | None) -> Job:
@@ -89,4 +92,5 @@ def _job(source: Source, shared: Job, base: Path, options: dict[str, Any], outpu
 
     own = options | {key: filled(options[key]) for key in _PATH_OPTIONS if options.get(key)}
     job = load_job(source.location, own, shared.relocated(lambda template: path_in_job(base, filled(template))))
-    return job.model_copy(update={"output": output / f"{source.name}.policy.yaml" if output else job.policy_path})
+    policy = output / f"{source.name}.policy.yaml" if output else job.policy_path
+    return job.model_copy(update={"output": policy_home(policy)})

@@ -5,12 +5,15 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from precision_tuner.batches.inputs import local_files
 from precision_tuner.batches.result import Finished
 from precision_tuner.batches.slot import Request, Slot
+from precision_tuner.destinations import Destination, require_apart, require_free
 from precision_tuner.errors import printable
 from precision_tuner.files import located, staged, working_folder
-from precision_tuner.report.record import require_replaceable
+from precision_tuner.job import Job
+from precision_tuner.job_inputs import local_files
+from precision_tuner.policy_files import engine_destination
+from precision_tuner.tune_outputs import tune_destinations
 
 Files = dict[Path, bytes]  # by the caller's absolute path
 
@@ -22,10 +25,19 @@ class Parcel:
 
     @classmethod
     def packed(cls, request: Request) -> "Parcel":
-        """With the policy that exists, which the job may have to refuse to replace."""
+        """With the outputs that exist, which the job may have to keep, or refuse to replace."""
         job = request.job.relocated(located)
-        paths = [*local_files(job), job.policy_path]
-        return cls(replace(request, job=job), {path: path.read_bytes() for path in paths if path.is_file()})
+        outputs = [path for path in (job.policy_path, job.report) if path]
+        inputs = local_files(job)
+        require_apart(_destinations(job), [file for file in inputs if file != job.start_from])
+        if job.policy_path.parent.is_dir() and job.backend != "emulate":  # an engine is too large to send along
+            require_free([engine_destination(job.policy_path)], [], force=request.manner.force)
+        files = {path: path.read_bytes() for path in [*inputs, *outputs] if path.is_file()}
+        return cls(replace(request, job=job), files)
+
+
+def _destinations(job: Job) -> list[Destination]:
+    return tune_destinations(job, Destination("-o", job.policy_path, lambda _: None), with_engine=True)
 
 
 def run_parcel(parcel: Parcel) -> tuple[Finished, Files]:
@@ -50,14 +62,16 @@ def run_parcel(parcel: Parcel) -> tuple[Finished, Files]:
         return replace(finished, result=result), files
 
 
-def unpack_results(request: Request, finished: Finished, files: Files) -> Finished:
+def unpack_results(request: Request, sent: Files, finished: Finished, files: Files) -> Finished:
     """Into the job's own places."""
     job, contents = request.job, {path.name: content for path, content in files.items()}
     written: list[Path] = []
     report = contents.pop(job.report.name) if job.report and files else None
     if finished.result.evidence is not None:
         job.policy_path.parent.mkdir(parents=True, exist_ok=True)
-        require_replaceable(job.policy_path, finished.result.evidence, request.manner.force)
+        if job.policy_path.exists() and job.policy_path.read_bytes() != sent.get(located(job.policy_path)):
+            changed = Destination("-o", job.policy_path, lambda _: "has changed while the job ran")
+            require_free([changed], [], force=request.manner.force)
         with staged(job.policy_path) as stand_in:
             for name, content in contents.items():
                 stand_in.with_name(name).write_bytes(content)

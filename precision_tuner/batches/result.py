@@ -35,3 +35,14 @@ class JobResult:
 class Finished:
     result: JobResult
     machine: str | None = None  # a hash of the GPU and software, if the same would come of running it there again
+
+
+@dataclass(frozen=True)
+class BatchResult:
+    jobs: list[JobResult]
+    seconds: float
+
+    @property
+    def passed(self) -> bool:
+        """Whether every job met its goals."""
+        return all(job.outcome == "met" for job in self.jobs)

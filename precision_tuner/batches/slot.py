@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from precision_tuner import cuda, sharing
-from precision_tuner.batches.inputs import scripts_of
 from precision_tuner.batches.result import Finished, JobResult
 from precision_tuner.child import Child, ChildError, notify
 from precision_tuner.errors import MachineError, TunerError, for_users
 from precision_tuner.files import digest_of, remove_abandoned_work
 from precision_tuner.job import Job
+from precision_tuner.job_inputs import scripts_of
 from precision_tuner.report.shortfall import closest_lines, remedy
 from precision_tuner.search.evaluate import Progress
 from precision_tuner.tuning import Manner, TuneResult, run_job

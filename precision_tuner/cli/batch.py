@@ -2,7 +2,6 @@
 
 import sys
 from contextlib import redirect_stdout
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -38,8 +37,8 @@ batch_app = new_app()
 def batch(
     context: typer.Context,
     sources: Annotated[list[str], typer.Argument(metavar="JOB.yaml | MODEL.onnx | FOLDER ...")],
-    defaults: Annotated[str | None, option("FILE.yaml", "Job keys for the jobs that do not set them.")] = None,
-    data: Annotated[str | None, option("PATH", "Such as '{folder}/{name}-samples'. Default: made up.")] = None,
+    defaults: Annotated[list[str] | None, option("FILE.yaml", "Job keys for the jobs that do not set them.")] = None,
+    data: Annotated[list[str] | None, option("PATH", "Such as '{folder}/{name}-samples'. Default: made up.")] = None,
     target_latency: TargetLatency = None,
     objective: Objective = None,
     precisions: Precisions = None,
@@ -49,40 +48,36 @@ def batch(
     workers: Workers = None,
     atol: Atol = None,
     rtol: Rtol = None,
-    start_from: Annotated[str | None, option("POLICY.yaml", "Try this policy first.", "--from")] = None,
+    start_from: Annotated[list[str] | None, option("POLICY.yaml", "Try this policy first.", "--from")] = None,
     report: Annotated[str | None, option("FILE.html", "Such as '{folder}/{name}.html'.")] = None,
     output: Annotated[
         str | None, option("FOLDER", "For the policies. Default: beside each job.", "--output", "-o")
     ] = None,
-    gpus: Annotated[str | None, option("LIST", "Such as 0,2, among the visible ones. Default: all.")] = None,
+    gpus: Annotated[list[str] | None, option("LIST", "Such as 0,2, among the visible ones. Default: all.")] = None,
     parallel: Annotated[int | None, option("N", "Jobs at once on each GPU. Default: up to 3.")] = None,
     ray: Annotated[str | None, option("ADDRESS", "Run the jobs on this Ray cluster, such as head:6379.")] = None,
     storage: Storage = None,
     fresh: Fresh = False,
     force: Force = False,
     as_json: AsJson = False,
-    summary: Annotated[Path | None, option("FILE.json", "Also keep the JSON here, current after every job.")] = None,
+    summary: Annotated[str | None, option("FILE.json", "Also keep the JSON here, current after every job.")] = None,
 ) -> None:
     """Tune many models unattended. A failed job stops no other, and an unchanged one is skipped."""
-    from precision_tuner.batching import BatchResult
+    from precision_tuner.batches.result import BatchResult
     from precision_tuner.report.console import live_progress
-    from precision_tuner.report.summary import SummaryFile, print_summary, summary_json
+    from precision_tuner.report.summary import print_summary, summary_json
 
-    file, latest = SummaryFile(summary) if summary else None, None
+    latest = None
 
     def on_change(result: BatchResult) -> None:
         nonlocal latest
         latest = result
-        if file:
-            file.update(result)
 
     try:
         with redirect_stdout(sys.stderr), live_progress() as progress:  # Ray prints
-            options = job_options(context, "as_json", "summary")
+            options = job_options(context, "as_json")
             latest = precision_tuner.batch(progress=progress, on_change=on_change, **options)
     finally:
         if latest:
             print(summary_json(latest)) if as_json else print_summary(latest)
-    if file:
-        file.finish(latest)
     raise typer.Exit(0 if latest.passed else 1)

@@ -11,6 +11,7 @@ from precision_tuner.cli.options import (
     Atol,
     BackendName,
     Data,
+    Force,
     MaxShapes,
     MinShapes,
     OptShapes,
@@ -47,6 +48,7 @@ def diagnose(
         str | None, option("FILE.onnx", "Write the smallest part that diverges, and its input.")
     ] = None,
     as_json: AsJson = False,
+    force: Force = False,
 ) -> None:
     """Say why a model goes wrong: each fault's cause, first node, sample, evidence and fix. Exit 1 if there is one."""
     from precision_tuner.report.console import live_progress

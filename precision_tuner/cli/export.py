@@ -2,10 +2,8 @@
 
 from typing import Annotated
 
-import typer
-
 import precision_tuner
-from precision_tuner.cli.options import HELP, PolicyFile, new_app, option, print_lines
+from precision_tuner.cli.options import HELP, Force, PolicyFile, new_app, option, print_lines
 
 export_app = new_app()
 
@@ -16,7 +14,7 @@ def export(
     kind: Annotated[str, option("NAME", "onnx (the default), trtexec or ort-tensorrt.", "--format")] = "onnx",
     trt_version: Annotated[int | None, option("8|10|11", "For trtexec. Default: the measured one, or 11.")] = None,
     output: Annotated[str | None, option("OUT", "Default: beside the policy.", "--output", "-o")] = None,
-    force: Annotated[bool, typer.Option("--force", help="Replace a file that is not an earlier export.")] = False,
+    force: Force = False,
 ) -> None:
     """Write the policy as a typed ONNX model, a trtexec command, or options for ONNX Runtime's TensorRT provider."""
     result = precision_tuner.export(policy, output, format=kind, trt_version=trt_version, force=force)

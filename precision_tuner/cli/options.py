@@ -5,9 +5,17 @@ from typing import Annotated, Any
 
 import typer
 
-from precision_tuner.errors import printable
+from precision_tuner.errors import InputError, printable
 
 HELP = {"help_option_names": ["-h", "--help"]}
+_JOINED = ("min_shapes", "opt_shapes", "max_shapes", "precisions", "gpus")
+_ONLY_ONE = {
+    "data": "--data is given twice. Give one folder that holds all the samples, or links to their folders.",
+    "job": "--job is given twice. Run the command once for each job.",
+    "engine": "--engine is given twice. Run the command once for each engine.",
+    "start_from": "--from is given twice. Choose one policy to start from.",
+    "defaults": "--defaults is given twice. Put the keys in one file.",
+}
 
 
 def new_app() -> typer.Typer:
@@ -19,10 +27,14 @@ def option(metavar: str, text: str, *names: str) -> Any:
 
 
 def job_options(context: typer.Context, *others: str) -> dict[str, Any]:
-    """A command's arguments as the keys of a job, without those named in `others`."""
+    """A command's arguments for its function, without those named in `others`. No repeated flag is dropped."""
     options = {name: value for name, value in context.params.items() if name not in others}
-    for name in ("min_shapes", "opt_shapes", "max_shapes"):
-        options[name] = ",".join(options.get(name) or []) or None  # the flag may be repeated
+    for name in options.keys() & _JOINED:
+        options[name] = ",".join(options[name]) if options[name] else None
+    for name in options.keys() & _ONLY_ONE:
+        if len(set(given := options[name] or [])) > 1:
+            raise InputError(_ONLY_ONE[name])
+        options[name] = given[0] if given else None
     return options | {"plugins": options["plugins"] or None}
 
 
@@ -36,11 +48,11 @@ Source = Annotated[
 ]
 PolicyFile = Annotated[str, typer.Argument(metavar="POLICY.yaml")]
 Data = Annotated[
-    str | None,
+    list[str] | None,
     option("PATH", "A file or folder of samples, or a .py loader. Default: made up."),
 ]
-OtherData = Annotated[str | None, option("PATH", "The samples. Default: the job's, or else the policy's.")]
-JobFile = Annotated[str | None, option("JOB.yaml", "Take the data, limits, shapes and target from this job.")]
+OtherData = Annotated[list[str] | None, option("PATH", "The samples. Default: the job's, or else the policy's.")]
+JobFile = Annotated[list[str] | None, option("JOB.yaml", "Take the data, limits, shapes and target from this job.")]
 Atol = Annotated[list[str] | None, option("[OUTPUT:]X", "Absolute tolerance, as in Polygraphy.", "--atol", "--abs-tol")]
 Rtol = Annotated[list[str] | None, option("[OUTPUT:]X", "Relative tolerance, as in Polygraphy.", "--rtol", "--rel-tol")]
 BackendName = Annotated[str | None, option("NAME", "tensorrt (default with a GPU), onnxruntime or emulate.")]
@@ -51,10 +63,10 @@ Plugins = Annotated[list[str] | None, option("LIBRARY", "A TensorRT plugin libra
 Rollout = Annotated[int | None, option("STEPS", "For a decoder: also decode so many tokens on its own KV cache.")]
 Storage = Annotated[str | None, option("URL", "Keep trials here, such as postgresql://host/db. Default: the cache.")]
 Fresh = Annotated[bool, typer.Option("--fresh", help="Reuse nothing from earlier runs.")]
-Force = Annotated[bool, typer.Option("--force", help="Let a draft replace a verified policy.")]
+Force = Annotated[bool, typer.Option("--force", help="Replace output files that this job did not write.")]
 TargetLatency = Annotated[str | None, option("TIME", "Such as 5ms. The most accurate one within it wins.")]
 Objective = Annotated[str | None, option("accurate|fastest", "Default: accurate with a target.")]
-Precisions = Annotated[str | None, option("LIST", "Default: fp32,tf32,fp16,bf16. `best` adds INT8.")]
+Precisions = Annotated[list[str] | None, option("LIST", "Default: fp32,tf32,fp16,bf16. `best` adds INT8.")]
 TimeLimit = Annotated[str | None, option("TIME", "For one job, such as 20m. The best one found by then wins.")]
 Workers = Annotated[int | None, option("N", "Parallel builds of one job. Default: as cores and memory allow.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]

@@ -61,7 +61,7 @@ def tune(
     workers: Workers = None,
     atol: Atol = None,
     rtol: Rtol = None,
-    start_from: Annotated[str | None, option("POLICY.yaml", "Try this policy first.", "--from")] = None,
+    start_from: Annotated[list[str] | None, option("POLICY.yaml", "Try this policy first.", "--from")] = None,
     report: Annotated[str | None, option("FILE.html", "Also write a report with charts.")] = None,
     output: Annotated[str | None, option("POLICY.yaml", "Default: NAME.policy.yaml.", "--output", "-o")] = None,
     storage: Storage = None,

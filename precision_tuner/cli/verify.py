@@ -1,6 +1,5 @@
 """Arguments of `tune verify`."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -10,11 +9,13 @@ from precision_tuner.cli.options import (
     HELP,
     AsJson,
     Atol,
+    Force,
     JobFile,
     OtherData,
     Plugins,
     PolicyFile,
     Rtol,
+    job_options,
     new_app,
     option,
     print_lines,
@@ -28,7 +29,7 @@ def verify(
     context: typer.Context,
     policy: PolicyFile,
     backend: Annotated[str | None, option("NAME", "tensorrt, onnxruntime or emulate. Default: as tuned.")] = None,
-    engine: Annotated[str | None, option("FILE", "Check this engine instead of building one.")] = None,
+    engine: Annotated[list[str] | None, option("FILE", "Check this engine instead of building one.")] = None,
     data: OtherData = None,
     job: JobFile = None,
     plugins: Plugins = None,
@@ -37,20 +38,14 @@ def verify(
     rtol: Rtol = None,
     promote: Annotated[bool, typer.Option("--promote", help="Record a pass as the policy's evidence.")] = False,
     as_json: AsJson = False,
-    junit: Annotated[Path | None, option("FILE.xml", "Also write the result for a CI system.")] = None,
+    junit: Annotated[str | None, option("FILE.xml", "Also write the result for a CI system.")] = None,
+    force: Force = False,
 ) -> None:
     """Check that a policy still holds. Exit 1 on a gate failure, a missed target or a latency regression."""
-    from precision_tuner.files import require_report_path
     from precision_tuner.report.console import live_progress
-    from precision_tuner.report.verdict import verify_json, verify_lines, write_junit
+    from precision_tuner.report.verification import verify_json, verify_lines
 
-    if junit:
-        require_report_path(junit, "--junit", ".xml")
-        junit.unlink(missing_ok=True)  # so that an error leaves no earlier pass behind
-    options = {name: value for name, value in context.params.items() if name not in ("as_json", "junit")}
     with live_progress() as progress:
-        result = precision_tuner.verify(progress=progress, **options)
+        result = precision_tuner.verify(progress=progress, **job_options(context, "as_json"))
     print_lines(verify_json(result).splitlines() if as_json else verify_lines(result))
-    if junit:
-        write_junit(result, junit)
     raise typer.Exit(0 if result.passed else 1)

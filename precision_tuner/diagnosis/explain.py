@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from precision_tuner.accuracy.cases import Case, Reference
 from precision_tuner.accuracy.checks import Check, worst
-from precision_tuner.accuracy.rollout import ROLLOUT
+from precision_tuner.accuracy.rollout import ROLLOUT_RULES
 from precision_tuner.accuracy.stability import UNSTABLE, UNWRITTEN
 from precision_tuner.diagnosis.cause import Cause, figures
 from precision_tuner.diagnosis.narrow import Part, narrow
-from precision_tuner.diagnosis.precision import Emulator, is_gross, precision_causes
+from precision_tuner.diagnosis.precision import Emulator, precision_causes
 from precision_tuner.graph.quantize import is_quantized
 from precision_tuner.plan import PRECISIONS
 from precision_tuner.samples.shapes import shapes_of
@@ -56,8 +56,7 @@ class Explanation:
                 yield from (self._erratic(trial, case, check) for check in erratic)
         if trial.plan.default == "fp32":
             self._explained.update(case.name for case in failing)
-            real = [case for case, check in failing.items() if case.role != "probe" or is_gross(check)]
-            unexplained: Iterable[Cause | Case] = real[:1]
+            unexplained: Iterable[Cause | Case] = list(failing)[:1]
         else:
             unexplained = precision_causes(self._emulator, trial.plan, failing)
         for found in unexplained:
@@ -105,13 +104,13 @@ class Explanation:
 
 
 def _most_telling(checks: list[Check]) -> Check:
-    of_one_step = worst(check for check in checks if check.rule != ROLLOUT)
+    of_one_step = worst(check for check in checks if check.rule not in ROLLOUT_RULES)
     return of_one_step if of_one_step.ratio > 1 else worst(checks)
 
 
 def _remoteness(case: Case, check: Check) -> tuple[bool, ...]:
     """The user's own samples come first. A failed rollout does not say which of its steps to look at."""
-    return case.role == "probe", check.rule == ROLLOUT, not case.is_sample
+    return case.role == "probe", check.rule in ROLLOUT_RULES, not case.is_sample
 
 
 def _failure(trial: Trial, reference: Reference) -> Cause:

@@ -16,6 +16,7 @@ from precision_tuner.graph.extract import extract, read_from_outside, results_of
 from precision_tuner.graph.model import Model, Tensors
 from precision_tuner.limits import Limits
 from precision_tuner.plan import Plan
+from precision_tuner.samples.probes import PROBE_GUARDS
 from precision_tuner.samples.shapes import Profile
 from precision_tuner.search.evaluate import Evaluator
 from precision_tuner.search.trial import Candidate
@@ -44,7 +45,12 @@ def narrow(evaluator: Evaluator, plan: Plan, case: Case, limits: Limits) -> Narr
 class _Narrowing:
     def __init__(self, evaluator: Evaluator, plan: Plan, case: Case, limits: Limits) -> None:
         self._evaluator, self._model, self._plan, self._inputs = evaluator, evaluator.model, plan, case.inputs
-        self._limits = Limits(tensor_error=limits.tensor_error, row_error=limits.row_error, expect_nan=True)
+        self._limits = Limits(
+            tensor_error=limits.tensor_error,
+            row_error=limits.row_error,
+            expect_nan=True,
+            waive=tuple(PROBE_GUARDS.values()),
+        )
         self._ignored = {name for name in self._model.outputs if limits.of(name).ignore}
 
     def run(self) -> Narrowed | None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from precision_tuner.accuracy.cases import Case, Reference
 from precision_tuner.accuracy.checks import Check, worst
-from precision_tuner.accuracy.rollout import ROLLOUT
+from precision_tuner.accuracy.rollout import ROLLOUT_RULES
 from precision_tuner.analysis.findings import Findings
 from precision_tuner.analysis.sensitivity import Sensitivity
 from precision_tuner.backends.emulate import EmulatedRunner
@@ -21,7 +21,6 @@ from precision_tuner.plan import Plan
 
 _MOST_CASES = 4  # of the user's, and as many probes
 _CLEARLY_WORSE = 2
-_GROSS_ERROR = 0.5
 _TO_WHOLE_NUMBERS = ("Ceil", "Floor", "NonMaxSuppression", "NonZero", "Round")
 _SURPRISE = 10  # an engine's error over the emulated one
 
@@ -39,7 +38,7 @@ class Emulator:
 
     def worst_check(self, plan: Plan, case: Case) -> Check:
         if (plan, case.name) not in self._checks:
-            findings = Findings.of(self.model, self.reference, [case])
+            findings = Findings.of_one(self.model, self.reference, case)
             self._checks[plan, case.name] = worst(findings.cases[0].check(findings.gate, self.runner(plan).run))
         return self._checks[plan, case.name]
 
@@ -62,23 +61,17 @@ class Emulator:
             files.clear()
 
 
-def is_gross(check: Check) -> bool:
-    """Degenerate inputs magnify harmless errors, so a probe must fail by this much where no suspect explains it."""
-    return check.rule in ("finite", "shape") or (check.rule == "tensor" and check.error >= _GROSS_ERROR)
-
-
 def precision_causes(emulator: Emulator, plan: Plan, failing: dict[Case, Check]) -> Iterator[Cause | Case]:
     """For the cases that an engine or the emulation fails, worst first. One that precision cannot explain is yielded.
 
     Each cause is cured before the next case is looked at, so none is reported twice.
     """
     current, rounding_ratio = plan, 0.0
-    failing = {case: seen for case, seen in failing.items() if plan.is_half or case.role != "probe" or is_gross(seen)}
     examined = {False: 0, True: 0}
     only_on_engine = {
         case
         for case, seen in failing.items()
-        if emulator.backend.uses_gpu and seen.rule != ROLLOUT and emulator.worst_check(plan, case).ratio <= 1
+        if emulator.backend.uses_gpu and seen.rule not in ROLLOUT_RULES and emulator.worst_check(plan, case).ratio <= 1
     }
     for case, seen in failing.items():
         is_probe = case.role == "probe"
@@ -90,7 +83,7 @@ def precision_causes(emulator: Emulator, plan: Plan, failing: dict[Case, Check])
             continue
         examined[is_probe] += 1
         emulator.progress(f"looking for the cause on {case.name}")
-        findings = Findings.of(emulator.model, emulator.reference, [case])
+        findings = Findings.of_one(emulator.model, emulator.reference, case)
         before, suspects = emulator.worst_check(current, case), find_suspects(findings, current)
         guilty = _guilty(emulator, current, case, suspects, before)
         yield from (_as_cause(emulator.model, suspect, case, effect, seen) for suspect, effect in guilty)
@@ -99,7 +92,7 @@ def precision_causes(emulator: Emulator, plan: Plan, failing: dict[Case, Check])
         if rounding_ratio or (guilty and left.ratio <= 1):
             continue
         remaining = left if guilty or (before.ratio > 1 and current != plan) else seen
-        if not is_probe or remaining.rule == "finite" or (case in only_on_engine and is_gross(remaining)):
+        if not is_probe or remaining.ratio > 1:
             rounding_ratio = max(left.ratio, 1)
             yield _rounding(emulator, findings, cleared, case, remaining)
     emulator.unload()
@@ -137,7 +130,7 @@ def _rounding(emulator: Emulator, findings: Findings, plan: Plan, case: Case, se
     rounded = plan.in_int8 or (
         nodes.keys() - plan.pinned - open_ended_loops(findings.model) if plan.is_half else products
     )
-    if seen.rule == ROLLOUT and emulator.backend.uses_gpu and not emulator.fails_rollout(plan, case):
+    if seen.rule in ROLLOUT_RULES and emulator.backend.uses_gpu and not emulator.fails_rollout(plan, case):
         evidence = f"single steps pass and emulation does not show it, but the engine gives {seen}"
         fix = (
             "Its cache or a shape between the tested ones may be wrong. Add such steps as samples, and run this again."

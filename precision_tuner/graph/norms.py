@@ -78,11 +78,15 @@ def spell_out_pinned_norms(model: Model, plan: Plan) -> tuple[Model, Plan]:
     return editor.finish_with_pins(plan)
 
 
+def add_reduction(editor: Editor, op: str, tensor: str, axes: list[int]) -> str:
+    if editor.model.opset < _AXES_AS_INPUT_OPSET:
+        return editor.add(op, [tensor], axes=axes)
+    return editor.add(op, [tensor, editor.add_constant(f"{tensor}/axes", np.array(axes, np.int64))])
+
+
 def _spell_out(editor: Editor, norm: NodeProto, axes: list[int]) -> None:
     def mean(tensor: str) -> str:
-        if editor.model.opset < _AXES_AS_INPUT_OPSET:
-            return editor.add("ReduceMean", [tensor], axes=axes)
-        return editor.add("ReduceMean", [tensor, editor.add_constant(f"{norm.name}/axes", np.array(axes, np.int64))])
+        return add_reduction(editor, "ReduceMean", tensor, axes)
 
     source, scale, *bias = filter(None, norm.input)
     epsilon = editor.add_constant(f"{norm.name}/epsilon", np.array(attribute(norm, "epsilon", 1e-5), np.float32))

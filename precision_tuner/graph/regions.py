@@ -6,7 +6,15 @@ from functools import cached_property
 
 from onnx import NodeProto, TensorProto
 
-from precision_tuner.graph.model import COMPARISON_OPS, MOVEMENT_OPS, PRODUCT_OPS, RESHAPING_OPS, Model, subgraphs
+from precision_tuner.graph.model import (
+    COMPARISON_OPS,
+    MOVEMENT_OPS,
+    PRODUCT_OPS,
+    RESHAPING_OPS,
+    SHAPE_OPS,
+    Model,
+    subgraphs,
+)
 from precision_tuner.graph.norms import is_square
 
 _FUSED_NORMS = frozenset({
@@ -168,6 +176,20 @@ class Regions:
             name for node in model.nodes.values() if node.op_type in ("Resize", "Upsample") for name in node.input[1:]
         ]
         return self._names(self._model.upstream([*sizes, *(node.output[0] for node in sinks)], is_index_step))
+
+    @cached_property
+    def invariant(self) -> Nodes:
+        """The nodes that compute the same on every input."""
+        model = self._model
+        sizes = [
+            node.output[0]
+            for node in model.nodes.values()
+            if node.op_type in SHAPE_OPS
+            and node.input[0] not in model.constants
+            and None in model.dims.get(node.input[0], (None,))
+        ]
+        varying = model.downstream([*model.inputs, *sizes])
+        return frozenset(name for name, node in model.float_nodes.items() if varying.isdisjoint(node.output))
 
     def _norm_head(self, reduction: NodeProto) -> list[NodeProto]:
         """A sum of squares with the squaring, centring and Cast before it; empty if it is not one."""

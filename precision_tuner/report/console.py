@@ -83,6 +83,8 @@ def print_result(result: TuneResult) -> None:
     say(f"Winner: {outcome.winner.candidate.label}, {_reason(outcome.goal, outcome.winner)}.", "bold green")
     for line in _rule_lines(result.policy.precision, outcome.winner):
         say(line)
+    if waived := result.policy.gate.waive:
+        say(f"Waived guards: {', '.join(waived)}. The winner may be wrong on the inputs that they are for.", "yellow")
     for risk in outcome.risks:
         say(f"Caution: {risk}.", "yellow")
     say(result.setting.standing, "" if result.policy.is_verified else "bold yellow")

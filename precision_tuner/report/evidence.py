@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from precision_tuner import __version__
 from precision_tuner.accuracy.cases import Reference
 from precision_tuner.backends.protocol import Environment
+from precision_tuner.limits import Limits
 from precision_tuner.plan import PRECISIONS
 from precision_tuner.policy import Baseline, DataEvidence, EngineEvidence, Evidence, LatencyEvidence, Status, ValueRange
 from precision_tuner.samples.shapes import Profile, format_shape
+from precision_tuner.search.choice import default_objective
 from precision_tuner.search.outcome import Outcome
 from precision_tuner.search.trial import Trial
 
@@ -70,7 +72,7 @@ def gather_evidence(setting: Setting, outcome: Outcome, winner: Trial, engine: E
             range_ends=range_ends,
         ),
         latency=_latency(outcome, winner),
-        limits={"tensor": reference.gate.limits.tensor_error, "row": reference.gate.limits.row_error},
+        limits=_limits_applied(reference.gate.limits, winner) or None,
         metrics=_metrics(winner),
         padding_left_out=list(reference.gate.padded_axes) or None,
         baselines={
@@ -93,8 +95,16 @@ def _latency(outcome: Outcome, winner: Trial) -> LatencyEvidence | None:
         p99_ms=_rounded(winner.latency.p99_ms, 4),
         cuda_graph=winner.latency.cuda_graph,
         target_ms=goal.target_ms,
-        target_applies_to=None if goal.target_ms is None else goal.statistic,
+        target_applies_to=None if goal.target_ms is None and goal.statistic == "median" else goal.statistic,
+        objective=None if goal.objective == default_objective(goal.target_ms) else goal.objective,
     )
+
+
+def _limits_applied(limits: Limits, trial: Trial) -> dict[str, float]:
+    """Not those that a job's own metrics replaced."""
+    rules = {check.rule for checks in trial.checks.values() for check in checks if not limits.of(check.output).metrics}
+    general = {"tensor": limits.tensor_error, "row": limits.row_error}
+    return {rule: limit for rule, limit in general.items() if any(one.startswith(rule) for one in rules)}
 
 
 def _metrics(trial: Trial) -> dict[str, dict[str, float]]:
@@ -110,7 +120,7 @@ def _metrics(trial: Trial) -> dict[str, dict[str, float]]:
 def _baseline(trial: Trial) -> Baseline:
     ratio = trial.ratio()
     return Baseline(
-        passes=ratio <= 1,
+        passes=trial.qualifies(),
         error_to_limit=_rounded(ratio, 2) if math.isfinite(ratio) else "infinite",
         median_ms=_rounded(trial.latency.median_ms, 4) if trial.latency else None,
     )

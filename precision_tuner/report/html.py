@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+from markupsafe import escape
 
 from precision_tuner.analysis.hazards import FP16_MAX, short_number
+from precision_tuner.destinations import Destination
 from precision_tuner.errors import printable
 from precision_tuner.files import staged
 from precision_tuner.plan import PinGroup
@@ -55,6 +57,13 @@ class _Bar:
     node: str
     peak: float
     treatment: str
+
+
+def report_destination(path: Path, title: str) -> Destination:
+    heading = f"<title>{escape(printable(title))}: precision report</title>".encode()
+    return Destination.recognised(
+        "--report", path, lambda file: heading in file.read_bytes(), f"a report on {title}", ".html"
+    )
 
 
 def write_report(setting: Setting, outcome: Outcome, policy: Policy | None, title: str, path: Path) -> None:

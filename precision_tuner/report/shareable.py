@@ -17,12 +17,17 @@ from precision_tuner import __version__, runtime
 from precision_tuner.accuracy.cases import Reference
 from precision_tuner.accuracy.checks import worst
 from precision_tuner.backends.protocol import Environment
+from precision_tuner.destinations import Destination, json_keys
 from precision_tuner.diagnosis.cause import Cause, figures
 from precision_tuner.files import staged
 from precision_tuner.graph.model import Model, nested_graphs
 from precision_tuner.search.trial import Trial
 
 MARK = "precision_tuner_report"
+
+
+def shareable_destination(path: Path) -> Destination:
+    return Destination.recognised("--share", path, lambda file: MARK in json_keys(file), "an earlier report", ".json")
 
 
 def write_shareable(

@@ -1,7 +1,6 @@
 """The result of a batch, as a table and as JSON."""
 
 import json
-import re
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -10,13 +9,11 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from precision_tuner.batches.result import JobResult
-from precision_tuner.batching import BatchResult
-from precision_tuner.errors import InputError, printable
-from precision_tuner.files import require_report_path, staged
+from precision_tuner.batches.result import BatchResult, JobResult
+from precision_tuner.destinations import Destination, json_keys
+from precision_tuner.errors import printable
+from precision_tuner.files import staged
 from precision_tuner.report.console import plain_console
-
-_OURS = re.compile(rb'\s*(\{\s*"passed"|$)')
 
 
 def summary_json(result: BatchResult) -> str:
@@ -24,13 +21,16 @@ def summary_json(result: BatchResult) -> str:
     return json.dumps({"passed": result.passed, "seconds": result.seconds, "jobs": jobs}, indent=2, default=str)
 
 
+def summary_destination(path: Path) -> Destination:
+    def is_ours(file: Path) -> bool:
+        return json_keys(file) == {"passed", "seconds", "jobs"}
+
+    return Destination.recognised("--summary", path, is_ours, "an earlier summary", ".json")
+
+
 class SummaryFile:
-    def __init__(self, path: Path) -> None:
-        require_report_path(path, "--summary", ".json")
-        if path.exists() and not _OURS.match(path.read_bytes()):
-            raise InputError(f"--summary: {path} exists, and is no summary. Remove it, or choose another name.")
-        path.unlink(missing_ok=True)  # so that an error leaves no earlier pass behind
-        self._path, self._writer = path, ThreadPoolExecutor(1)
+    def __init__(self, destinations: list[Destination]) -> None:
+        self._paths, self._writer = [one.path for one in destinations], ThreadPoolExecutor(1)
         self._latest: BatchResult | None = None
 
     def update(self, result: BatchResult) -> None:
@@ -38,13 +38,15 @@ class SummaryFile:
         self._latest = result
         self._writer.submit(lambda: self._write(result) if result is self._latest else None)
 
-    def finish(self, result: BatchResult) -> None:
+    def close(self) -> None:
         self._writer.shutdown()
-        self._write(result)
+        if self._latest is not None:
+            self._write(self._latest)
 
     def _write(self, result: BatchResult) -> None:
-        with staged(self._path) as stand_in:
-            stand_in.write_bytes(f"{summary_json(result)}\n".encode())
+        for path in self._paths:
+            with staged(path) as stand_in:
+                stand_in.write_bytes(f"{summary_json(result)}\n".encode())
 
 
 def print_summary(result: BatchResult) -> None:

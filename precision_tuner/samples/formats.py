@@ -3,6 +3,7 @@
 import base64
 import json
 import math
+import re
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping
@@ -17,6 +18,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from precision_tuner.errors import InputError, summary
+from precision_tuner.graph.decoder import is_cache
 from precision_tuner.graph.model import Array, InputSpec
 from precision_tuner.graph.weights import is_external
 from precision_tuner.samples.shapes import format_shape
@@ -25,6 +27,9 @@ Arrays = Mapping[str, Callable[[], Array]]  # read only if the model takes them
 HOW_TO_SAVE = "Save each sample with `numpy.savez(path, **inputs)`."
 _FEWEST_TO_JUDGE = 8
 _ABSURD = 1e15
+_HEADERS = (b"\x93NUMPY", b"PK\x03\x04")
+_HEADING_BYTES = 4096
+_ENCODED_ARRAY = re.compile(rb'"(array|tensor)"\s*:\s*"')
 _FAULTS = (
     DecodeError, EOFError, KeyError, MemoryError, OSError, RuntimeError, TypeError, ValueError, zipfile.BadZipFile,
     zlib.error,
@@ -79,6 +84,14 @@ def onnx_tensor(file: Path) -> tuple[str, Array]:
 def raw_array(file: Path, spec: InputSpec, dims: tuple[int | str, ...]) -> Array:
     """As trtexec's --loadInputs takes it: values with no shape or type. TensorRT 8.6 binds int64 as int32."""
     size = file.stat().st_size
+    with file.open("rb") as stream:
+        if stream.read(len(_HEADERS[0])).startswith(_HEADERS):
+            raise InputError(
+                f"{file} is no raw file, but one that NumPy or PyTorch saved. Give it its own suffix (.npy or .npz), or"
+                " write it with `array.tofile(path)`."
+            )
+    if not size and 0 not in dims and not is_cache(spec.name):
+        raise InputError(f"{file} is empty. Write it again, or if {spec.name!r} really is empty, save it as .npy.")
     dtypes = [spec.dtype, np.dtype(np.int32)] if spec.dtype == np.int64 else [spec.dtype]
     known = math.prod(dim for dim in dims if isinstance(dim, int))
     unknown = sum(isinstance(dim, str) for dim in dims)
@@ -108,6 +121,12 @@ def _looks_twice_as_wide(values: Array) -> bool:
         return bool(low.any() and not high.any())
     with np.errstate(invalid="ignore"):
         return bool(not np.abs(low).max() < _ABSURD and np.abs(high).max() < _ABSURD)
+
+
+def is_polygraphy_inputs(file: Path) -> bool:
+    with file.open("rb") as stream:
+        heading = stream.read(_HEADING_BYTES).replace(b"\0", b"")  # in any Unicode encoding
+    return bool(_ENCODED_ARRAY.search(heading)) and b'"lst"' not in heading  # which lists a run's outputs
 
 
 def polygraphy_samples(file: Path) -> list[Arrays]:

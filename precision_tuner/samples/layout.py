@@ -1,5 +1,6 @@
-"""Which files make up which sample."""
+"""Which files make up which sample. Every file under `--data` is read, named as skipped, or refused."""
 
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -25,43 +26,102 @@ class Stored:
     files: list[Path]
 
 
-def find_stored(data: Path, inputs: Mapping[str, InputSpec]) -> list[Stored]:
-    """In the order of their names."""
+def find_stored(data: Path, inputs: Mapping[str, InputSpec]) -> tuple[list[Stored], list[Path]]:
+    """The samples in the order of their names, and what else lies there."""
     if not data.exists():
         raise InputError(f"There is no data at {data}. {_FORMS}")
     if not data.is_dir():
-        return [Stored(data, [data])]
-    if archives := _files_in(data, [".npz"]):
-        return [Stored(file, [file]) for file in archives]
-    folders = [Stored(folder, files) for folder in _visible(data) if (files := _array_files(folder, inputs))]
-    named = _array_files(data, inputs)
-    loose = [file for file in _files_in(data, _ONE_ARRAY) if not file.name.startswith("output")]
-    if folders and not named:
-        return folders
+        return [Stored(data, [data])], []
+    entries = list(_walk(data))
+    files = [path for path in entries if not _is_hidden(path)]
+    if unreadable := [path for path in files if not path.is_file()]:
+        raise InputError(f"{unreadable[0]} is a broken link, or cannot be read. Restore it, or remove it.")
+    stored = [Stored(file, [file]) for file in files if _holds_whole_samples(file, data, inputs)]
+    arrays: dict[Path, list[Path]] = {}
+    for file in files:
+        if file.suffix.lower() in _ONE_ARRAY and (not _is_an_output(file) or _input_of(file, inputs)):
+            arrays.setdefault(file.parent, []).append(file)
+    loose = arrays.pop(data, [])
+    stored += _sample_folders(arrays, inputs, beside_others=bool(stored))
+    named = [file for file in loose if _input_of(file, inputs)]
+    if stored and named:
+        raise InputError(
+            f"{named[0]} is named after an input, but lies beside other samples such as {stored[0].path.name}. Give it"
+            " a folder of its own, or remove it."
+        )
+    stored = sorted(stored, key=lambda one: one.path) or _loose_samples(data, files, loose, named, inputs)
+    read = {file for one in stored for file in one.files}
+    return stored, sorted((path for path in entries if path not in read), key=_is_an_output)
+
+
+def _holds_whole_samples(file: Path, data: Path, inputs: Mapping[str, InputSpec]) -> bool:
+    """In a subfolder, an .npz file without any of the inputs may hold expected outputs."""
+    if file.suffix.lower() == ".npz":
+        return file.parent == data or not inputs.keys().isdisjoint(formats.npz_arrays(file))
+    return file.suffix.lower() == ".json" and formats.is_polygraphy_inputs(file)
+
+
+def _sample_folders(
+    arrays: dict[Path, list[Path]], inputs: Mapping[str, InputSpec], *, beside_others: bool
+) -> list[Stored]:
+    folders = [Stored(folder, [file for file in files if _input_of(file, inputs)]) for folder, files in arrays.items()]
+    misnamed = [one.path for one in folders if not one.files]
+    if misnamed and (len(misnamed) < len(folders) or not beside_others):
+        raise InputError(
+            f"{arrays[misnamed[0]][0]} is named after no input, so its folder is no sample. Name its files after the"
+            f" inputs ({', '.join(inputs)}), or move the folder away."
+        )
+    return [one for one in folders if one.files]
+
+
+def _loose_samples(
+    data: Path, files: list[Path], loose: list[Path], named: list[Path], inputs: Mapping[str, InputSpec]
+) -> list[Stored]:
     if len(inputs) == 1 and loose:
         return [Stored(file, [file]) for file in loose]
     if named:
         return [Stored(data, named)]
-    if files := _files_in(data, [".json"]):
-        return [Stored(file, [file]) for file in files]
+    if others := [file for file in files if file.suffix.lower() == ".json" and file.parent == data]:
+        return [Stored(file, [file]) for file in others]  # whose reader says what is wrong with them
     naming = f" Give each sample a folder, and name its files after the inputs: {', '.join(inputs)}." if loose else ""
     raise InputError(f"{data} holds no .npz files, and no other samples.{naming} {_FORMS}")
 
 
 def possible_sample_files(data: Path) -> list[Path]:
-    """All that `find_stored` may return, for any model."""
+    """All that `find_stored` may read, for any model."""
     if not data.is_dir():
         return [data]
-    if archives := _files_in(data, [".npz"]):
-        return archives
-    inner = [file for folder in _visible(data) if folder.is_dir() for file in _files_in(folder, _ONE_ARRAY)]
-    return inner + _files_in(data, [*_ONE_ARRAY, ".json"])
+    files = [path for path in _walk(data) if not _is_hidden(path) and path.is_file()]
+    return [
+        file
+        for file in files
+        if file.suffix.lower() in (".npz", *_ONE_ARRAY)
+        or (file.suffix.lower() == ".json" and formats.is_polygraphy_inputs(file))
+    ]
 
 
-def samples_in(stored: Stored, inputs: Mapping[str, InputSpec], sizes: dict[Axis, int]) -> Iterator[tuple[str, Arrays]]:
+def _walk(folder: Path, above: frozenset[str] = frozenset()) -> Iterator[Path]:
+    """Through links. A folder stands for its files if it is hidden, is unreadable, or leads back up."""
+    above |= {os.path.realpath(folder)}
+    for path in sorted(folder.iterdir()):
+        is_open = path.is_dir() and not _is_hidden(path) and os.access(path, os.R_OK | os.X_OK)
+        yield from _walk(path, above) if is_open and os.path.realpath(path) not in above else [path]
+
+
+def _is_hidden(path: Path) -> bool:
+    return path.name.startswith(".") or path.name in ("__MACOSX", "lost+found")
+
+
+def _is_an_output(path: Path) -> bool:
+    return path.name.startswith("output")
+
+
+def samples_in(
+    stored: Stored, data: Path, inputs: Mapping[str, InputSpec], sizes: dict[Axis, int]
+) -> Iterator[tuple[str, Arrays]]:
     """Each with its name. `sizes` are those stated for raw files."""
     path, suffix = stored.path, stored.path.suffix.lower()
-    name = path.name or path.resolve().name
+    name = (path.name or path.resolve().name) if path == data else path.relative_to(data).as_posix()
     if path.is_dir() or suffix in _ONE_ARRAY:
         only = next(iter(inputs)) if len(inputs) == 1 and not path.is_dir() else None
         arrays = {}
@@ -103,15 +163,3 @@ def _input_of(file: Path, inputs: Mapping[str, InputSpec]) -> str | None:
 
 def _letters(name: str) -> str:
     return re.sub(r"[\W_]+", "_", name).strip("_")
-
-
-def _array_files(folder: Path, inputs: Mapping[str, InputSpec]) -> list[Path]:
-    return [file for file in _files_in(folder, _ONE_ARRAY) if _input_of(file, inputs)] if folder.is_dir() else []
-
-
-def _files_in(folder: Path, suffixes: Iterable[str]) -> list[Path]:
-    return [file for file in _visible(folder) if file.suffix.lower() in suffixes and file.is_file()]
-
-
-def _visible(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if not path.name.startswith("."))

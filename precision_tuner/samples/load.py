@@ -19,32 +19,37 @@ from precision_tuner.samples.shapes import Profile, stated_sizes
 from precision_tuner.samples.synthesize import synthesize
 
 _FEWER = "Give fewer samples: a few dozen that cover your inputs are enough."
+_MOST_NAMED = 50
 
 
 @dataclass(frozen=True)
 class Samples:
     by_name: dict[str, Tensors]
     sha256: str | None  # None for made-up ones
+    notes: tuple[str, ...] = ()  # on what was skipped
 
 
-def load_samples(model: Model, job: Job, stated: Profile | None = None) -> Samples:
-    """`stated` replaces the job's shapes."""
-    data, stated = job.data, stated or job.stated_profile
-    for part, shapes in stated.parts().items():
-        stated_sizes(model.inputs, shapes, part)
+def load_samples(model: Model, job: Job, stated: Profile) -> Samples:
+    data = job.data
     decoder = Decoder.of(model) if job.accuracy.rollout else None
     if data is None:
         return Samples(synthesize(model, stated), None)
     if is_script(data):
         samples = _read(numbered(data.name, script_samples(data)), data, model, decoder)
         return Samples(samples, _hash_of_values(samples.values()))
-    stored = find_stored(data, model.inputs)
+    stored, skipped = find_stored(data, model.inputs)
     files = [file for one in stored for file in one.files]
     sizes.require_at_most(len(stored), sizes.SAMPLES, str(data), "samples", _FEWER)
     sizes.require_at_most(sum(map(unpacked_bytes, files)), sizes.SAMPLE_BYTES, str(data), "bytes", _FEWER)
     usual = stated_sizes(model.inputs, stated.opt, "opt")
-    found = (sample for one in stored for sample in samples_in(one, model.inputs, usual))
-    return Samples(_read(found, data, model, decoder), sha256(*files))
+    found = (sample for one in stored for sample in samples_in(one, data, model.inputs, usual))
+    return Samples(_read(found, data, model, decoder), sha256(*files), _skipped_notes(skipped, data))
+
+
+def _skipped_notes(skipped: list[Path], data: Path) -> tuple[str, ...]:
+    names = [path.relative_to(data).as_posix() for path in skipped[:_MOST_NAMED]]
+    more = f" and {len(skipped) - len(names)} more" * (len(skipped) > len(names))
+    return (f"skipped in {data}, as no sample or input: {', '.join(names)}{more}",) * bool(skipped)
 
 
 def _read(found: Iterable[tuple[str, Arrays]], data: Path, model: Model, decoder: Decoder | None) -> dict[str, Tensors]:

@@ -16,6 +16,10 @@ _THIN_MARGIN = 0.8
 _THIN_MARGIN_HANDICAP = 1.1
 
 
+def default_objective(target_ms: float | None) -> Literal["accurate", "fastest"]:
+    return "fastest" if target_ms is None else "accurate"
+
+
 @dataclass(frozen=True)
 class Goal:
     target_ms: float | None = None
@@ -24,8 +28,7 @@ class Goal:
 
     @classmethod
     def of(cls, job: Job) -> "Goal":
-        default: Literal["accurate", "fastest"] = "fastest" if job.target_latency is None else "accurate"
-        return cls(job.target_latency, job.latency_statistic, job.objective or default)
+        return cls(job.target_latency, job.latency_statistic, job.objective or default_objective(job.target_latency))
 
     def cost(self, trial: Trial) -> float:
         """Milliseconds, or the guessed work where nothing is timed."""
@@ -37,11 +40,11 @@ class Goal:
         return self.target_ms is None or self.cost(trial) <= self.target_ms
 
     def verdict(self, trial: Trial) -> str:
-        return "too slow" if trial.ratio() <= 1 and not self.meets_target(trial) else trial.verdict
+        return "too slow" if trial.qualifies() and not self.meets_target(trial) else trial.verdict
 
     def choose(self, trials: Iterable[Trial], cases: Collection[str] | None = None) -> Trial | None:
         """The best trial that passes on `cases` and meets the target. Among equals, the one that changes least."""
-        pool = [trial for trial in trials if trial.ratio(cases) <= 1 and self.meets_target(trial)]
+        pool = [trial for trial in trials if trial.qualifies(cases) and self.meets_target(trial)]
         if not pool:
             return None
 
@@ -71,7 +74,7 @@ class Goal:
 
     def outdoes(self, trial: Trial, plan: Plan) -> bool:
         """Whether a trial that is scored, but not yet timed alone, leaves `plan` no chance to win."""
-        if trial.ratio() > _THIN_MARGIN:
+        if trial.ratio() > _THIN_MARGIN or not trial.qualifies():
             return False
         if self.objective == "fastest":
             has_fallen_back = trial.layers is not None and not trial.layers.reduced
@@ -84,7 +87,7 @@ class Goal:
     def closest(self, trials: Iterable[Trial]) -> list[Trial]:
         """When none qualifies: the fastest that is accurate enough, and the most accurate that is fast enough."""
         scored = [trial for trial in trials if not trial.failure]
-        accurate = [trial for trial in scored if trial.ratio() <= 1]
+        accurate = [trial for trial in scored if trial.qualifies()]
         fast = [trial for trial in scored if self.meets_target(trial)]
         found = sorted(accurate, key=self.cost)[:1] + sorted(fast, key=Trial.ratio)[:1]
         return found or sorted(scored, key=Trial.ratio)[:1]

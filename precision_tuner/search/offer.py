@@ -33,7 +33,7 @@ def why_no_int8(job: Job, evaluator: Evaluator) -> str | None:
 
 def settle_offer(job: Job, evaluator: Evaluator, reference: Reference, *, forbids_tf32: bool) -> Offer:
     environment, best = evaluator.environment, "best" in job.precisions
-    lacks = environment.lacks | ({"tf32": "always_fp32 names a matrix product"} if forbids_tf32 else {})
+    lacks = environment.lacks | ({"tf32": "your pins hold a matrix product to true fp32"} if forbids_tf32 else {})
     notes = [f"{name} skipped: {lacks[name]}" for name in job.float_precisions if name in lacks]
     precisions = [name for name in job.float_precisions if name not in lacks]
     if not precisions:

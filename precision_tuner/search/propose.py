@@ -44,6 +44,8 @@ class Proposer:
         """
         points = [*map(Point, self.space.precisions), *map(self.space.root, self.space.halves)]
         root = self.space.root("fp16")
+        if root in points and self.space.fuses_without_need(root):
+            points.append(replace(root, rewrites=False))
         is_screened = screen and root in points and self._is_open(root)
         if is_screened and _HOPELESS < self.space.sensitivity(root).ratio < math.inf:
             self._deferred = [Point("fp16")]
@@ -156,7 +158,7 @@ class Proposer:
 
         def chance(point: Point) -> float:
             if point in results:
-                return results[point].ratio(self._cases) <= 1
+                return results[point].qualifies(self._cases)
             return forecast.chance(point) if point.guarded else point.base not in self.space.halves
 
         odds = {point: (forecast.cost(point), chance(point)) for point in [*reversed(by_plan.values()), *pending]}

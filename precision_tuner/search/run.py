@@ -4,7 +4,6 @@ import math
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from functools import cached_property, partial
 
 from precision_tuner.accuracy.cases import Reference
@@ -105,12 +104,12 @@ class _Search:
         """Ranges are measured while the workers load, and emulation goes on while the first builds start."""
         tries_fp16 = "fp16" in self._job.float_precisions
         if tries_fp16:
-            self._progress(f"measuring ranges on {len(self._seen)} sample(s)")
+            self._progress(f"measuring ranges on {len(self._reference.cases)} input(s)")
             self._findings.guards("fp16")
         if (warm := self._wishes.warm_start) or not tries_fp16 or not self._evaluator.backend.uses_gpu:
             proposer = self._start_proposing()
             if warm:  # first, and with no ranking unless it fails or leaves room for a faster one
-                self._try(replace(warm, work=proposer.space.work(warm.plan)))
+                self._try(proposer.space.with_guards(warm))
             self._submit(proposer.seeds(screen=False))
             return
         fp16 = self._rankings.in_half(self._findings, "fp16")
@@ -199,22 +198,21 @@ class _Search:
     def _may_add_builds(self) -> bool:
         """Not until a half-precision build has filled the timing cache, or all would time the same kernels."""
         halves = [trial for trial in self._trials.values() if trial.plan.is_half]
-        return bool(halves) and all(trial.ratio() > 1 for trial in halves)
+        return bool(halves) and not any(trial.qualifies() for trial in halves)
 
     def _stop_stragglers(self, trial: Trial) -> None:
         """Once a pinned engine passes, one that only shows what plain half precision does gets little more time."""
         evaluator, plan = self._evaluator, trial.plan
-        if trial.ratio() > 1 or not plan.is_half or self._goal.objective != "fastest" or self._goal.target_ms:
+        if not trial.qualifies() or not plan.is_half or self._goal.objective != "fastest" or self._goal.target_ms:
             return
         assert self._proposer is not None
         hopeless = self._proposer.not_worth_waiting_for(trial)
         evaluator.stop(f"it is unlikely to beat {trial.candidate.label}", hopeless.__contains__)
-        plain = self._proposer.space.candidate(Point(plan.default)).plan
-        reason = "the analysis expects it to fail"
-        if self._proposer.has_deferred(plain):
-            evaluator.stop(reason, plain.__eq__)
-        elif any(group.why.startswith("overflow") for group in trial.candidate.groups):
-            evaluator.stop_after(_GRACE * (time.monotonic() - self._start), reason, plain.__eq__)
+        plain = self._proposer.space.candidate(Point(plan.default))
+        if self._proposer.has_deferred(plain.plan):
+            evaluator.stop("the analysis expects it to fail", plain.plan.__eq__)
+        elif plain.missing_guards:
+            evaluator.stop_after(_GRACE * (time.monotonic() - self._start), "it lacks a guard", plain.plan.__eq__)
 
     def _keep(self, trial: Trial) -> None:
         before = self._trials.get(trial.plan)
@@ -241,7 +239,7 @@ class _Search:
 
     def _rebuild_if_disturbed(self, proposer: Proposer) -> None:
         """A weakly typed builder picks fp32 or half by timing both, and other builds on the GPU can mislead it."""
-        passing = [trial for trial in self._trials.values() if trial.plan.is_half and trial.ratio(self._names) <= 1]
+        passing = [trial for trial in self._trials.values() if trial.plan.is_half and trial.qualifies(self._names)]
         if (
             self._rebuilt
             or self._evaluator.environment.lowering != "builder-constraints"
@@ -276,7 +274,7 @@ class _Search:
         if winner is None or winner.ratio() <= 1:
             return None
         rejecting = self._reference.case(winner.worst_case()[0])
-        is_pooled = any(check.items is not None for check in winner.checks[rejecting.name])
+        is_pooled = any(check.is_share or (check.items and check.error) for check in winner.checks[rejecting.name])
         self._progress(f"{rejecting.name} rejects {winner.candidate.label}, and joins the search")
         for case in self._reference.cases:
             if case == rejecting or (is_pooled and case.pool == rejecting.pool):
@@ -289,7 +287,7 @@ class _Search:
 
         The engine is run again, or else is built again. Emulation only differs where a script judges it.
         """
-        winner, passing = self._winner, [trial for trial in self._trials.values() if trial.ratio() <= 1]
+        winner, passing = self._winner, [trial for trial in self._trials.values() if trial.qualifies()]
         trial = winner or min(passing, key=self._goal.cost, default=None)
         may_differ = self._evaluator.backend.uses_gpu or self._job.accuracy.with_functions
         if trial is None or not trial.is_recalled or not may_differ:
@@ -317,7 +315,7 @@ class _Search:
     def _take_in_new_cases(self, rejected: Trial) -> None:
         """After a near miss that calls for no new pins, the rankings and what was learned along them still hold."""
         assert self._offer is not None
-        before, self._findings = self._findings, Findings.of(self._evaluator.model, self._reference, self._seen)
+        before, self._findings = self._findings, self._findings.steered_by(self._seen)
         if rejected.ratio() > REBUILD_NOISE or any(
             self._findings.guards(half).plan != before.guards(half).plan for half in self._offer.halves
         ):
@@ -325,7 +323,13 @@ class _Search:
 
     def _outcome(self, *, interrupted: bool = False) -> Outcome:
         winner, unseen = self._winner, [case for case in self._reference.cases if case not in self._seen]
-        risks = self._findings.risks(winner.plan) if winner else []
+        risks = []
+        if (
+            winner
+            and winner.plan.is_half
+            and not self._findings.regions.within(self._findings.model.nodes.keys() - winner.plan.pinned)
+        ):
+            risks.append("every node that computes is pinned, so this is no faster than fp32 or TF32")
         if winner and winner.engine and winner.ratio() * REBUILD_NOISE > 1:
             risks.append(
                 f"its worst error is {winner.ratio():.0%} of the limit, so other inputs or a rebuild may exceed it;"

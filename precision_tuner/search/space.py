@@ -9,10 +9,10 @@ from precision_tuner.analysis.sensitivity import Culprit, Sensitivity
 from precision_tuner.graph.model import MOVEMENT_OPS, has_products
 from precision_tuner.graph.operators import half_on_request
 from precision_tuner.graph.regions import ATTENTION
-from precision_tuner.plan import PinGroup, Plan, Precision
+from precision_tuner.plan import RANGE_GUARDS, PinGroup, Plan, Precision
 from precision_tuner.search.offer import Offer
 from precision_tuner.search.trial import Candidate
-from precision_tuner.search.wishes import Wishes
+from precision_tuner.search.wishes import Wishes, with_int8_only_in
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Point:
     bf16_for_range: bool = False  # products that overflow fp16 run in bf16
     allow_tf32: bool = True
     pin_attention: bool = True
-    pin_movement: bool = True  # where the ranges require it
+    pin_movement: bool = True  # where digits require it. Where the range does, it is always pinned.
     bridges: bool = False  # movement between nodes that are pinned against rounding is pinned too
 
 
@@ -58,6 +58,11 @@ class Space:
                 roots.append(replace(fp16, int8=True))
         return roots
 
+    def fuses_without_need(self, root: Point) -> bool:
+        """Whether the plain precision lacks guards, none of them in a norm. Fused norms can be the slower form."""
+        missing, norms = self.candidate(Point(root.base)).missing_guards, self.findings.fusable
+        return bool(missing and norms) and all(norms.isdisjoint(group.nodes) for group in missing)
+
     def ladder(self, root: Point) -> list[Point]:
         depths = range(len(self.sensitivity(root).ranking) + (not root.int8))
         rungs = [replace(root, depth=depth) for depth in depths]
@@ -75,11 +80,34 @@ class Space:
 
     def candidate(self, point: Point) -> Candidate:
         if point not in self._candidates:
-            found = Candidate(point.base, Plan(point.base))
+            kept = self._wishes.kept  # so that the policy still lists them
+            found = Candidate(point.base, Plan(point.base, frozenset().union(*(one.nodes for one in kept))), kept)
             if point.base in self.halves:
                 found = self._in_int8(point) if point.int8 else self._in_half(point)
-            self._candidates[point] = replace(found, work=self.work(found.plan), parameters=asdict(point))
+            self._candidates[point] = replace(self.assessed(found), parameters=asdict(point))
         return self._candidates[point]
+
+    def assessed(self, candidate: Candidate) -> Candidate:
+        missing = tuple(self.findings.missing_guards(candidate.plan))
+        return replace(candidate, work=self.work(candidate.plan), missing_guards=missing)
+
+    def with_guards(self, earlier: Candidate) -> Candidate:
+        """An earlier policy, with the guards that it lacks. Its norms are fused where that spares them pins."""
+        plan = earlier.plan
+        if missing := self.findings.missing_guards(plan):
+            is_spared = any(not group.nodes.isdisjoint(self.findings.fusable) for group in missing)
+            plan = replace(plan, fused=plan.fused | self.findings.fusable) if is_spared else plan
+            missing = self.findings.missing_guards(plan)
+        added = frozenset().union(*(group.nodes for group in missing))
+        groups = [replace(group, nodes=kept) for group in earlier.groups if (kept := group.nodes - added)]
+        in_int8 = plan.in_int8 - added
+        plan = replace(
+            with_int8_only_in(plan, in_int8, self.findings.model),
+            pinned=plan.pinned | added,
+            in_bf16=plan.in_bf16 - added,
+            also_half=plan.also_half - added,
+        )
+        return self.assessed(replace(earlier, plan=plan, groups=(*groups, *missing)))
 
     def work(self, plan: Plan) -> float:
         """Without a half precision there is nothing to weigh, and no need to measure shapes."""
@@ -89,6 +117,7 @@ class Space:
         findings, nodes = self.findings, self.findings.model.nodes
         named = [("", self._gaps[point.base])] if point.base in self._gaps else []
         named.append(("your pins", self._wishes.always_fp32))
+        named += [("your pins", group) for group in self._wishes.kept]
         plan, rescaling = Plan(point.base), None
         if point.guarded:
             guards = findings.guards(point.base, rewrites=point.rewrites)
@@ -98,7 +127,8 @@ class Space:
             named += [("rounding pins", group) for group in self._rounding_pins(point, guards.plan.pinned)]
 
         taken = {name for name in nodes if not point.pin_movement and nodes[name].op_type in MOVEMENT_OPS}
-        taken -= self._wishes.always_fp32.nodes.union(*(gap.nodes for gap in self._gaps.values()))
+        kept = [group for part, group in named if part != "rounding pins" and group.guard in (None, *RANGE_GUARDS)]
+        taken = taken.difference(*(group.nodes for group in kept))
         groups, parts = [], [str(point.base)]
         for part, group in named:
             if added := group.nodes - taken:
@@ -135,7 +165,7 @@ class Space:
         """bf16 has fp32's range at fp16's speed, which only a product gains much from."""
         products = self.findings.costs.terms.keys() - self.findings.regions.index_arithmetic
         products -= self._gaps["bf16"].nodes if "bf16" in self._gaps else set()
-        return [PinGroup(group.nodes & products, group.why, "bf16") for group in groups]
+        return [PinGroup(group.nodes & products, group.why, "bf16") for group in groups if group.guard in RANGE_GUARDS]
 
     def _rounding_pins(self, point: Point, required: frozenset[str]) -> list[PinGroup]:
         by_kind: dict[str, list[Culprit]] = {}

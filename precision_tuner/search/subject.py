@@ -42,7 +42,7 @@ class Subject:
         }
         warm_start = wishes.warm_start and wishes.warm_start.plan.fingerprint()
         steering = job.model_dump(include={"precisions", "always_fp32", "never_int8", "max_trials"})
-        search = digest_of(asdict(Goal.of(job)), steering, warm_start, bool(job.data))[:16]
+        search = digest_of(asdict(Goal.of(job)), steering, warm_start, wishes.keeps_edits, bool(job.data))[:16]
         return cls(Path(job.model).stem, identity, search, evaluator.backend.uses_gpu)
 
 

@@ -21,6 +21,7 @@ class Candidate:
     groups: tuple[PinGroup, ...] = ()  # the nodes outside the default precision, each in one group
     rescaling: Rescaling | None = None
     work: float = 0.0  # a guess at its relative cost, which orders drafts and is never reported
+    missing_guards: tuple[PinGroup, ...] = ()  # with any, it is only a baseline
     parameters: dict[str, Any] = field(default_factory=dict, compare=False)  # its point in the search space
 
 
@@ -57,11 +58,17 @@ class Trial:
     @property
     def engine(self) -> Path | None:
         """One that might be shipped."""
-        return self.built_engine if self.built_engine and self.ratio() <= 1 else None
+        return self.built_engine if self.built_engine and self.qualifies() else None
+
+    def qualifies(self, cases: Iterable[str] | None = None) -> bool:
+        """Whether it passes the gate on the given cases, or on all, and has every guard."""
+        return self.ratio(cases) <= 1 and not self.candidate.missing_guards
 
     @property
     def verdict(self) -> str:
-        return self.failure or ("passes" if self.ratio() <= 1 else "fails on {}: {}".format(*self.worst_case()))
+        if self.ratio() > 1:
+            return self.failure or "fails on {}: {}".format(*self.worst_case())
+        return f"lacks a guard ({missing[0].why})" if (missing := self.candidate.missing_guards) else "passes"
 
     def worst_case(self, cases: Iterable[str] | None = None) -> tuple[str, Check]:
         """The worst check on the given cases, or on all."""

@@ -24,9 +24,15 @@ def _model_files(job: Job) -> list[Path]:
 
 
 def local_files(job: Job) -> list[Path]:
-    """Those that exist, as absolute paths. What a script reads is not known, apart from the modules beside it."""
+    """Those that exist, as absolute paths."""
     files = [] if is_on_hub(job.model) else _model_files(job)
-    files += map(located, filter(None, [*job.plugins, job.start_from]))
+    files += [located(job.start_from)] if job.start_from and job.start_from.is_file() else []
+    return list(dict.fromkeys([*files, *data_and_code(job)]))
+
+
+def data_and_code(job: Job) -> list[Path]:
+    """What a script reads is not known, apart from the modules beside it."""
+    files = list(map(located, job.plugins))
     files += [file for script in scripts_of(job) for file in with_neighbours(located(script))]
     if job.data and not is_script(job.data):
         files += possible_sample_files(located(job.data))

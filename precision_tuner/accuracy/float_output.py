@@ -1,0 +1,100 @@
+"""Sort a float output's values into masked, padded, outsized and ordinary ones, and judge each kind."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from precision_tuner.accuracy.checks import Check, worst_of_each_rule
+from precision_tuner.accuracy.fills import check_fills, masked_positions, outsized
+from precision_tuner.accuracy.floats import Comparison, check_finite, counted_values
+from precision_tuner.accuracy.spread import Spread, row_axis_of
+from precision_tuner.graph.model import Array
+from precision_tuner.graph.outputs import OutputTraits
+from precision_tuner.limits import Limits
+
+Spreads = Mapping[tuple[int, bool], Spread]  # by the output's rank, and by whether outsized values are left out
+
+
+@dataclass(frozen=True)
+class FloatOutput:
+    """The reference on one case. Every array here has its shape, with at least one axis."""
+
+    name: str
+    values: Array
+    used: Array  # false at padding
+    traits: OutputTraits
+    spreads: Spreads  # without one, this case is its own yardstick
+
+    @cached_property
+    def masked(self) -> Array:
+        return masked_positions(self.values, self.traits.fills)
+
+    @cached_property
+    def real(self) -> Array:
+        return np.isfinite(self.values) & ~self.masked
+
+    @cached_property
+    def large(self) -> Array:
+        return outsized(np.where(self.masked, 0, self.values) if self.traits.fills else self.values)
+
+    @property
+    def passes(self) -> list[bool]:
+        """Whether each pass over the values leaves the outsized ones out."""
+        return [False, True] if self.large.any() else [False]
+
+    def among(self, positions: Array, without_large: bool) -> Array:
+        return self.real & positions & ~self.large if without_large else self.real & positions
+
+    def check_finite(self, actual: Array) -> Check:
+        return check_finite(self.name, self.values, actual, self.masked)
+
+    def check_fills(self, actual: Array, limits: Limits) -> list[Check]:
+        if not (self.masked.any() or self.large.any()):
+            return []
+        return [check_fills(self.name, self.values, actual, self.masked, self.large, limits.tensor_error)]
+
+    def check_closely(self, actual: Array, limits: Limits) -> list[Check]:
+        parts = self._comparisons(actual, self.used)
+        order = [parts[0].order(limits)] if self.traits.is_scores else []
+        return worst_of_each_rule([*(check for part in parts for check in part.checks(limits)), *order])
+
+    def check_loosely(self, actual: Array, positions: Array, limits: Limits | None) -> list[Check]:
+        """Without `limits`, only the sizes of the rows count."""
+        parts = self._comparisons(actual, positions) if positions.any() else []
+        errors = [part.gross_error(limits) for part in parts] if limits else []
+        return worst_of_each_rule([*(part.row_sizes() for part in parts), *errors])
+
+    def _comparisons(self, actual: Array, positions: Array) -> list[Comparison]:
+        return [
+            Comparison(
+                self.name,
+                self.values,
+                actual,
+                self.among(positions, without_large),
+                self.spreads.get((self.values.ndim, without_large))
+                or _spread([self], [self.values.shape], without_large, self.traits),
+            )
+            for without_large in self.passes
+        ]
+
+
+def measure_spreads(samples: Callable[[], Iterable[FloatOutput]], traits: OutputTraits) -> Spreads:
+    """`samples` reads one output on each sample in turn, since they may not all fit in memory."""
+    shapes: dict[int, set[tuple[int, ...]]] = {}
+    wanted: set[tuple[int, bool]] = set()
+    for output in samples():
+        shapes.setdefault(output.values.ndim, set()).add(output.values.shape)
+        wanted.update((output.values.ndim, without_large) for without_large in output.passes)
+    return {
+        (rank, without): _spread((one for one in samples() if one.values.ndim == rank), shapes[rank], without, traits)
+        for rank, without in wanted
+    }
+
+
+def _spread(
+    outputs: Iterable[FloatOutput], shapes: Iterable[tuple[int, ...]], without_large: bool, traits: OutputTraits
+) -> Spread:
+    counted = ((output.values, output.among(output.used, without_large)) for output in outputs)
+    return Spread.of(((counted_values(*pair), pair[1]) for pair in counted), row_axis_of(shapes), traits)

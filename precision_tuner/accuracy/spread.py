@@ -1,0 +1,94 @@
+"""How much an output varies over all samples: the yardstick for its error.
+
+Every spread here is a variance, so that it compares directly with a squared error.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import reduce
+from operator import add
+
+import numpy as np
+
+from precision_tuner.accuracy.sums import Groups, Sums
+from precision_tuner.graph.model import Array
+from precision_tuner.graph.outputs import OutputTraits
+
+FP32_NOISE = 4 * 2.0**-23  # by which two fp32 computations of one value may differ, relative to it
+QUIET = 0.1**2  # a part that varies less than a tenth as much as is typical is held to that tenth
+_MOST_UNITS = 1024  # a longer axis counts time, pixels or tokens
+
+
+@dataclass(frozen=True)
+class Columns:
+    """For each index of one axis."""
+
+    centre: Array
+    spread: Array
+
+
+@dataclass(frozen=True)
+class Spread:
+    centre: float
+    typical: float  # of one value, in the median sample
+    row_axis: int
+    within_rows: float
+    columns: dict[int, Columns]  # for the axes that have one size in every sample
+
+    @classmethod
+    def of(cls, samples: Iterable[tuple[Array, Array]], row_axis: int, traits: OutputTraits) -> "Spread":
+        """Each sample is its float64 values, zero where they do not count, and where they do. All have one rank."""
+        slices, rows = [], []
+        for values, counted in samples:
+            groups = Groups.of(values, counted, row_axis)
+            slices.append(groups.slices)
+            rows.append((groups.rows.centred.sum(), np.maximum(groups.rows.count - 1, 0).sum()))
+        wholes = [axes[0].along(None) for axes in slices]
+        whole = reduce(add, wholes)
+        centre, size = whole.mean.item(), (whole.squares / np.maximum(whole.count, 1)).item()
+        own = _median([(sums.about(centre).item(), sums.count.item()) for sums in wholes])
+        typical = float(_settled(own, whole.count - 1, whole.mean, size).item())
+        within_rows = _settled(_median(rows), np.array([sum(free for _, free in rows)]), whole.mean, typical, typical)
+        columns = {
+            axis: _columns(reduce(add, sums), typical, traits)
+            for axis, sums in enumerate(zip(*slices, strict=True))
+            if len({one.count.size for one in sums}) == 1 and sums[0].count.size > 1
+        }
+        return cls(centre, typical, row_axis, float(within_rows.item()), columns)
+
+    def along(self, axis: int, size: int) -> Columns:
+        known = self.columns.get(axis)
+        fits = known is not None and known.centre.size == size
+        return known if known and fits else Columns(np.array(self.centre), np.array(self.typical))
+
+
+def row_axis_of(shapes: Iterable[tuple[int, ...]]) -> int:
+    """The last axis, passing over any that always has a size of 1."""
+    largest = np.max(list(shapes), axis=0)
+    return int(max(np.flatnonzero(largest > 1), default=0))
+
+
+def _median(shares: list[tuple[float, float]]) -> float:
+    """Of sums over their counts, so that one loud sample hides no fault in the others."""
+    return float(np.median([total / count for total, count in shares if total and count] or [0]))
+
+
+def _settled(measured: Array | float, free: Array, mean: Array, most: float, constant: float | None = None) -> Array:
+    """A spread from few (`free`) values may be small by chance, so it is raised toward `most`.
+
+    What does not vary beyond fp32's own noise gets the spread `constant`, by default its size.
+    """
+    luck = (4.0 * free.size) ** (2 / np.maximum(free, 1))
+    raised = np.maximum(measured, np.minimum(measured * luck, most))
+    flat = np.where(mean != 0, np.square(mean), most) if constant is None else constant
+    return np.where(free < 1, most, np.where(measured > np.square(FP32_NOISE * mean), raised, flat))
+
+
+def _columns(sums: Sums, typical: float, traits: OutputTraits) -> Columns:
+    """Each may have a unit of its own. Among those known to share one, a small column is just a quiet one."""
+    spread = _settled(sums.centred / np.maximum(sums.count - 1, 1), sums.count - 1, sums.mean, typical)
+    if traits.has_one_unit or spread.size > _MOST_UNITS:
+        return Columns(sums.mean, np.maximum(spread, QUIET * typical))
+    scores = (sums.total >= sums.squares) & (sums.total > 0) if traits.holds_scores else np.zeros(spread.size, bool)
+    least = QUIET * spread[scores].mean() if scores.any() else 0
+    return Columns(sums.mean, np.where(scores, np.maximum(spread, least), spread))

@@ -1,0 +1,112 @@
+"""The one rule for every file that a command writes, checked before any work.
+
+No output may be an input or another output. A file that the same job did not write is replaced only with `--force`.
+"""
+
+import hashlib
+import json
+import mmap
+import os
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from precision_tuner.errors import InputError
+from precision_tuner.job import is_job_file, read_job
+
+_SEAL_MARK = b"sealed-sha256-"
+UNSEALED = f"{_SEAL_MARK.decode()}{'0' * 64}"  # a writer puts this in its file, for `seal` to fill in
+_LARGEST_TEXT = 2**24
+
+
+@dataclass(frozen=True)
+class Destination:
+    flag: str
+    path: Path
+    objection: Callable[[Path], str | None]  # to replacing the file that is there, as the rest of a sentence
+    suffix: str | None = None
+
+    @classmethod
+    def recognised(
+        cls, flag: str, path: Path, is_ours: Callable[[Path], bool], what: str, suffix: str | None = None
+    ) -> "Destination":
+        return cls(flag, path, lambda file: None if is_ours(file) else f"exists, and is not {what}", suffix)
+
+    def remove_earlier(self) -> None:
+        """So that an error leaves no earlier pass behind. Any other file stays."""
+        if self.path.is_file() and self.objection(self.path) is None:
+            self.path.resolve().unlink()
+
+
+def require_free(destinations: Sequence[Destination], inputs: Iterable[Path], *, force: bool) -> None:
+    require_apart(destinations, inputs)
+    for one in destinations:
+        _require_writable(one)
+        if not force and one.path.exists() and one.path.stat().st_size and (objection := one.objection(one.path)):
+            raise InputError(f"{one.path} {objection}. Choose another file for {one.flag}, or replace it with --force.")
+
+
+def require_apart(destinations: Sequence[Destination], inputs: Iterable[Path]) -> None:
+    """The part of the rule that `--force` does not lift."""
+    taken = {identity(file): f"the input {file}" for file in inputs}
+    for one in destinations:
+        if other := taken.get(identity(one.path)) or _as_a_job(one.path):
+            raise InputError(f"{one.flag}: {one.path} would overwrite {other}. Choose another file.")
+        taken[identity(one.path)] = f"the output of {one.flag}"
+
+
+def identity(path: Path) -> object:
+    """The same for every name and link of one file, whether it exists or not."""
+    with suppress(OSError):
+        return (status := path.stat()).st_dev, status.st_ino
+    return os.path.realpath(path)
+
+
+def json_keys(file: Path) -> set[str]:
+    """Of a JSON object, or none."""
+    with suppress(ValueError, AttributeError, RecursionError):
+        return set(json.loads(file.read_bytes()).keys())
+    return set()
+
+
+def _as_a_job(path: Path) -> str | None:
+    with suppress(InputError):
+        if is_job_file(os.path.realpath(path)) and path.is_file():
+            return f"the job for {read_job(path).model}"
+    return None
+
+
+def _require_writable(one: Destination) -> None:
+    path, folder = one.path, Path(os.path.realpath(one.path)).parent
+    if one.suffix and path.suffix.lower() != one.suffix:
+        raise InputError(f"{one.flag}: {path} must end in {one.suffix}.")
+    if path.exists() and not path.is_file():
+        raise InputError(f"{path} is {'a folder' if path.is_dir() else 'no plain file'}. Give {one.flag} a file name.")
+    if not folder.is_dir():
+        raise InputError(f"The folder {folder} does not exist. Create it, or choose another place with {one.flag}.")
+    if not os.access(folder, os.W_OK):
+        raise InputError(f"The folder {folder} is not writable. Choose another place with {one.flag}.")
+
+
+def seal(file: Path, owner: str) -> None:
+    """Fill in a hash of the file and of what it was made from, so that a later run can tell it from an edited one."""
+    with file.open("rb+") as stream, mmap.mmap(stream.fileno(), 0) as content:
+        place, digest = _seal_of(content, owner)
+        content[place] = digest
+
+
+def is_sealed(file: Path, owner: str) -> bool:
+    with file.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        place, digest = _seal_of(content, owner)
+        return content[place] == digest
+
+
+def _seal_of(content: mmap.mmap, owner: str) -> tuple[slice, bytes]:
+    start = content.rfind(_SEAL_MARK) + len(_SEAL_MARK)
+    digest = hashlib.sha256(os.fsencode(owner))
+    with memoryview(content) as view:
+        for part in (view[:start], view[start + 64 :]):
+            with part:  # git may have changed a script's line ends
+                digest.update(bytes(part).replace(b"\r\n", b"\n") if len(content) < _LARGEST_TEXT else part)
+    return slice(start, start + 64), digest.hexdigest().encode()
