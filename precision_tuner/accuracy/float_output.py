@@ -50,10 +50,15 @@ class FloatOutput:
     def check_finite(self, actual: Array) -> Check:
         return check_finite(self.name, self.values, actual, self.masked)
 
-    def check_fills(self, actual: Array, limits: Limits) -> list[Check]:
-        if not (self.masked.any() or self.large.any()):
+    def check_fills(self, actual: Array, limits: Limits, *, every_large: bool) -> list[Check]:
+        """A large value that occurs once may be a column's smallest, so by default it is left to the other rules."""
+        large = self.large
+        if large.any() and not every_large:
+            values, counts = np.unique(self.values[large], return_counts=True)
+            large = np.isin(self.values, values[counts > 1])
+        if not (self.masked.any() or large.any()):
             return []
-        return [check_fills(self.name, self.values, actual, self.masked, self.large, limits.tensor_error)]
+        return [check_fills(self.name, self.values, actual, self.masked, large, limits.tensor_error)]
 
     def check_closely(self, actual: Array, limits: Limits) -> list[Check]:
         parts = self._comparisons(actual, self.used)

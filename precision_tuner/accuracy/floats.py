@@ -50,7 +50,7 @@ class Comparison:
         slices = []
         for axis, (error, sums) in enumerate(zip(errors.slices, expected.slices, strict=True)):
             columns = spread.along(axis, sums.count.size)
-            slices.append(_worst_group(error, sums, columns.centre, columns.spread, columns.spread))
+            slices.append(_worst_group(error, sums, columns.centre, columns.generous, columns.generous))
         detail = max(self._in_own_units(), self._without_offsets())
         return [
             Check(self.name, "tensor", tensor.item(), limits.tensor_error, values=count),

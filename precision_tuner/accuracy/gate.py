@@ -158,7 +158,9 @@ class Gate:
         gross = None if own.metrics or self.has_blind_rows else self.limits
         if self.on_probe:
             return [*checks, *output.check_loosely(flat, output.real, gross)]
-        checks += output.check_fills(flat, self.limits) if expected.dtype.kind == "f" else []
+        checks += (
+            output.check_fills(flat, self.limits, every_large=bool(own.metrics)) if expected.dtype.kind == "f" else []
+        )
         if not own.metrics:
             return [*checks, *output.check_closely(flat, self.limits), *output.check_loosely(flat, ~output.used, gross)]
         left_out = ((~output.real | output.large) & (expected.dtype.kind == "f")).reshape(expected.shape)

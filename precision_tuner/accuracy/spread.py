@@ -24,7 +24,8 @@ class Columns:
     """For each index of one axis."""
 
     centre: Array
-    spread: Array
+    spread: Array  # for an average over the columns
+    generous: Array  # for the worst of them, whose spread is the likeliest to be small by chance
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ class Spread:
     def along(self, axis: int, size: int) -> Columns:
         known = self.columns.get(axis)
         fits = known is not None and known.centre.size == size
-        return known if known and fits else Columns(np.array(self.centre), np.array(self.typical))
+        return known if known and fits else Columns(*map(np.array, (self.centre, self.typical, self.typical)))
 
 
 def row_axis_of(shapes: Iterable[tuple[int, ...]]) -> int:
@@ -69,26 +70,35 @@ def row_axis_of(shapes: Iterable[tuple[int, ...]]) -> int:
 
 
 def _median(shares: list[tuple[float, float]]) -> float:
-    """Of sums over their counts, so that one loud sample hides no fault in the others."""
-    return float(np.median([total / count for total, count in shares if total and count] or [0]))
+    """Of sums over their counts, so that one loud sample hides no fault in the others.
 
-
-def _settled(measured: Array | float, free: Array, mean: Array, most: float, constant: float | None = None) -> Array:
-    """A spread from few (`free`) values may be small by chance, so it is raised toward `most`.
-
-    What does not vary beyond fp32's own noise gets the spread `constant`, by default its size.
+    The squares of very few values are mostly small, so for those a higher quantile stands in.
     """
-    luck = (4.0 * free.size) ** (2 / np.maximum(free, 1))
+    sums, counts = np.array([share for share in shares if all(share)] or [(0, 1)]).T
+    return float(np.quantile(sums / counts, 0.5 + 0.4 / np.median(counts)))
+
+
+def _settled(
+    measured: Array | float, free: Array, mean: Array, most: float, flat: float | None = None, draws: Array | int = 1
+) -> Array:
+    """A spread from few (`free`) values may be small by chance, more so among many `draws`, so it moves toward `most`.
+
+    What does not vary beyond fp32's own noise gets the spread `flat`, by default its size.
+    """
+    luck = (4.0 * draws) ** (2 / np.maximum(free, 1))
     raised = np.maximum(measured, np.minimum(measured * luck, most))
-    flat = np.where(mean != 0, np.square(mean), most) if constant is None else constant
-    return np.where(free < 1, most, np.where(measured > np.square(FP32_NOISE * mean), raised, flat))
+    constant = np.where(mean != 0, np.square(mean), most) if flat is None else flat
+    return np.where(free < 1, most, np.where(measured > np.square(FP32_NOISE * mean), raised, constant))
 
 
 def _columns(sums: Sums, typical: float, traits: OutputTraits) -> Columns:
     """Each may have a unit of its own. Among those known to share one, a small column is just a quiet one."""
-    spread = _settled(sums.centred / np.maximum(sums.count - 1, 1), sums.count - 1, sums.mean, typical)
-    if traits.has_one_unit or spread.size > _MOST_UNITS:
-        return Columns(sums.mean, np.maximum(spread, QUIET * typical))
-    scores = (sums.total >= sums.squares) & (sums.total > 0) if traits.holds_scores else np.zeros(spread.size, bool)
-    least = QUIET * spread[scores].mean() if scores.any() else 0
-    return Columns(sums.mean, np.where(scores, np.maximum(spread, least), spread))
+    free, width = sums.count - 1, sums.count.size
+    spread, generous = (
+        _settled(sums.centred / np.maximum(free, 1), free, sums.mean, typical, draws=draws)
+        for draws in (np.where(free > 1, 1, width), width)
+    )
+    least = np.full(width, QUIET * typical if traits.has_one_unit or width > _MOST_UNITS else 0.0)
+    if traits.holds_scores and (scores := (sums.total >= sums.squares) & (sums.total > 0)).any():
+        least[scores] = np.maximum(least[scores], QUIET * spread[scores].mean())
+    return Columns(sums.mean, np.maximum(spread, least), np.maximum(generous, least))

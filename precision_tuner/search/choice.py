@@ -47,6 +47,7 @@ class Goal:
         pool = [trial for trial in trials if trial.qualifies(cases) and self.meets_target(trial)]
         if not pool:
             return None
+        pool = [trial for trial in pool if not _is_a_needless_draft_in_bf16(trial, pool)]
 
         def handicapped_cost(trial: Trial) -> float:
             """A candidate that barely passes must be clearly faster than one with a margin."""
@@ -91,3 +92,10 @@ class Goal:
         fast = [trial for trial in scored if self.meets_target(trial)]
         found = sorted(accurate, key=self.cost)[:1] + sorted(fast, key=Trial.ratio)[:1]
         return found or sorted(scored, key=Trial.ratio)[:1]
+
+
+def _is_a_needless_draft_in_bf16(trial: Trial, pool: list[Trial]) -> bool:
+    """Guessed work is too rough to give up three bits for, unless fp16 would need more matrix products pinned."""
+    is_draft = trial.latency is None and trial.plan.default == "bf16" and trial.candidate.label != WARM_START
+    products = trial.candidate.pinned_products
+    return is_draft and any(one.plan.default == "fp16" and one.candidate.pinned_products <= products for one in pool)

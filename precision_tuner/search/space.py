@@ -89,7 +89,9 @@ class Space:
 
     def assessed(self, candidate: Candidate) -> Candidate:
         missing = tuple(self.findings.missing_guards(candidate.plan))
-        return replace(candidate, work=self.work(candidate.plan), missing_guards=missing)
+        nodes = self.findings.model.nodes
+        products = sum(has_products(nodes[name]) for name in candidate.plan.pinned & nodes.keys())
+        return replace(candidate, work=self.work(candidate.plan), pinned_products=products, missing_guards=missing)
 
     def with_guards(self, earlier: Candidate) -> Candidate:
         """An earlier policy, with the guards that it lacks. Its norms are fused where that spares them pins."""
