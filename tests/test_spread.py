@@ -101,3 +101,12 @@ def test_a_loud_sample_neither_fails_nor_hides_a_fault_in_a_quiet_one():
     z[0] *= 1e4
     assert ratio(z, z * (1 + FP16_STEP * noise)) <= 1
     assert ratio(z, np.where(np.arange(20)[:, None] == 5, 1.05 * z, z)) > 1
+
+
+@pytest.mark.parametrize("unit", [1e2, 1e4, 1e6])
+def test_a_huge_column_may_pass_through_zero_and_hides_no_fault_beside_it(unit):
+    z, noise = np.random.default_rng(0).standard_normal((2, 40, 1, 6))
+    z[7, 0, 0] = 1e-7
+    units = 1000 * np.array([unit, 1, 1, 1, 1, 1])
+    assert ratio(z * units, (z + FP16_STEP * noise) * units) <= 1
+    assert ratio(z * units, (z + 0.02 * noise * (units == 1000)) * units) > 1

@@ -1,10 +1,14 @@
 """Huge values, such as a mask's -1e9, which would drown every other value's error."""
 
+from collections import Counter
 from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from precision_tuner.accuracy.checks import Check
+from precision_tuner.accuracy.sums import Sums
 from precision_tuner.graph.masks import LEAST_FILL
 from precision_tuner.graph.model import Array
 
@@ -13,6 +17,13 @@ _MOST_LEVELS = 8
 _LEVEL_WIDTH = 1.05
 _HUGELY_NEGATIVE = -9000.0
 _SAME_FILL = 0.01  # a fill may have a score added to it
+_FILLS_VARY_BY = 0.4  # at most, relative to their mean, where some positions hold two of them added
+
+
+class _Axis(NamedTuple):
+    rank: int
+    axis: int
+    size: int
 
 
 def outsized(reference: Array) -> Array:
@@ -25,6 +36,34 @@ def outsized(reference: Array) -> Array:
         if len(np.unique(np.round(np.log(large[large >= least]) / np.log(_LEVEL_WIDTH)))) <= _MOST_LEVELS:
             return (magnitudes >= least) & np.isfinite(reference)
     return np.zeros(reference.shape, bool)
+
+
+@dataclass
+class OutsizedColumns:
+    """Columns that are mostly outsized, and vary too much to hold fills. Such a column only passes through zero."""
+
+    seen: Counter[_Axis] = field(default_factory=Counter)  # values in each column
+    sizes: dict[_Axis, Sums] = field(default_factory=dict)  # of the outsized ones
+
+    def add(self, reference: Array, large: Array) -> None:
+        sizes = np.abs(np.where(large, reference, 0), dtype=np.float64) if large.any() else None
+        for key in _axes(reference.shape):
+            self.seen[key] += reference.size // key.size
+            if sizes is not None:
+                sums = Sums.over(sizes, large, tuple(set(range(key.rank)) - {key.axis}))
+                self.sizes[key] = self.sizes[key] + sums if key in self.sizes else sums
+
+    def within(self, shape: tuple[int, ...]) -> Array:
+        found = np.zeros(shape, bool)
+        for key in self.sizes.keys() & _axes(shape):
+            sums = self.sizes[key]
+            varies = sums.centred > sums.count * np.square(_FILLS_VARY_BY * sums.mean)
+            found |= varies & (2 * sums.count > self.seen[key])
+        return found
+
+
+def _axes(shape: tuple[int, ...]) -> list[_Axis]:
+    return [_Axis(len(shape), axis, size) for axis, size in enumerate(shape) if size > 1]
 
 
 def masked_positions(reference: Array, fills: Iterable[float]) -> Array:

@@ -1,20 +1,26 @@
 """Sort a float output's values into masked, padded, outsized and ordinary ones, and judge each kind."""
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 
 from precision_tuner.accuracy.checks import Check, worst_of_each_rule
-from precision_tuner.accuracy.fills import check_fills, masked_positions, outsized
+from precision_tuner.accuracy.fills import OutsizedColumns, check_fills, masked_positions, outsized
 from precision_tuner.accuracy.floats import Comparison, check_finite, counted_values
 from precision_tuner.accuracy.spread import Spread, row_axis_of
 from precision_tuner.graph.model import Array
 from precision_tuner.graph.outputs import OutputTraits
 from precision_tuner.limits import Limits
 
-Spreads = Mapping[tuple[int, bool], Spread]  # by the output's rank, and by whether outsized values are left out
+
+@dataclass(frozen=True)
+class Calibration:
+    """What all samples together say about one output."""
+
+    spreads: Mapping[tuple[int, bool], Spread] = field(default_factory=dict)  # by rank, and whether without outsized
+    outsized_columns: OutsizedColumns = field(default_factory=OutsizedColumns)
 
 
 @dataclass(frozen=True)
@@ -25,7 +31,7 @@ class FloatOutput:
     values: Array
     used: Array  # false at padding
     traits: OutputTraits
-    spreads: Spreads  # without one, this case is its own yardstick
+    calibration: Calibration  # without a spread, this case is its own yardstick
 
     @cached_property
     def masked(self) -> Array:
@@ -45,7 +51,9 @@ class FloatOutput:
         return [False, True] if self.large.any() else [False]
 
     def among(self, positions: Array, without_large: bool) -> Array:
-        return self.real & positions & ~self.large if without_large else self.real & positions
+        if not without_large:
+            return self.real & positions
+        return self.real & positions & ~self.large & ~self.calibration.outsized_columns.within(self.values.shape)
 
     def check_finite(self, actual: Array) -> Check:
         return check_finite(self.name, self.values, actual, self.masked)
@@ -78,24 +86,28 @@ class FloatOutput:
                 self.values,
                 actual,
                 self.among(positions, without_large),
-                self.spreads.get((self.values.ndim, without_large))
+                self.calibration.spreads.get((self.values.ndim, without_large))
                 or _spread([self], [self.values.shape], without_large, self.traits),
             )
             for without_large in self.passes
         ]
 
 
-def measure_spreads(samples: Callable[[], Iterable[FloatOutput]], traits: OutputTraits) -> Spreads:
+def calibrate(samples: Callable[[], Iterable[FloatOutput]], traits: OutputTraits) -> Calibration:
     """`samples` reads one output on each sample in turn, since they may not all fit in memory."""
     shapes: dict[int, set[tuple[int, ...]]] = {}
     wanted: set[tuple[int, bool]] = set()
+    columns = OutsizedColumns()
     for output in samples():
+        columns.add(output.values, output.large)
         shapes.setdefault(output.values.ndim, set()).add(output.values.shape)
         wanted.update((output.values.ndim, without_large) for without_large in output.passes)
-    return {
-        (rank, without): _spread((one for one in samples() if one.values.ndim == rank), shapes[rank], without, traits)
-        for rank, without in wanted
-    }
+
+    def of_rank(rank: int) -> Iterator[FloatOutput]:
+        return (replace(one, calibration=Calibration({}, columns)) for one in samples() if one.values.ndim == rank)
+
+    spreads = {(rank, without): _spread(of_rank(rank), shapes[rank], without, traits) for rank, without in wanted}
+    return Calibration(spreads, columns)
 
 
 def _spread(

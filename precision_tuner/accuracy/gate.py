@@ -10,7 +10,7 @@ from precision_tuner.accuracy.boxes import check_boxes
 from precision_tuner.accuracy.checks import NEAR_TIES, Check, worst
 from precision_tuner.accuracy.custom import check_with_function
 from precision_tuner.accuracy.decisions import Decision, check_integers, decision_behind
-from precision_tuner.accuracy.float_output import FloatOutput, Spreads, measure_spreads
+from precision_tuner.accuracy.float_output import Calibration, FloatOutput, calibrate
 from precision_tuner.accuracy.floats import LIMIT_OF_RULE
 from precision_tuner.accuracy.metrics import METRICS, Pair
 from precision_tuner.accuracy.ordering import Selection, find_selections
@@ -30,7 +30,7 @@ class Gate:
     selections: list[Selection] = field(default_factory=list)
     traits: dict[str, OutputTraits] = field(default_factory=dict)
     padded_axes: dict[str, int] = field(default_factory=dict)
-    spreads: dict[str, Spreads] = field(default_factory=dict)
+    calibrations: dict[str, Calibration] = field(default_factory=dict)
     on_probe: bool = False  # then only gross errors count
     has_blind_rows: bool = False  # then fp32's own answer at padding, or on a probe, is an accident
 
@@ -59,8 +59,8 @@ class Gate:
                 if results[name].dtype.kind == "f" and results[name].size:
                     yield self._float_output(name, inputs, results[name])
 
-        spreads = {name: measure_spreads(partial(outputs, name), self._traits(name)) for name in self.outputs}
-        return replace(self, spreads=spreads)
+        found = {name: calibrate(partial(outputs, name), self._traits(name)) for name in self.outputs}
+        return replace(self, calibrations=found)
 
     @property
     def inner_tensors(self) -> list[str]:
@@ -125,7 +125,7 @@ class Gate:
         values = np.atleast_1d(expected if expected.dtype.kind == "f" else expected.astype(np.float64))
         used = self._used(name, inputs, expected.shape)
         everywhere = np.broadcast_to(True if used is None else used, values.shape)
-        return FloatOutput(name, values, everywhere, self._traits(name), self.spreads.get(name, {}))
+        return FloatOutput(name, values, everywhere, self._traits(name), self.calibrations.get(name, Calibration()))
 
     def _check_output(self, name: str, inputs: Tensors, reference: Tensors, results: Tensors) -> list[Check]:
         expected, actual, own = reference[name], results.get(name), self.limits.of(name)
