@@ -1,9 +1,14 @@
+import shlex
+import signal
 import subprocess
 import sys
 
 import pytest
+from scripted import ScriptedTensorRT
 
 import precision_tuner.cuda
+from precision_tuner import building, tuning, verifying
+from precision_tuner.cli import main
 
 
 def pytest_runtest_setup(item):
@@ -29,3 +34,28 @@ def cli(tmp_path, monkeypatch):
         return subprocess.run(command, cwd=cwd, capture_output=True, text=True, check=False)
 
     return run
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """A scripted back end for `tune`, `build` and `verify`."""
+    backend = ScriptedTensorRT()
+    monkeypatch.setattr(tuning, "select_backend", lambda job: backend)
+    for module in (building, verifying):
+        monkeypatch.setattr(module, "backend_named", lambda *_: backend)
+    return backend
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    """Runs a `tune` command line in this process, in `tmp_path`. Gives the exit code and all that it printed."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+
+    def run_line(line):
+        monkeypatch.setattr(sys, "argv", ["tune", *shlex.split(line)])
+        with pytest.raises(SystemExit) as end:
+            main()
+        return end.value.code or 0, "".join(capsys.readouterr())
+
+    return run_line

@@ -110,3 +110,10 @@ def test_a_huge_column_may_pass_through_zero_and_hides_no_fault_beside_it(unit):
     units = 1000 * np.array([unit, 1, 1, 1, 1, 1])
     assert ratio(z * units, (z + FP16_STEP * noise) * units) <= 1
     assert ratio(z * units, (z + 0.02 * noise * (units == 1000)) * units) > 1
+
+
+def test_copies_of_a_sample_change_nothing():
+    z, noise = np.random.default_rng(0).standard_normal((2, 1, 2, 500))
+    got = z + FP16_STEP * noise
+    assert ratio(z.repeat(8, axis=0), got.repeat(8, axis=0)) == pytest.approx(ratio(z, got))
+    assert ratio(z, got) <= 1

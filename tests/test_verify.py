@@ -9,23 +9,13 @@ import onnx
 import pytest
 import yaml
 from graphs import CLASSIFIER, FAULTS, HEALTHY, WEIGHT, Example, chain, parse
-from scripted import ScriptedTensorRT
 from test_cli import edit
 
-from precision_tuner import InputError, MachineError, build, building, export, tune, tuning, verify, verifying
+from precision_tuner import InputError, MachineError, build, export, tune, verify
 from precision_tuner.policy import read_policy
 from precision_tuner.report.verification import verify_lines
 
 OVERFLOW = FAULTS["residual passes 65504 through the model's own Cast"]
-
-
-@pytest.fixture
-def gpu(monkeypatch):
-    backend = ScriptedTensorRT()
-    monkeypatch.setattr(tuning, "select_backend", lambda job: backend)
-    for module in (building, verifying):
-        monkeypatch.setattr(module, "backend_named", lambda *_: backend)
-    return backend
 
 
 @pytest.fixture

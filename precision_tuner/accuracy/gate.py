@@ -55,9 +55,16 @@ class Gate:
         """With each float output's spread over the samples, which are inputs and results, and are read in turn."""
 
         def outputs(name: str) -> Iterator[FloatOutput]:
+            seen = set()  # a repeated result would make a spread look better known than it is
             for inputs, results in samples():
-                if results[name].dtype.kind == "f" and results[name].size:
-                    yield self._float_output(name, inputs, results[name])
+                values = results[name]
+                if (
+                    values.dtype.kind == "f"
+                    and values.size
+                    and (key := (values.shape, hash(values.tobytes()))) not in seen
+                ):
+                    seen.add(key)
+                    yield self._float_output(name, inputs, values)
 
         found = {name: calibrate(partial(outputs, name), self._traits(name)) for name in self.outputs}
         return replace(self, calibrations=found)
