@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 # ONNX Runtime reads this once, on import.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 __all__ = ["InputError", "MachineError", "TunerError", "batch", "build", "diagnose", "export", "tune", "verify"]
 
 if TYPE_CHECKING:

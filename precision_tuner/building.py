@@ -16,8 +16,9 @@ from precision_tuner.diagnosis.cause import Cause
 from precision_tuner.errors import InputError, MachineError
 from precision_tuner.files import digest_of, sha256, staged, working_folder
 from precision_tuner.interrupts import safe_interrupts
-from precision_tuner.job import BUILD_SECONDS
+from precision_tuner.job import BUILD_SECONDS, read_job
 from precision_tuner.policy_files import relative_to_policy
+from precision_tuner.search.choice import Goal
 from precision_tuner.search.evaluate import Progress
 from precision_tuner.settings import require_values
 from precision_tuner.stored import PluginPaths, StoredPolicy
@@ -25,7 +26,7 @@ from precision_tuner.stored import PluginPaths, StoredPolicy
 
 @dataclass(frozen=True)
 class BuildResult:
-    path: Path | None  # None if the engine fails the gate, and so was not written
+    path: Path | None  # None if the engine fails a check, and so was not written
     checked: bool
     latency: Latency | None = None
     failures: list[str] = field(default_factory=list)
@@ -65,9 +66,12 @@ def build(
         result = check(stored, settings, backend, None, progress)
         if result.trial.failure:
             raise MachineError(f"The engine could not be built and run: {result.trial.failure}. Tune again here.")
-        if result.trial.engine is None:
-            return BuildResult(None, True, result.trial.latency, result.failures, result.causes, result.notes)
-        return BuildResult(receipt.keep(result.trial.engine), True, result.trial.latency, notes=result.notes)
+        missed = list(Goal.of(settings).missed_target(result.trial))
+        is_binding = job is not None and read_job(Path(job)).target_latency is not None  # a policy's is for its GPU
+        failures, notes = [*result.failures, *missed * is_binding], [*result.notes, *missed * (not is_binding)]
+        if result.trial.engine is None or failures:
+            return BuildResult(None, True, result.trial.latency, failures, result.causes, notes)
+        return BuildResult(receipt.keep(result.trial.engine), True, result.trial.latency, notes=notes)
 
 
 def _build_unchecked(stored: StoredPolicy, backend: Backend) -> Path:

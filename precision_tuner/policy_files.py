@@ -1,7 +1,6 @@
 """Where a policy and its engine go, and whether what is there may be replaced."""
 
 import os
-from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -9,6 +8,7 @@ from precision_tuner import cache
 from precision_tuner.destinations import Destination, identity
 from precision_tuner.errors import InputError
 from precision_tuner.files import located, sha256
+from precision_tuner.graph.load import ModelFiles
 from precision_tuner.graph.source import is_on_hub, resolve_source
 from precision_tuner.policy import Policy, read_policy
 
@@ -27,18 +27,18 @@ def relative_to_policy(path: Path, policy: Path) -> str:
 
 
 def policy_home(path: Path) -> Path:
-    """The name from which a policy's relative paths hold: a link itself, or the file that it leads to."""
+    """The name from which a policy's relative paths hold: the file that a link leads to, or else the link itself."""
     with suppress(InputError, RuntimeError):
-        if path.is_symlink() and not is_on_hub(model := read_policy(path).model.path):
-            homes: Iterable[Path] = (path, path.resolve())
-            return next((home for home in homes if Path(resolve_source(model, home.parent)).exists()), path)
+        if path.is_symlink():
+            model, target = read_policy(path).model.path, path.resolve()
+            return target if is_on_hub(model) or Path(resolve_source(model, target.parent)).exists() else path
     return path
 
 
-def is_for(policy: Policy, path: Path, model: str, model_sha256: str) -> bool:
+def is_for(policy: Policy, path: Path, model: str, files: ModelFiles) -> bool:
     """Whether the policy at `path` is for this model, which may have been retrained or moved."""
-    owner = resolve_source(policy.model.path, path.parent)
-    return policy.model.sha256 == model_sha256 or identity(Path(owner)) == identity(Path(model))
+    is_same = (policy.model.sha256, policy.model.weights_sha256) == (files.sha256, files.weights_sha256)
+    return is_same or identity(Path(resolve_source(policy.model.path, path.parent))) == identity(Path(model))
 
 
 def engine_destination(policy: Path) -> Destination:

@@ -1,5 +1,6 @@
 """Write a policy as YAML that reads well in a pull request, and keep the comments that people add to it."""
 
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from itertools import pairwise
@@ -13,7 +14,7 @@ from precision_tuner.files import staged
 from precision_tuner.policy import Policy, read_policy
 
 _LINE_WIDTH = 120
-_HEADINGS = ("# DRAFT (", "# Verified with ")
+_HEADING = re.compile(r"^# (DRAFT \((emulated|synthetic)\): |Verified with \w+ on ).*\n", re.MULTILINE)
 
 
 class _Dumper(yaml.SafeDumper):
@@ -48,7 +49,7 @@ def write_policy(policy: Policy, path: Path, heading: str, companions: Mapping[s
     with suppress(InputError):
         before, content = read_policy(path), path.read_bytes()
         text = content.decode(str(yaml.reader.Reader(content).encoding)).lstrip("\ufeff").replace("\r\n", "\n")
-        text = "".join(line for line in text.splitlines(keepends=True) if not line.startswith(_HEADINGS))
+        text = _HEADING.sub("", text, count=1)
     anew = "".join(_comments(text).values()) + _dump(_fields(policy))
     with staged(path, companions) as stand_in:
         for body in [_updated(text, before, policy), anew] if before and _comments(text) else [anew]:

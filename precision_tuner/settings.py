@@ -17,6 +17,7 @@ from precision_tuner.spellings import TOLERANCE
 
 Settings = TypeVar("Settings", bound=Section)
 _SHAPE_KEYS = ("min_shapes", "opt_shapes", "max_shapes")
+_GENERAL_LIMITS = ("tensor_error", "row_error")
 _FLAGS = {"start_from": "--from"}
 
 
@@ -117,13 +118,18 @@ def _tolerances(atol: Any, rtol: Any) -> dict[str, dict[str, str]]:
 
 
 def _limits_over(upper: Limits, lower: Limits) -> Limits:
+    """A tolerance takes the place of the default limits, and not of tighter ones that were stated below it."""
+    unstated = [key for key in _GENERAL_LIMITS if key not in upper.model_fields_set]
+    tightened = {key: getattr(lower, key) for key in unstated if getattr(lower, key) < getattr(Limits(), key)}
+
     def merged(name: str) -> OutputLimits:
         own, below = upper.of(name), lower.of(name)
         is_named = name in upper.outputs and (name != EVERY_OUTPUT or own.ignore is not None)
         if below.ignore or own.ignore:
             return own if is_named or name not in lower.outputs else below
         boxes = _stated_over(own.boxes, below.boxes) if own.boxes and below.boxes else own.boxes or below.boxes
-        return _stated_over(own, below).model_copy(update={"boxes": boxes})
+        is_tolerance = own.metrics and not below.metrics and {*own.metrics} <= {"atol", "rtol"}
+        return _stated_over(own, below).model_copy(update={"boxes": boxes} | (tightened if is_tolerance else {}))
 
     changes: dict[str, Any] = {"outputs": {name: merged(name) for name in lower.outputs | upper.outputs}}
     if upper.rollout and lower.rollout:
@@ -140,7 +146,7 @@ def _inherited_limits(given: Limits, policy: Policy, path: Path) -> Limits:
                 f"{path} judges {name!r} by the function {own.function}, and a policy never runs code. Use a job file"
                 " that names that function for this output: --job for `verify` and `build`."
             )
-    stated = {key: getattr(given, key) for key in ("tensor_error", "row_error") if key in given.model_fields_set}
+    stated = {key: getattr(given, key) for key in _GENERAL_LIMITS if key in given.model_fields_set}
     return recorded.with_outputs_changed(
         {
             name: {"function": None, "function_sha256": None}

@@ -39,7 +39,7 @@ from precision_tuner.search.subject import Subject
 from precision_tuner.search.wishes import Wishes
 from precision_tuner.settings import load_job, over_policy, require_values, stated_profile
 from precision_tuner.stored import recorded_profile
-from precision_tuner.tune_outputs import PolicyOwner, earlier_policies, tune_destinations
+from precision_tuner.tune_outputs import PolicyOwner, earlier_policies, is_in_place, tune_destinations
 
 _FIRST_BATCH = {"fp16": 4, "bf16": 2, "best": 4}  # other precisions have one candidate
 _MANY_CONVOLUTIONS = 16
@@ -120,7 +120,7 @@ def run_job(job: Job, manner: Manner, progress: Progress) -> TuneResult:
         inputs = [source, *model_files.weight_files, *data_and_code(job), *manner.database_files]
 
         def require_room(job: Job) -> None:
-            policy = PolicyOwner(job, model, model_files.sha256, status, wishes.keeps_edits).destination
+            policy = PolicyOwner(job, model, model_files, status, wishes.keeps_edits).destination
             outputs = tune_destinations(job, policy, with_engine=backend.uses_gpu)
             require_free(outputs, [*inputs, *earlier_policies(job)], force=manner.force)
 
@@ -147,10 +147,11 @@ def run_job(job: Job, manner: Manner, progress: Progress) -> TuneResult:
                 if outcome.interrupted and job.policy_path.exists():  # which may well be better
                     job = job.model_copy(update={"output": interrupted_path(job.policy_path)})
                 require_room(job)  # someone may have written or edited it since
-                recorded = record(job, model, model_files, setting, outcome, winner, is_edited=wishes.keeps_edits)
+                is_edited = wishes.keeps_edits and is_in_place(job)  # or else the edits are still where they were made
+                recorded = record(job, model, model_files, setting, outcome, winner, is_edited=is_edited)
                 result = TuneResult(setting, outcome, *recorded)
         if job.report:
-            write_report(setting, outcome, result.policy, Path(job.model).name, job.report)
+            write_report(setting, outcome, result.policy, job.model, job.report)
             result.written.append(job.report)
     if outcome.interrupted:
         raise Interrupted(result)

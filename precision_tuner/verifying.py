@@ -65,7 +65,7 @@ def verify(
         why_not_judged = _why_latency_is_not_judged(stored, checked, goal)
         slow = [] if why_not_judged or not latency else list(_slowdowns(stored, checked, goal, latency_tolerance))
         if promote and why_not_judged:  # the new evidence is for this GPU, and holds the target
-            slow = list(_missed_target(checked, goal))
+            slow = list(goal.missed_target(checked.trial))
         notes = [*checked.notes, *filter(None, [why_not_judged])]
         if checked.trial.gpu_was_busy:
             notes.append("another process was using the GPU, so the latency may be too high")
@@ -121,15 +121,9 @@ def _why_latency_is_not_judged(stored: StoredPolicy, checked: Checked, goal: Goa
     return None
 
 
-def _missed_target(checked: Checked, goal: Goal) -> Iterator[str]:
-    if checked.trial.latency and not goal.meets_target(checked.trial):
-        cost = goal.cost(checked.trial)
-        yield f"the {goal.statistic} latency is {cost:.4g} ms, over the target of {goal.target_ms:g} ms"
-
-
 def _slowdowns(stored: StoredPolicy, checked: Checked, goal: Goal, tolerance: float) -> Iterator[str]:
     trial, before = checked.trial, stored.evidence.latency
-    yield from _missed_target(checked, goal)
+    yield from goal.missed_target(checked.trial)
     is_same_shape = stored.stated_profile.opt == checked.setting.profile.opt
     if (
         before

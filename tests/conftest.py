@@ -1,3 +1,4 @@
+import pickle
 import shlex
 import signal
 import subprocess
@@ -8,7 +9,10 @@ from scripted import ScriptedTensorRT
 
 import precision_tuner.cuda
 from precision_tuner import building, tuning, verifying
+from precision_tuner.backends import worker
+from precision_tuner.child import ChildError
 from precision_tuner.cli import main
+from precision_tuner.errors import TunerError, summary
 
 
 def pytest_runtest_setup(item):
@@ -59,3 +63,33 @@ def run(tmp_path, monkeypatch, capsys):
         return end.value.code or 0, "".join(capsys.readouterr())
 
     return run_line
+
+
+class InlineChild:
+    is_alive = True
+
+    def __init__(self):
+        self.requests = []
+
+    def send(self, *request):
+        self.requests.append(pickle.dumps(request))
+
+    def receive(self, seconds):
+        function, *arguments = pickle.loads(self.requests.pop(0))
+        try:
+            return function(*arguments)
+        except TunerError:
+            raise
+        except Exception as error:
+            raise ChildError(summary(error)) from error
+
+    def kill(self, wait=True):
+        pass
+
+    close = kill
+
+
+@pytest.fixture
+def inline_workers(monkeypatch):
+    """For tests that are not about processes, where starting one would take most of the time."""
+    monkeypatch.setattr(worker, "Child", InlineChild)

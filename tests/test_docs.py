@@ -58,7 +58,8 @@ def test_the_yaml_examples_are_valid(tmp_path):
     assert load_job(example_in("usage.md", tmp_path), {}).target_latency == 5
     assert read_policy(example_in("policy.md", tmp_path)).is_verified
     assert read_document(example_in("batch.md", tmp_path), Defaults).time_limit == 1800
-    assert Job(model="m", **yaml.safe_load(example_in("accuracy.md", tmp_path).read_text())).accuracy.outputs
+    waiving, with_metrics = (Job(model="m", **yaml.safe_load(one)) for one in blocks(ROOT / "docs/accuracy.md", "yaml"))
+    assert waiving.accuracy.waive and with_metrics.accuracy.outputs
 
 
 @pytest.mark.parametrize(

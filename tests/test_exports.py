@@ -14,6 +14,8 @@ from test_cli import edit
 
 from precision_tuner import InputError, export, tune, tuning
 
+pytestmark = pytest.mark.usefixtures("inline_workers")
+
 ODD = "it's, $(touch gone) *<b>é</b>:1"
 
 

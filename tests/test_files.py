@@ -3,12 +3,15 @@
 import shutil
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
 from graphs import FAULTS, HEALTHY
 from test_cli import edit
 
 from precision_tuner.policy import read_policy
+
+pytestmark = pytest.mark.usefixtures("inline_workers")
 
 POLICY = Path("model.policy.yaml")
 OVERFLOW = FAULTS["residual passes 65504 through the model's own Cast"]
@@ -101,6 +104,8 @@ def test_another_models_policy_and_engine_stay(project, run, tmp_path):
 
 EDITS = {
     "a pin": ("layers: []", "layers: [{precision: fp32, nodes: [r]}]"),
+    "a precision": ("default: fp16", "default: fp32"),
+    "TF32 off": ("allow_tf32: true", "allow_tf32: false"),
     "a limit": ("precision:", "accuracy: {tensor_error: 0.004}\nprecision:"),
 }
 
@@ -110,25 +115,26 @@ EDITS = {
 def test_tuning_again_keeps_an_edit_or_refuses(project, run, kind, promoted):
     edit(POLICY, *EDITS[kind])
     if promoted:
-        assert run(f"verify {POLICY} --promote")[0] == 0
+        assert run(f"verify {POLICY} --promote --latency-tolerance 500")[0] == 0
     edited = read_policy(POLICY)
     for _ in range(2):
         code, printed = run("job.yaml")
         assert (code, f"--from {POLICY}" in printed) == (2, True)
-        assert run(f"job.yaml --from {POLICY}")[0] == 0
+        assert run(f"job.yaml --from {POLICY} --precisions fp16,fp32")[0] == 0
         kept = read_policy(POLICY)
-        assert kept.gate == edited.gate
+        assert (kept.gate, kept.precision.default) == (edited.gate, edited.precision.default)
+        assert not kept.precision.allow_tf32 or kind != "TF32 off"
         assert [rule.nodes for rule in kept.precision.layers] == [rule.nodes for rule in edited.precision.layers]
 
 
 @pytest.mark.parametrize("line", ["job.yaml --atol 0.1", f"verify {POLICY} --promote --atol 0.1"])
 def test_comments_stay(project, run, line):
-    edit(POLICY, "format: 1", "# Owned by the search team\nformat: 1")
+    edit(POLICY, "format: 1", "# Verified with the search team\nformat: 1")
     edit(POLICY, "default: fp16", "default: fp16  # agreed in May")
     edit(POLICY, "status: verified", "status: verified  # on the old cluster")
     assert run(line)[0] == 0
     text = POLICY.read_text()
-    assert [text.count(words) for words in ("search team", "agreed in May", "old cluster", "# Verified")] == [1] * 4
+    assert [text.count(words) for words in ("search team", "agreed in May", "old cluster", "scripted GPU.")] == [1] * 4
     assert read_policy(POLICY).gate.of("y").atol == 0.1
 
 
@@ -150,3 +156,39 @@ def test_a_policy_that_is_a_link_stays_a_link(project, run, line):
     assert POLICY.is_symlink()
     assert read_policy("policies" / POLICY).gate.of("y").atol == 0.1
     assert run(f"verify {POLICY}")[0] == 0
+
+
+def test_an_edit_that_the_search_cannot_carry_on_is_refused(project, run):
+    edit(POLICY, "layers: []", "layers: [{precision: bf16, nodes: [h]}]")
+    before = contents()
+    assert (run(f"job.yaml --from {POLICY}")[0], contents() == before) == (2, True)
+
+
+def test_a_policy_made_from_an_edited_one_can_be_made_again(project, run):
+    edit(POLICY, *EDITS["a pin"])
+    assert [run(f"job.yaml --from {POLICY} -o next.policy.yaml")[0] for _ in range(2)] == [0, 0]
+
+
+def test_a_fine_tune_with_the_same_graph_file_is_another_model(project, run):
+    assert run("job.yaml --report out.html")[0] == 0
+    Path("tuned").mkdir()
+    shutil.copy("model.onnx", "tuned")
+    (-np.fromfile("weights.data", np.float32)).tofile("tuned/weights.data")
+    other = "tuned/model.onnx --data samples --workers 1"
+    before = contents()
+    assert [run(f"{other} {output}")[0] for output in (f"-o {POLICY}", "--report out.html")] == [2, 2]
+    ("tuned" / POLICY).symlink_to(".." / POLICY)
+    assert run(other)[0] == 2
+    assert before.items() <= contents().items()
+
+
+def test_no_job_of_a_batch_overwrites_the_policy_that_another_starts_from(project, run):
+    Path("next.yaml").write_text(f"model: model.onnx\nstart_from: {POLICY}\nprecisions: fp16")
+    before = POLICY.read_bytes()
+    assert run("batch next.yaml job.yaml --backend emulate --force")[0] == 1
+    assert POLICY.read_bytes() == before
+
+
+def test_an_xml_file_in_another_encoding_is_someone_elses(project, run):
+    Path("theirs.xml").write_text('<?xml version="1.0" encoding="Shift_JIS"?><a/>')
+    assert run(f"verify {POLICY} --junit theirs.xml")[0] == 2

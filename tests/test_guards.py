@@ -9,6 +9,8 @@ from graphs import WEIGHT, Example, evaluate, normal, parse, relative_error
 from precision_tuner import export, tune, verify
 from precision_tuner.report.console import print_result
 
+pytestmark = pytest.mark.usefixtures("inline_workers")
+
 FP16_ONLY = {"precisions": "fp32,fp16"}
 
 
@@ -60,8 +62,29 @@ def test_four_classes_on_an_offset_that_changes_with_the_sample(tuned):
 
 
 @pytest.mark.parametrize(
+    ("graph", "classes"),
+    [
+        ("turned = Transpose<perm=[0,2,1]>(sum)  y = Identity(turned)", lambda y: y.argmax(1)),
+        ("place = MatMul(x, far)  y = Concat<axis=-1>(place, sum)", lambda y: y[..., 4:].argmax(-1)),
+    ],
+    ids=["along another axis", "beside coordinates"],
+)
+def test_classes_on_an_offset_that_is_not_a_whole_rows(tuned, graph, classes):
+    proto = parse(
+        f"""(float[1,9,64] x) => (float[1,A,B] y) {{
+            h = MatMul(x, w)  level = MatMul(x, v)  sum = Add(h, level)  {graph} }}""",
+        w=WEIGHT[:, :4] / 4,
+        v=WEIGHT[:, 4:5] * 400,
+        far=WEIGHT[:, 5:9] * 100,
+    )
+    results = map(tuned(proto, rows(1, 9, 64))[1], map(rows(1, 9, 64), range(50, 70)))
+    assert np.mean([classes(right) != classes(got) for right, got in results]) < 0.02
+
+
+@pytest.mark.parametrize(
     "graph",
     [
+        "{ h = MatMul(x, w)  small = Mul(h, one_tiny_column)  y = Relu(small) }",
         "{ h = MatMul(x, w)  low = Sub(h, twenty)  y = Exp(low) }",
         "{ h = MatMul(x, w)  y = Mul(h, one_tiny_column) }",
     ],
@@ -70,6 +93,25 @@ def test_values_that_fp16_flushes_to_zero(tuned, graph):
     weights = {"w": WEIGHT[:, :6], "twenty": 20.0, "one_tiny_column": np.float32([1, 1, 1, 1, 1, 3e-9])}
     right, got = tuned(parse(f"(float[4,64] x) => (float[4,6] y) {graph}", **weights), rows(4, 64))[1](rows(4, 64)(99))
     assert relative_error(got[:, -1], right[:, -1]) < 0.02
+
+
+def test_tiny_columns_of_a_wide_output(tuned):
+    units = np.logspace(0, -10, 2000).astype(np.float32)
+    proto = parse("(float[4,2000] x) => (float[4,2000] y) { h = Exp(x)  y = Mul(h, units) }", units=units)
+    right, got = tuned(proto, rows(4, 2000))[1](rows(4, 2000)(99))
+    assert relative_error(got[:, -1], right[:, -1]) < 0.02
+
+
+def test_louder_scores_do_not_sink_below_a_fill(tuned):
+    proto = parse(
+        """(float[4,8,64] x, bool[4,8] valid) => (int64[4] y) {
+            distance = ReduceSumSquare<axes=[-1], keepdims=0>(x)  near = Neg(distance)  masked = Where(valid, near, far)
+            y = ArgMax<axis=1, keepdims=0>(masked) }""",
+        far=-1e9,
+    )
+    valid = {"valid": np.tile(np.arange(8) < 5, (4, 1))}
+    results = tuned(proto, lambda seed: rows(4, 8, 64, scale=6)(seed) | valid)[1]
+    assert results(rows(4, 8, 64, scale=24)(99) | valid)[1].max() < 5
 
 
 @pytest.mark.parametrize("huge", [-5e9, 7e8, -3e4])
@@ -96,7 +138,15 @@ def test_a_fill_that_an_output_shows_is_kept_even_if_no_sample_has_it(tuned):
 
 
 @pytest.mark.parametrize(
-    "last", ["y = Softmax(logits)", "p = Softmax(logits)  y = Gather<axis=1>(p, first)", "y = Tanh(logits)"]
+    "last",
+    [
+        "y = Softmax(logits)",
+        "p = Softmax(logits)  y = Gather<axis=1>(p, first)",
+        "y = Tanh(logits)",
+        "p = Softmax(logits)  q = Softmax(logits)  y = Mul(p, q)",
+        "p = Softmax(logits)  y = Sqrt(p)",
+        "p = LogSoftmax(logits)  y = Exp(p)",
+    ],
 )
 def test_confident_scores_keep_their_order_with_the_product_in_half(tuned, last):
     proto = parse(
@@ -135,6 +185,17 @@ def test_near_ties_have_a_cap_whatever_the_sign(tuned, choice):
 
     right, got = tuned(proto, near_centres)[1](near_centres(99))
     assert (right[:, 0] == got[:, 0]).all()
+
+
+def test_a_threshold_keeps_its_rare_positives(tuned):
+    proto = parse(
+        "(float[400,64] x) => (bool[400,1] y) { h = MatMul(x, w)  score = Add(h, offset)  y = Greater(score, least) }",
+        w=WEIGHT[:, :1] / 300,
+        offset=0.99,
+        least=0.997,
+    )
+    results = list(map(tuned(proto, rows(400, 64))[1], map(rows(400, 64), range(50, 70))))
+    assert sum((right != got).sum() for right, got in results) <= 0.03 * sum(right.sum() for right, _ in results)
 
 
 def test_an_overflow_at_padded_positions_only(tuned):
@@ -182,6 +243,32 @@ def test_an_input_that_zeros_do_not_stand_for_still_meets_its_epsilon(tuned, eps
     assert np.allclose(*tuned(proto, rows(4, 64))[1]({"x": np.ones((4, 64), np.float32)}), rtol=0.01)
 
 
+@pytest.mark.parametrize(
+    "graph",
+    [
+        "p = Sigmoid(x)  kept = Min(p, nearly_one)  rest = Sub(one, kept)  y = Log(rest)",
+        "p = Softmax(x)  y = Log(p)",
+        "top = ReduceMax<axes=[-1]>(x)  safe = Add(top, small)  gap = Sub(safe, x)  y = Div(one, gap)",
+    ],
+)
+def test_a_divisor_that_rounds_to_zero_on_a_louder_input(tuned, graph):
+    proto = parse(f"(float[4,64] x) => (float[4,64] y) {{ {graph} }}", one=1.0, nearly_one=0.9999, small=1e-3)
+    right, got = tuned(proto, rows(4, 64))[1](rows(4, 64, scale=4)(99))
+    assert relative_error(got, right) < 0.02
+
+
+def test_a_row_with_a_length_of_zero(tuned):
+    proto = parse(
+        """(float[2,8,64] x, int64[2] lengths) => (float[2,64] y) <int64[2] axes = {1, 2}> {
+            ends = Unsqueeze(lengths, axes)  keep = Less(places, ends)  masked = Where(keep, x, far)
+            y = ReduceMax<axes=[1], keepdims=0>(masked) }""",
+        places=np.arange(8)[:, None],
+        far=-1e9,
+    )
+    results = tuned(proto, lambda seed: rows(2, 8, 64)(seed) | {"lengths": np.array([8, 3])})[1]
+    assert np.allclose(*results(rows(2, 8, 64)(99) | {"lengths": np.array([8, 0])}), rtol=0.01)
+
+
 def test_silence_that_only_the_probe_reveals(tuned):
     proto = parse(
         """(float[4,64] x) => (float[4,64] y) {
@@ -206,6 +293,21 @@ def test_an_input_four_times_as_loud(tuned, kind):
     proto = parse(f"(float[4,64] x) => (float[4,N] y) <int64[1] last = {{-1}}> {{ {graph} }}", small=1e-3, w=WEIGHT)
     results, samples = tuned(proto, rows(4, 64, scale=scale))[1], map(rows(4, 64, scale=4 * scale), range(8))
     assert all(relative_error(got, right) < 0.01 for right, got in map(results, samples))
+
+
+@pytest.mark.parametrize(("name", "kind"), [("pcm", "int32"), ("masked_image", "float"), ("positions", "float")])
+def test_any_signal_has_headroom_whatever_its_name_or_type(tuned, name, kind):
+    proto = parse(
+        f"({kind}[4,64] {name}) => (float[4,64] y) {{ x = Cast<to=1>({name})  h = MatMul(x, w)  y = Mul(h, small) }}",
+        w=WEIGHT,
+        small=1e-3,
+    )
+
+    def signal(seed, scale=7000):
+        return {name: normal(4, 64, seed=seed, scale=scale).astype(np.int32 if kind == "int32" else np.float32)}
+
+    right, got = tuned(proto, signal)[1](signal(1, 28000))
+    assert relative_error(got, right) < 0.01
 
 
 def test_a_token_with_a_larger_embedding_than_any_in_the_samples(tuned):
@@ -237,6 +339,25 @@ def test_healthy_fp16_wins_without_a_pin(tuned, kind):
     plan, _ = tuned(
         parse(f"(float[B,64] x) => (float[B,N] y) {{ {graph} }}", w=WEIGHT, gamma=gamma, **weights), inputs, count
     )
+    assert (plan.default, plan.pinned) == ("fp16", frozenset())
+
+
+@pytest.mark.parametrize(
+    ("kind", "last"),
+    [
+        ("int64", "best = ArgMax<axis=1>(h)  y = Gather(labels, best)"),
+        ("float", "best = ArgMax<axis=1>(h)  y = Cast<to=1>(best)"),
+        ("float", "on = Greater(h, zero)  y = Cast<to=1>(on)"),
+    ],
+)
+def test_a_few_near_ties_do_not_cost_fp16_however_the_decision_is_given(tuned, kind, last):
+    proto = parse(
+        f"(float[200,64] x) => ({kind}[200,N] y) {{ h = MatMul(x, w)  {last} }}",
+        w=WEIGHT,
+        labels=np.arange(64)[::-1] * 3,
+        zero=0.0,
+    )
+    plan, _ = tuned(proto, rows(200, 64), count=40)
     assert (plan.default, plan.pinned) == ("fp16", frozenset())
 
 

@@ -2,15 +2,19 @@
 
 import io
 import json
+from copy import deepcopy
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from graphs import HEALTHY, load, normal
 
 from precision_tuner import InputError
 from precision_tuner.samples.load import load_samples
 from precision_tuner.settings import load_job, stated_profile
+
+pytestmark = pytest.mark.usefixtures("inline_workers")
 
 X = normal(2, 64)
 SIX = dict.fromkeys([f"{index}.npz" for index in range(6)], None)
@@ -70,6 +74,7 @@ def test_what_is_not_read_is_named(tmp_path, files, count, skipped):
         (SIX | {"more": Path("gone")}, "more is a broken link"),
         ({"0/x.npy": None, "1/xx.npy": None}, "xx.npy is named after no input"),
         ({f"{index}/x.npy": None for index in range(6)} | {"x.npy": None}, "lies beside other samples"),
+        ({f"{index}.npy": None for index in range(6)} | {"old.npz": None}, "Either could be the samples"),
         ({"0.bin": None, "1.bin": b""}, "1.bin is empty"),
         ({"0.bin": saved(np.save, X)[:128] * 2 + X.tobytes()}, "NumPy"),
         ({"0.bin": NPZ.ljust(1024)}, "NumPy"),
@@ -89,3 +94,12 @@ def test_every_command_shows_what_it_skipped(run, tmp_path):
         assert (code, "mean.npy" in printed) == (0, True)
     run(f"batch {tune} --backend emulate --summary summary.json")
     assert "mean.npy" in str(json.loads(Path("summary.json").read_text())["jobs"][0]["notes"])
+
+
+def test_the_models_own_weights_and_an_empty_folder_are_no_samples(run, tmp_path):
+    lay_out(tmp_path, {"0.npy": None, "1.npy": None})
+    Path("samples/empty").mkdir()
+    onnx.save(deepcopy(HEALTHY.model), "samples/model.onnx", save_as_external_data=True, location="weights.bin")
+    printed = run("samples/model.onnx --data samples --precisions fp32 --backend emulate")[1]
+    assert "on 2 sample(s)" in printed
+    assert "empty, model.onnx, weights.bin" in printed

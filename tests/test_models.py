@@ -23,6 +23,8 @@ from precision_tuner.graph.retype import typed_graph
 from precision_tuner.graph.rewrite import rewritten
 from precision_tuner.plan import Plan
 
+pytestmark = pytest.mark.usefixtures("inline_workers")
+
 
 def boundary(proto):
     constants = {tensor.name for tensor in proto.graph.initializer}

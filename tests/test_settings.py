@@ -8,6 +8,8 @@ from test_cli import edit
 
 from precision_tuner.policy import read_policy
 
+pytestmark = pytest.mark.usefixtures("inline_workers")
+
 POLICY = Path("model.policy.yaml")
 COARSE = Example(  # fp16 has steps of 1/16 at the offset, which is an error of about 0.02
     parse(
@@ -140,3 +142,17 @@ def test_a_policy_records_only_the_limits_that_were_applied(healthy, run):
     evidence = read_policy(POLICY).evidence
     assert not evidence.limits
     assert "tensor" not in evidence.metrics["y"]
+
+
+def test_a_tolerance_does_not_lift_a_tighter_limit_from_the_job(healthy, run):
+    healthy()
+    assert run(f"verify {POLICY} --atol 1 --job {job('accuracy: {tensor_error: 0.00001}')}")[0] == 1
+
+
+def test_a_build_must_meet_its_jobs_target_and_notes_the_policys(healthy, run, gpu):
+    healthy("target_latency: 1.5ms")
+    gpu.slowdown = 2
+    assert run(f"build {POLICY} --job first.yaml")[0] == 1
+    assert not Path("model.engine").exists()
+    code, printed = run(f"build {POLICY}")
+    assert (code, "over the target of 1.5 ms" in printed) == (0, True)

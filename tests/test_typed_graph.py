@@ -28,6 +28,8 @@ from precision_tuner.graph.rewrite import rewritten
 from precision_tuner.graph.spelled import spell_out_constants
 from precision_tuner.plan import Plan
 
+pytestmark = pytest.mark.usefixtures("inline_workers")
+
 EXAMPLES = [HEALTHY, AWKWARD, BRANCHING, BUCKETS, MASKED_ATTENTION, *FAULTS.values()]
 
 

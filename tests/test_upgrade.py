@@ -9,6 +9,8 @@ from released import MODELS
 
 from precision_tuner.policy import read_policy
 
+pytestmark = pytest.mark.usefixtures("inline_workers")
+
 POLICY = Path("model.policy.yaml")
 
 

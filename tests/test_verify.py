@@ -292,7 +292,7 @@ def test_starting_from_a_policy_that_no_longer_fits_or_passes_searches_on(draft,
     options = {"data": tmp_path / "samples", "backend": "emulate", "precisions": "fp16", "start_from": draft}
     assert tune(tmp_path / "model.onnx", **options).outcome.winner.plan.pinned >= OVERFLOW.culprits
     HEALTHY.save(tmp_path)
-    with pytest.raises(InputError, match="holds edits, in rules that no longer fit"):
+    with pytest.raises(InputError, match="holds edits, in rules that do not fit"):
         tune(tmp_path / "model.onnx", **options)
     assert "starts afresh" in tune(tmp_path / "model.onnx", force=True, **options).outcome.notes[0]
 

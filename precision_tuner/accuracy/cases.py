@@ -31,6 +31,12 @@ class Case:
     rollout: Path | None = None  # the reference's logits at each step from here
     is_last_step: bool = False  # of a rollout from a sample, whose role it shares
 
+    @classmethod
+    def saved(cls, name: str, role: Role, model: Model, inputs: Tensors, results: Tensors) -> "Case":
+        file = model.files.new_file(".case")
+        file.write_bytes(pickle.dumps((inputs, results)))
+        return cls(name, role, file)
+
     def load(self) -> tuple[Tensors, Tensors]:
         """The inputs, and the reference's results."""
         return pickle.loads(self.file.read_bytes())

@@ -11,7 +11,7 @@ from precision_tuner.graph.model import COMPARISON_OPS, RESHAPING_OPS, Array, Mo
 
 _ORDER_KEEPING = RESHAPING_OPS | {"Cast"}
 _THRESHOLDS = COMPARISON_OPS - {"Equal"}
-_MOST_WRONG_AT_PADDING = 0.25
+_GROSS = 0.25  # as a share of the results, and of the scores' spread
 
 
 @dataclass(frozen=True)
@@ -94,16 +94,45 @@ class Threshold:
         return expected != actual
 
 
-Decision = Ranking | Threshold
+@dataclass(frozen=True)
+class Lookup:
+    """A ranking's picks, as the labels that a table gives them."""
+
+    ranking: Ranking
+    labels: Array  # all different
+
+    @property
+    def tensors(self) -> tuple[str, ...]:
+        return self.ranking.tensors
+
+    def excused(self, reference: Tensors, expected: Array, actual: Array, tolerance: float) -> Array:
+        return self.ranking.excused(reference, self._picks(expected), self._picks(actual), tolerance)
+
+    def flips(self, reference: Tensors, expected: Array, actual: Array) -> Array:
+        return self.ranking.flips(reference, self._picks(expected), self._picks(actual))
+
+    def _picks(self, labels: Array) -> Array:
+        order = np.argsort(self.labels)
+        picks = order[np.searchsorted(self.labels, labels, sorter=order) % len(order)]
+        return np.where(self.labels[picks] == labels, picks, -1)
+
+
+Decision = Ranking | Threshold | Lookup
 
 
 def decision_behind(model: Model, output: str) -> Decision | None:
     tensor = output
     while (node := model.producers.get(tensor)) is not None and node.op_type in _ORDER_KEEPING:
         tensor = node.input[0]
-    if node is None or not node.input or not model.is_float(node.input[0]) or model.is_float(output):
+    if node is None or not node.input or model.is_float(tensor):
         return None
-    if node.op_type in ("ArgMax", "ArgMin") or (node.op_type == "TopK" and tensor == node.output[1]):
+    if node.op_type == "Gather" and node.input[0] in model.constants:
+        labels, ranking = model.values(node.input[0]), decision_behind(model, node.input[1])
+        is_one_to_one = labels.shape == np.unique(labels).shape
+        return Lookup(ranking, labels) if isinstance(ranking, Ranking) and is_one_to_one else None
+    if not model.is_float(node.input[0]):
+        return None
+    if node.op_type in ("ArgMax", "ArgMin", "TopK"):
         return Ranking.of(node)
     return Threshold(tuple(node.input)) if node.op_type in _THRESHOLDS else None
 
@@ -117,20 +146,39 @@ def check_integers(
     used: Array | None,
     judges_padding: bool,
 ) -> list[Check]:
-    expected, actual = reference[name].astype(np.int64), actual.astype(np.int64)
-    different, used = expected != actual, np.broadcast_to(True if used is None else used, expected.shape)
-    flips = different
-    if decision is not None and different.any():
-        flips = decision.flips(reference, expected, actual)
-        different &= ~decision.excused(reference, expected, actual, tolerance)
+    """Also for floats that only hold a `decision`."""
+    expected, used = reference[name], np.broadcast_to(True if used is None else used, actual.shape)
+    different, flips = _differences(reference, expected, actual, decision, tolerance)
     wrong = int(np.count_nonzero(different & used))
     rule = "equal" if decision is None else "equal_but_near_ties"
     checks = [Check.absolute(name, rule, wrong, f"{wrong} of {expected.size} values differ")]
     if decision is not None:
-        checks.append(Check.near_ties(name, (flips & ~different)[used]))
-    if judges_padding and (padded := different[~used]).size:
-        finding = f"{padded.sum()} of {padded.size} padded values differ"
-        checks.append(
-            Check(name, "gross", max(0, int(padded.sum()) - 1) / padded.size, _MOST_WRONG_AT_PADDING, finding)
-        )
-    return checks
+        cap, answers = Check.near_ties(name, flips[used]), expected[used]
+        if isinstance(decision, Threshold):  # or a rare answer could be lost altogether
+            cap = cap.counted(cap.wrong, min(int(np.count_nonzero(answers == answer)) for answer in (0, 1)))
+        checks.append(cap)
+    return [*checks, _gross(name, different[~used])] if judges_padding and not used.all() else checks
+
+
+def check_decision_on_probe(name: str, reference: Tensors, actual: Array, decision: Decision) -> Check:
+    """A decision hides a NaN in its scores, but is then far from a tie."""
+    return _gross(name, _differences(reference, reference[name], actual, decision, _GROSS)[0])
+
+
+def _differences(
+    reference: Tensors, expected: Array, actual: Array, decision: Decision | None, tolerance: float
+) -> tuple[Array, Array]:
+    """Where the results differ beyond a near-tie, and where a near-tie has flipped one."""
+    different = np.asarray(expected != actual)
+    if decision is None or not different.any():
+        return different, np.zeros_like(different)
+    with np.errstate(invalid="ignore"):
+        right, got = expected.astype(np.int64), actual.astype(np.int64)
+    different = different & ~(decision.excused(reference, right, got, tolerance) & (got == actual))
+    return different, decision.flips(reference, right, got) & ~different
+
+
+def _gross(name: str, different: Array) -> Check:
+    wrong = int(np.count_nonzero(different))
+    finding = f"{wrong} of {different.size} values differ"
+    return Check(name, "gross", max(0, wrong - 1) / max(1, different.size), _GROSS, finding)

@@ -7,7 +7,7 @@ import numpy as np
 
 from precision_tuner.accuracy.checks import Check
 from precision_tuner.accuracy.spread import FP32_NOISE, QUIET, Spread
-from precision_tuner.accuracy.sums import Groups, Sums
+from precision_tuner.accuracy.sums import Groups, Lines, Sums
 from precision_tuner.graph.model import Array
 from precision_tuner.limits import Limits
 
@@ -46,12 +46,13 @@ class Comparison:
         expected, errors, spread = self._expected, self._errors, self.spread
         count = int(expected.whole.count.item())
         tensor = _relative(errors.whole.squares, _yardstick(expected.whole, spread.centre, spread.typical))
-        row = _worst_group(errors.rows, expected.rows, spread.centre, spread.typical, spread.within_rows)
+        row = _worst_group(errors.rows, expected.rows, spread.centre, spread.typical, spread.within[self._rows])
         slices = []
         for axis, (error, sums) in enumerate(zip(errors.slices, expected.slices, strict=True)):
             columns = spread.along(axis, sums.count.size)
-            slices.append(_worst_group(error, sums, columns.centre, columns.generous, columns.generous))
-        detail = max(self._in_own_units(), self._without_offsets())
+            generous = np.maximum(columns.generous, columns.least * np.clip(sums.count, 1, 1 / QUIET))
+            slices.append(_worst_group(error, sums, columns.centre, generous, generous))
+        detail = max(self._in_own_units(), *map(self._without_offsets, spread.within))
         return [
             Check(self.name, "tensor", tensor.item(), limits.tensor_error, values=count),
             Check(self.name, "detail", detail, round(_DETAIL_FACTOR * limits.tensor_error, 12), values=count),
@@ -89,17 +90,28 @@ class Comparison:
     def _noise(self) -> float:
         return max(FP32_NOISE, float(np.finfo(self.reference.dtype).eps))
 
+    @property
+    def _rows(self) -> Lines:
+        return Lines(self.spread.row_axis)
+
+    @cached_property
+    def _values(self) -> Array:
+        return counted_values(self.reference, self.counted)
+
+    @cached_property
+    def _differences(self) -> Array:
+        """The reference is itself only as exact as its type."""
+        difference = counted_values(self.actual, self.counted) - self._values
+        difference[np.abs(difference) <= self._noise * np.abs(self._values)] = 0
+        return difference
+
     @cached_property
     def _expected(self) -> Groups:
-        return Groups.of(counted_values(self.reference, self.counted), self.counted, self.spread.row_axis)
+        return Groups.of(self._values, self.counted, self.spread.row_axis)
 
     @cached_property
     def _errors(self) -> Groups:
-        """The reference is itself only as exact as its type."""
-        expected = counted_values(self.reference, self.counted)
-        difference = counted_values(self.actual, self.counted) - expected
-        difference[np.abs(difference) <= self._noise * np.abs(expected)] = 0
-        return Groups.of(difference, self.counted, self.spread.row_axis)
+        return Groups.of(self._differences, self.counted, self.spread.row_axis)
 
     def _in_own_units(self) -> float:
         """The RMS error with each column measured against its own spread, for the worst choice of axis."""
@@ -112,11 +124,14 @@ class Comparison:
             )
         return float(max(by_axis))
 
-    def _without_offsets(self) -> float:
-        """The RMS error with each row's mean removed."""
-        rows = self._expected.rows
-        usual = np.maximum(rows.count - 1, 0).sum() * self.spread.within_rows
-        return float(_relative(self._errors.rows.centred.sum(), np.maximum(rows.centred.sum(), usual)))
+    def _without_offsets(self, lines: Lines) -> float:
+        """The RMS error with each line's mean removed."""
+        if lines == self._rows:
+            expected, errors = self._expected.rows, self._errors.rows
+        else:
+            expected, errors = (lines.sums(side, self.counted) for side in (self._values, self._differences))
+        usual = expected.free * self.spread.within[lines]
+        return float(_relative(errors.centred.sum(), np.maximum(expected.centred.sum(), usual)))
 
 
 def _relative(error_squares: Array, squares: Array) -> Array:

@@ -9,7 +9,7 @@ import numpy as np
 from precision_tuner.accuracy.boxes import check_boxes
 from precision_tuner.accuracy.checks import NEAR_TIES, Check, worst
 from precision_tuner.accuracy.custom import check_with_function
-from precision_tuner.accuracy.decisions import Decision, check_integers, decision_behind
+from precision_tuner.accuracy.decisions import Decision, check_decision_on_probe, check_integers, decision_behind
 from precision_tuner.accuracy.float_output import Calibration, FloatOutput, calibrate
 from precision_tuner.accuracy.floats import LIMIT_OF_RULE
 from precision_tuner.accuracy.metrics import METRICS, Pair
@@ -138,9 +138,9 @@ class Gate:
         expected, actual, own = reference[name], results.get(name), self.limits.of(name)
         if actual is None:
             return [Check.absolute(name, "shape", 1, "the output is missing")]
-        if self.on_probe and (expected.dtype.kind != "f" or self._traits(name).is_chosen or self._is_matched(name)):
-            wrong = int(np.count_nonzero(np.isnan(actual) | (actual == np.inf)))  # degenerate inputs are full of ties
-            return [Check.absolute(name, "finite", wrong, f"{wrong} values are NaN or infinite")]
+        is_discrete = expected.dtype.kind != "f" or name in self.decisions
+        if self.on_probe and (is_discrete or self._traits(name).is_chosen or self._is_matched(name)):
+            return self._check_choices_on_probe(name, reference, actual)
         if expected.dtype.kind != "f" and name not in self.limits.outputs:
             own = OutputLimits()  # a tolerance for all outputs must not excuse a wrong id
         if name in self._beside_boxes and name not in self.limits.outputs:
@@ -154,7 +154,7 @@ class Gate:
         if checks[0].error or expected.size == 0:
             return checks
         used = self._used(name, inputs, expected.shape)
-        if expected.dtype.kind != "f" and not own.metrics:
+        if is_discrete and not own.metrics:
             arguments = (self.decisions.get(name), self.limits.tensor_error, used, not self.has_blind_rows)
             return [*checks, *check_integers(name, reference, actual, *arguments)]
 
@@ -173,6 +173,15 @@ class Gate:
         left_out = ((~output.real | output.large) & (expected.dtype.kind == "f")).reshape(expected.shape)
         pair = Pair(name, expected, actual, inputs, used, left_out, ~output.real.reshape(expected.shape))
         return [*checks, *self._chosen_checks(output, pair, own)]
+
+    def _check_choices_on_probe(self, name: str, reference: Tensors, actual: Array) -> list[Check]:
+        """Degenerate inputs are full of ties, so a choice counts only where its scores are known."""
+        wrong = int(np.count_nonzero(np.isnan(actual) | (actual == np.inf)))
+        checks = [Check.absolute(name, "finite", wrong, f"{wrong} values are NaN or infinite")]
+        is_comparable = actual.shape == reference[name].shape and not (self.has_blind_rows or self._is_matched(name))
+        if name in self.decisions and is_comparable:
+            checks.append(check_decision_on_probe(name, reference, actual, self.decisions[name]))
+        return checks
 
     def _chosen_checks(self, output: FloatOutput, pair: Pair, own: OutputLimits) -> list[Check]:
         checks = []

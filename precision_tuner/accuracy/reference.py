@@ -1,10 +1,8 @@
 """Make the reference: the fp32 answer to each sample, and to the ends of the shape range."""
 
-import pickle
 from collections.abc import Hashable, Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
@@ -138,7 +136,7 @@ class _CaseMaker:
                 )
         if self._random_nodes:
             self._require_repeatable(inputs, results)
-        return Case(name, role, _saved(self._model, inputs, results), has_blind_rows(results))
+        return replace(Case.saved(name, role, self._model, inputs, results), has_blind_rows=has_blind_rows(results))
 
     def _require_repeatable(self, inputs: Tensors, results: Tensors) -> None:
         check, node = worst(self._gate.check(inputs, results, self._runner.run(inputs))), self._random_nodes[0]
@@ -151,12 +149,6 @@ class _CaseMaker:
             )
 
 
-def _saved(model: Model, inputs: Tensors, results: Tensors) -> Path:
-    file = model.files.new_file(".case")
-    file.write_bytes(pickle.dumps((inputs, results)))
-    return file
-
-
 def _cut(model: Model, gate: Gate, cases: list[Case]) -> Cut:
     part, fed = without_foreign_nodes(model, cases[0].load()[1])
     limits = Limits(tensor_error=gate.limits.tensor_error, row_error=gate.limits.row_error)
@@ -166,7 +158,8 @@ def _cut(model: Model, gate: Gate, cases: list[Case]) -> Cut:
     for case in cases:
         inputs, results = case.load()
         inputs |= {name: results[result].astype(part.inputs[name].dtype) for result, name in fed.items()}
-        cut_cases[case.name] = replace(case, file=_saved(model, inputs, runner.run(inputs)))
+        saved = Case.saved(case.name, case.role, model, inputs, runner.run(inputs))
+        cut_cases[case.name] = replace(case, file=saved.file)
     return Cut(part, own, cut_cases)
 
 

@@ -37,6 +37,11 @@ class Sums:
         return self.total / np.maximum(self.count, 1)
 
     @property
+    def free(self) -> int:
+        """How many values are left to vary, once each group's mean is known."""
+        return int(np.maximum(self.count - 1, 0).sum())
+
+    @property
     def centred(self) -> Array:
         """The sum of squares about each group's own mean."""
         return np.maximum(self.squares - self.total * self.mean, 0)
@@ -63,3 +68,16 @@ class Groups:
     @property
     def whole(self) -> Sums:
         return self.slices[0].along(None)
+
+
+@dataclass(frozen=True)
+class Lines:
+    """All runs of values along one axis, or along a stretch of it. The values of one run may share an offset."""
+
+    axis: int
+    start: int = 0
+    stop: int | None = None
+
+    def sums(self, values: Array, counted: Array) -> Sums:
+        stretch = (*[slice(None)] * self.axis, slice(self.start, self.stop))
+        return Sums.over(values[stretch], counted[stretch], (self.axis,))

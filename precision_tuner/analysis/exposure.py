@@ -1,6 +1,7 @@
-"""The pins that the samples pass without, but that louder, quieter or more confident inputs need."""
+"""The pins that the samples pass without, but that louder or quieter inputs need."""
 
 import math
+import sys
 from collections.abc import Iterator
 
 import numpy as np
@@ -8,7 +9,7 @@ from onnx import NodeProto
 
 from precision_tuner.analysis.hazards import FP16_MAX, describe, nodes_touching, short_number
 from precision_tuner.analysis.ranges import Ranges, divisors
-from precision_tuner.graph.model import MOVEMENT_OPS, PRODUCT_OPS, Model, attribute
+from precision_tuner.graph.model import MOVEMENT_OPS, Model, attribute
 from precision_tuner.graph.norms import is_square
 from precision_tuner.graph.regions import Regions
 from precision_tuner.plan import PinGroup
@@ -19,9 +20,9 @@ _KEEP_A_FLOOR = MOVEMENT_OPS | {"Abs", "Add", "Cast", "Clip", "Max", "ReduceMean
 _MOST_STEPS_FROM_AN_EPSILON = 8
 _LOST = 2.0**-21  # below this, fp16 changes a value by up to 6% or more
 _LEAST_DIVISOR = 2 / FP16_MAX  # a builder may divide by multiplying with the reciprocal
-_SATURATING_LOGIT = {"Sigmoid": 4.0, "Softmax": 4.0, "Tanh": 2.0}  # from here, fp16's steps are 3% of what is left to 1
-_RANKING_OPS = frozenset({"ArgMax", "ArgMin", "NonMaxSuppression", "TopK"})
-_KEEP_THE_ORDER = MOVEMENT_OPS | {"Cast", "Neg", "ReduceMax", "ReduceMin", "TopK"}
+_LARGEST_EPSILON = 1e-2
+_SCORES_AND_BOUNDS = frozenset({"Clip", "Max", "Min", "Sigmoid", "Softmax", "Tanh"})
+_SHIFTS = frozenset({"Add", "Clip", "Max", "Min", "Sub"})
 
 
 def headroom_pins(model: Model, regions: Regions, ranges: Ranges) -> list[PinGroup]:
@@ -75,7 +76,7 @@ def epsilon_pins(model: Model, regions: Regions, fused: frozenset[str]) -> list[
                     nodes.update([*path, reader.name])
                     nodes.update(nodes_touching(model, reader.output[0]) if is_inverted and after else ())
             elif after is not None:
-                follow(reader, epsilon, after, path)
+                follow(reader, epsilon, max(after, sys.float_info.min), path)
 
     for node, epsilon in _epsilons(model):
         if node.name not in fused:
@@ -90,10 +91,36 @@ def _epsilons(model: Model) -> Iterator[tuple[NodeProto, float]]:
     """The nodes that read a tiny constant, each with it."""
     for node in model.float_nodes.values():
         if node.op_type in _KEEP_A_FLOOR:
-            constants = [name for name in node.input if name in model.constants and model.is_float(name)]
-            scalars = [model.values(name).item() for name in constants if math.prod(model.constants[name].dims) == 1]
-            tiny = [value for value in [*scalars, attribute(node, "min", 0)] if 0 < value < _LEAST_DIVISOR]
+            tiny = [value for value in _scalars(model, node) if 0 < value <= _LARGEST_EPSILON]
             yield from ((node, value) for value in tiny)
+
+
+def _scalars(model: Model, node: NodeProto) -> list[float]:
+    constants = [name for name in node.input if name in model.constants and model.is_float(name)]
+    values = [model.values(name).item() for name in constants if math.prod(model.constants[name].dims) == 1]
+    return [*values, attribute(node, "min", 0), attribute(node, "max", 0)]
+
+
+def absorbed_epsilon_pins(model: Model, regions: Regions) -> list[PinGroup]:
+    """An epsilon that rounding absorbs before a Sub leaves it as a divisor, as in log(1 - min(p, 0.9999))."""
+    readers, nodes = divisors(model), set[str]()
+
+    def holds_one(node: NodeProto) -> bool:
+        gaps = [abs(1 - abs(value)) for value in _scalars(model, node)]
+        added = map(abs, _scalars(model, node)) if node.op_type in ("Add", "Sub") else ()
+        return node.op_type in _SHIFTS and any(0 < gap <= _LARGEST_EPSILON for gap in [*gaps, *added])
+
+    for node in model.float_nodes.values():
+        if node.op_type == "Sub":
+            before = [node, *(model.producers[name] for name in node.input if name in model.producers)]
+            reached = model.downstream(node.output, MOVEMENT_OPS | {"Cast"}) | {*node.output}
+            dividing = [name for tensor in reached for name in readers.get(tensor, ())]
+            if dividing and (holders := [step.name for step in before if holds_one(step)]):
+                scores = model.upstream(node.input, lambda step: step.op_type in _SCORES_AND_BOUNDS)
+                nodes.update(step.name for step in scores)
+                nodes.update(dividing, holders, (model.producers[one].name for one in reached))
+    why = "epsilon: rounding would absorb it before a subtraction, and leave a divisor of zero"
+    return [PinGroup(regions.with_whole_norms(nodes & model.float_nodes.keys()), why, guard="epsilon")]
 
 
 def _floor_after(model: Model, node: NodeProto, floor: float) -> float | None:
@@ -103,30 +130,3 @@ def _floor_after(model: Model, node: NodeProto, floor: float) -> float | None:
     by_op = {"Sqrt": math.sqrt(floor), "Reciprocal": 1 / floor}
     is_one_over = node.op_type == "Div" and node.input[0] in model.constants
     return floor if node.op_type in _KEEP_A_FLOOR else 1 / floor if is_one_over else by_op.get(node.op_type)
-
-
-def saturation_pins(model: Model, ranges: Ranges) -> list[PinGroup]:
-    """A last Sigmoid, Softmax or Tanh that rounds distinct scores to one value, with the way to their reader."""
-    nodes = {
-        name
-        for node in model.float_nodes.values()
-        if node.op_type in _SATURATING_LOGIT and ranges.peak.get(node.input[0], 0) > _SATURATING_LOGIT[node.op_type]
-        if not any(reader.op_type in PRODUCT_OPS for reader in model.consumers(node.output[0]))
-        for name in _way_to_a_ranking(model, node)
-    }
-    why = "saturation: fp16 would round distinct scores to the same value"
-    return [PinGroup(frozenset(nodes & model.float_nodes.keys()), why, guard="saturation")]
-
-
-def _way_to_a_ranking(model: Model, node: NodeProto) -> set[str]:
-    """The nodes from this one to an output or a ranking that sees its scores in their order. Empty if none does."""
-    found: set[str] = set()
-    for reader in model.consumers(node.output[0]):
-        is_affine = reader.op_type in ("Add", "Div", "Mul", "Sub") and not model.constants.keys().isdisjoint(
-            reader.input
-        )
-        if reader.op_type in _RANKING_OPS:
-            found.add(reader.name)
-        if (is_affine or reader.op_type in _KEEP_THE_ORDER) and model.is_float(reader.output[0]):
-            found |= _way_to_a_ranking(model, reader)
-    return found | {node.name} if found or node.output[0] in model.outputs else set()

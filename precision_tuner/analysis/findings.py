@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -11,9 +12,10 @@ from precision_tuner.accuracy.checks import worst
 from precision_tuner.accuracy.fp32 import Fp32Runner
 from precision_tuner.accuracy.gate import Gate
 from precision_tuner.analysis.costs import Costs
-from precision_tuner.analysis.exposure import epsilon_pins, headroom_pins, saturation_pins
+from precision_tuner.analysis.exposure import absorbed_epsilon_pins, epsilon_pins, headroom_pins
 from precision_tuner.analysis.hazards import FP16_MAX, overflow_pins, reach_of, rescaling, underflow_pins
 from precision_tuner.analysis.ranges import Ranges, measure_ranges
+from precision_tuner.analysis.saturation import saturation_pins
 from precision_tuner.errors import InputError
 from precision_tuner.graph.accumulate import matrix_products
 from precision_tuner.graph.angles import late_sines
@@ -95,7 +97,7 @@ class Findings:
         cases = list(dict.fromkeys([*self.cases, *(case for case in self.all_cases if case.role == "probe")]))
         accepted: frozenset[str] = frozenset()
         for _, names in sorted(by_value.items(), reverse=True):
-            if self._is_unchanged_by(Plan("fp32", masks=accepted | names), cases):
+            if self._is_unchanged_by(Plan("fp32", masks=accepted | names), cases + self._loud_case):
                 accepted |= names
         return accepted
 
@@ -130,14 +132,26 @@ class Findings:
     def _ranges(self) -> Ranges:
         softened = soften_masks(self.model, Plan("fp32", masks=self.masks))
         loaders = [partial(getattr, case, "inputs") for case in self.all_cases]
-        ranges = measure_ranges(softened, loaders, self.under_huge_fills, self._loudest_made_louder())
+        ranges = measure_ranges(softened, loaders, self.under_huge_fills, self._loudest_made_louder)
         bounded = self.masks & self.model.inputs.keys()  # before anything reads them
         return ranges.only(lambda name: name in self.model.types and name not in bounded)
 
+    @cached_property
+    def _loud_case(self) -> list[Case]:
+        """If fp32 has an answer for it. Louder scores may sink below a fill that was made smaller."""
+        if self._loudest_made_louder is None:
+            return []
+        inputs = self._loudest_made_louder[1]
+        with suppress(Exception):
+            results = Fp32Runner.with_outputs(self.model, self.gate.inner_tensors).run(inputs)
+            return [Case.saved("the louder input", "range end", self.model, inputs, results)]
+        return []
+
+    @cached_property
     def _loudest_made_louder(self) -> tuple[int, Tensors] | None:
         if "headroom" in self.waived:
             return None
-        position, case = max(enumerate(self.all_cases), key=lambda entry: loudness(entry[1].inputs))
+        position, case = max(enumerate(self.all_cases), key=lambda entry: loudness(self.model, entry[1].inputs))
         return (position, loud) if (loud := louder(self.model, case.inputs)) else None
 
     def ranges_outside(self, fused: frozenset[str]) -> Ranges:
@@ -181,6 +195,7 @@ class Findings:
             yield from underflow_pins(model, regions, ranges)
         why = f"index arithmetic: {precision} counts exactly only to {EXACT_UP_TO[precision]}"
         yield PinGroup(regions.index_arithmetic, why, guard="indices")
+        yield from absorbed_epsilon_pins(model, regions)
         yield from saturation_pins(model, ranges)
         yield PinGroup(open_ended_loops(model), "floats decide when this loop ends", guard="indices")
         if precision == "bf16":

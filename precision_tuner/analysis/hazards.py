@@ -74,12 +74,13 @@ def underflow_pins(model: Model, regions: Regions, ranges: Ranges) -> list[PinGr
     """Tensors that fp16 loses altogether, and small values on their way into a division, root or logarithm."""
     nodes: set[str] = set()
     sizes: dict[str, float] = {}
-    tiny = {tensor for tensor, peak in ranges.peak.items() if 0 < peak < FP16_LEAST_NORMAL}
+    peaks = {tensor: min(peak, ranges.loud.get(tensor) or peak) for tensor, peak in ranges.peak.items()}
+    tiny = {tensor for tensor, peak in peaks.items() if 0 < peak < FP16_LEAST_NORMAL}
     for tensor in tiny:
         readers = [one for one in model.consumers(tensor) if one.op_type not in _ADDITIVE or one.output[0] in tiny]
         if readers or tensor in model.outputs:
             nodes |= nodes_touching(model, tensor, ignoring=_ADDITIVE) | {reader.name for reader in readers}
-            sizes[tensor] = ranges.peak[tensor]
+            sizes[tensor] = peaks[tensor]
 
     def is_small(tensor: str) -> bool:
         return ranges.least.get(tensor, 1) < _IMPRECISE

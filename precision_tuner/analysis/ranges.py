@@ -78,7 +78,9 @@ def measure_ranges(
     if quiet_and_loud is not None:
         position, loud = quiet_and_loud
         with suppress(Exception):  # the model may not take it, as with an index that leaves its table
-            for name, peak in measure(lambda: loud).peak.items():
+            found = measure(lambda: loud)
+            ranges.least.update(_both(ranges, found).least)  # as where a Softmax grows sharper
+            for name, peak in found.peak.items():
                 growth = min(peak / (each[position].peak[name] or math.inf), LOUDER**2)
                 ranges.loud[name] = max(peak, growth * ranges.peak[name])
     return ranges

@@ -20,6 +20,7 @@ from precision_tuner.job import Job, path_in_job
 from precision_tuner.job_inputs import local_files
 from precision_tuner.policy_files import policy_home
 from precision_tuner.settings import load_job
+from precision_tuner.tune_outputs import earlier_policies
 
 _PLACEHOLDER = re.compile(r"\{(name|folder)\}")
 _PATH_OPTIONS = ("data", "report", "start_from")
@@ -64,7 +65,7 @@ def kept_apart(planned: list[Planned], own: list[Destination], defaults: Path | 
     inputs = [*filter(None, [defaults]), *(Path(one.name) for one in planned)]
     for job in jobs if force else []:
         with suppress(TunerError, OSError):
-            inputs += local_files(job.model_copy(update={"start_from": None}))
+            inputs += [*local_files(job.model_copy(update={"start_from": None})), *earlier_policies(job)]
     require_free(own, inputs, force=force)
     taken = {identity(one.path): f"the output of {one.flag}" for one in own}
     taken |= {identity(file): f"the input {file}" for file in inputs}

@@ -12,15 +12,18 @@ from markupsafe import escape
 from precision_tuner.analysis.hazards import FP16_MAX, short_number
 from precision_tuner.destinations import Destination
 from precision_tuner.errors import printable
-from precision_tuner.files import staged
+from precision_tuner.files import digest_of, staged
+from precision_tuner.graph.source import is_on_hub
 from precision_tuner.plan import PinGroup
 from precision_tuner.policy import Policy
+from precision_tuner.policy_files import relative_to_policy
 from precision_tuner.report.evidence import Setting
 from precision_tuner.search.outcome import Outcome
 from precision_tuner.search.trial import Trial
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 70, 880, 24, 300  # the plotting area of both charts
 _LEAST_RATIO, _LARGEST_RATIO = 1e-4, 1e3
+_OWNER = "precision-tuner-model-"
 
 
 @dataclass(frozen=True)
@@ -59,14 +62,23 @@ class _Bar:
     treatment: str
 
 
-def report_destination(path: Path, title: str) -> Destination:
-    heading = f"<title>{escape(printable(title))}: precision report</title>".encode()
-    return Destination.recognised(
-        "--report", path, lambda file: heading in file.read_bytes(), f"a report on {title}", ".html"
-    )
+def report_destination(path: Path, model: str) -> Destination:
+    name = Path(model).name
+
+    def is_ours(file: Path) -> bool:
+        page = file.read_bytes()
+        has_owner = _owner(model, path).encode() in page or _OWNER.encode() not in page
+        return has_owner and f"<title>{escape(printable(name))}: precision report</title>".encode() in page
+
+    return Destination.recognised("--report", path, is_ours, f"a report on {model}", ".html")
 
 
-def write_report(setting: Setting, outcome: Outcome, policy: Policy | None, title: str, path: Path) -> None:
+def _owner(model: str, report: Path) -> str:
+    """Tells apart models of one name."""
+    return _OWNER + digest_of(model if is_on_hub(model) else relative_to_policy(Path(model), report))[:16]
+
+
+def write_report(setting: Setting, outcome: Outcome, policy: Policy | None, model: str, path: Path) -> None:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=jinja2.StrictUndefined
     )
@@ -74,7 +86,8 @@ def write_report(setting: Setting, outcome: Outcome, policy: Policy | None, titl
     winner, rules = outcome.winner, policy.precision if policy else None
     groups = zip(winner.candidate.groups, rules.layers, strict=True) if winner and rules else ()
     page = environment.get_template("report.html").render(
-        title=title,
+        title=Path(model).name,
+        owner=_owner(model, path),
         setting=setting,
         outcome=outcome,
         winner=winner,

@@ -14,7 +14,7 @@ def build_lines(result: BuildResult) -> Iterator[str]:
     yield from (f"Fails: {failure}." for failure in result.failures)
     yield from (f"Likely cause: {cause}" for cause in result.causes)
     if result.path is None:
-        yield "The engine fails the gate, so it was not written. Restore the policy's rules, or tune again."
+        yield "The engine fails, so it was not written. Restore the policy's rules, or tune again."
     elif result.latency:
         yield f"Wrote {result.path}, which passes the gate and takes {result.latency.median_ms:.3f} ms."
     else:

@@ -91,7 +91,7 @@ def junit_destination(path: Path, policy: Path) -> Destination:
     def is_ours(file: Path) -> bool:
         try:
             suite = ElementTree.parse(file).getroot()
-        except ElementTree.ParseError:
+        except (ElementTree.ParseError, LookupError, ValueError):  # the last two for an encoding
             return False
         names = suite.get("name", "").rpartition(" (")[0], suite.find("testcase[@name='latency']") is not None
         return suite.tag == "testsuite" and names == (printable(policy.name), True)

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -26,14 +26,17 @@ class Stored:
     files: list[Path]
 
 
-def find_stored(data: Path, inputs: Mapping[str, InputSpec]) -> tuple[list[Stored], list[Path]]:
-    """The samples in the order of their names, and what else lies there."""
+def find_stored(
+    data: Path, inputs: Mapping[str, InputSpec], weights: Collection[str]
+) -> tuple[list[Stored], list[Path]]:
+    """The samples in the order of their names, and what else lies there, such as the model's `weights`."""
     if not data.exists():
         raise InputError(f"There is no data at {data}. {_FORMS}")
     if not data.is_dir():
         return [Stored(data, [data])], []
     entries = list(_walk(data))
-    files = [path for path in entries if not _is_hidden(path)]
+    files = [path for path in entries if not _is_hidden(path) and os.path.realpath(path) not in weights]
+    files = [path for path in files if not _is_empty_folder(path)]
     if unreadable := [path for path in files if not path.is_file()]:
         raise InputError(f"{unreadable[0]} is a broken link, or cannot be read. Restore it, or remove it.")
     stored = [Stored(file, [file]) for file in files if _holds_whole_samples(file, data, inputs)]
@@ -48,6 +51,11 @@ def find_stored(data: Path, inputs: Mapping[str, InputSpec]) -> tuple[list[Store
         raise InputError(
             f"{named[0]} is named after an input, but lies beside other samples such as {stored[0].path.name}. Give it"
             " a folder of its own, or remove it."
+        )
+    if len(inputs) == 1 and 0 < len(stored) <= len(loose):
+        raise InputError(
+            f"{data} holds loose arrays such as {loose[0].name}, and also {stored[0].files[0].relative_to(data)}."
+            " Either could be the samples, so move the others away."
         )
     stored = sorted(stored, key=lambda one: one.path) or _loose_samples(data, files, loose, named, inputs)
     read = {file for one in stored for file in one.files}
@@ -101,11 +109,15 @@ def possible_sample_files(data: Path) -> list[Path]:
 
 
 def _walk(folder: Path, above: frozenset[str] = frozenset()) -> Iterator[Path]:
-    """Through links. A folder stands for its files if it is hidden, is unreadable, or leads back up."""
+    """Through links. A folder stands for its files if it is hidden, empty or unreadable, or leads back up."""
     above |= {os.path.realpath(folder)}
     for path in sorted(folder.iterdir()):
         is_open = path.is_dir() and not _is_hidden(path) and os.access(path, os.R_OK | os.X_OK)
-        yield from _walk(path, above) if is_open and os.path.realpath(path) not in above else [path]
+        yield from (list(_walk(path, above)) if is_open and os.path.realpath(path) not in above else []) or [path]
+
+
+def _is_empty_folder(path: Path) -> bool:
+    return path.is_dir() and os.access(path, os.R_OK | os.X_OK) and not any(path.iterdir())
 
 
 def _is_hidden(path: Path) -> bool:

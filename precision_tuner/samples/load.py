@@ -1,14 +1,16 @@
 """The samples of a run, read or made up."""
 
 import hashlib
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from precision_tuner import sizes
 from precision_tuner.errors import InputError
-from precision_tuner.files import sha256
+from precision_tuner.files import located, sha256
 from precision_tuner.graph.decoder import Decoder
+from precision_tuner.graph.load import weight_files_of
 from precision_tuner.graph.model import Model, Tensors
 from precision_tuner.job import Job
 from precision_tuner.samples.conform import conformed
@@ -37,13 +39,19 @@ def load_samples(model: Model, job: Job, stated: Profile) -> Samples:
     if is_script(data):
         samples = _read(numbered(data.name, script_samples(data)), data, model, decoder)
         return Samples(samples, _hash_of_values(samples.values()))
-    stored, skipped = find_stored(data, model.inputs)
+    stored, skipped = find_stored(data, model.inputs, _weights_among(data, Path(job.model)))
     files = [file for one in stored for file in one.files]
     sizes.require_at_most(len(stored), sizes.SAMPLES, str(data), "samples", _FEWER)
     sizes.require_at_most(sum(map(unpacked_bytes, files)), sizes.SAMPLE_BYTES, str(data), "bytes", _FEWER)
     usual = stated_sizes(model.inputs, stated.opt, "opt")
     found = (sample for one in stored for sample in samples_in(one, data, model.inputs, usual))
     return Samples(_read(found, data, model, decoder), sha256(*files), _skipped_notes(skipped, data))
+
+
+def _weights_among(data: Path, model: Path) -> set[str]:
+    if not model.is_file() or not located(model).is_relative_to(data.resolve()):
+        return set()
+    return set(map(os.path.realpath, weight_files_of(model)))
 
 
 def _skipped_notes(skipped: list[Path], data: Path) -> tuple[str, ...]:

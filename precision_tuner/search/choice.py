@@ -1,7 +1,7 @@
 """The rule that picks the winner."""
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -39,6 +39,10 @@ class Goal:
     def meets_target(self, trial: Trial) -> bool:
         return self.target_ms is None or self.cost(trial) <= self.target_ms
 
+    def missed_target(self, trial: Trial) -> Iterator[str]:
+        if trial.latency and not self.meets_target(trial):
+            yield f"the {self.statistic} latency is {self.cost(trial):.4g} ms, over the target of {self.target_ms:g} ms"
+
     def verdict(self, trial: Trial) -> str:
         return "too slow" if trial.qualifies() and not self.meets_target(trial) else trial.verdict
 
@@ -47,6 +51,7 @@ class Goal:
         pool = [trial for trial in trials if trial.qualifies(cases) and self.meets_target(trial)]
         if not pool:
             return None
+        pool = [trial for trial in pool if trial.candidate.is_edited] or pool
         pool = [trial for trial in pool if not _is_a_needless_draft_in_bf16(trial, pool)]
 
         def handicapped_cost(trial: Trial) -> float:

@@ -110,6 +110,8 @@ class _Search:
             proposer = self._start_proposing()
             if warm:  # first, and with no ranking unless it fails or leaves room for a faster one
                 self._try(proposer.space.with_guards(warm))
+                if warm.is_edited:  # so that no faster candidate stops it
+                    self._collect()
             self._submit(proposer.seeds(screen=False))
             return
         fp16 = self._rankings.in_half(self._findings, "fp16")
@@ -339,6 +341,8 @@ class _Search:
             risks.append("no sample stayed out of the search to confirm the winner; add more samples")
         if any(trial.gpu_was_busy for trial in self._trials.values()):
             risks.append("another process was using the GPU, so the latencies may be too high")
+        if winner and self._wishes.keeps_edits and not winner.candidate.is_edited:
+            self._notes.append("the edited rules fail the gate or the target, so only their fp32 pins were kept")
         if self._offer and self._offer.mixes_int8 and not any(plan.in_int8 for plan in self._trials):
             self._notes.append("INT8 was not built: no set of layers seemed likely both to pass and to be faster")
         is_complete = not self._clock.expired and all(one.stopped or not one.failure for one in self._trials.values())

@@ -21,6 +21,7 @@ class Candidate:
     groups: tuple[PinGroup, ...] = ()  # the nodes outside the default precision, each in one group
     rescaling: Rescaling | None = None
     work: float = 0.0  # a guess at its relative cost, which orders drafts and is never reported
+    is_edited: bool = False  # by the user, so it wins if it can
     pinned_products: int = 0
     missing_guards: tuple[PinGroup, ...] = ()  # with any, it is only a baseline
     parameters: dict[str, Any] = field(default_factory=dict, compare=False)  # its point in the search space

@@ -46,9 +46,11 @@ class Wishes:
             default = "fp32" if rules.default == "tf32" else rules.default
             rules = rules.model_copy(update={"default": default, "allow_tf32": False})
         try:
-            return replace(wishes, warm_start=_candidate(rules, model, job, wishes.never_int8))
+            candidate = _candidate(rules, model, job, wishes.never_int8)
         except InputError as error:
-            return replace(wishes, notes=[f"{job.start_from} does not fit, so the search starts afresh ({error})"])
+            note = f"{job.start_from} does not fit, so the search starts afresh ({error})"
+            return replace(wishes, notes=[note], keeps_edits=False)
+        return replace(wishes, warm_start=replace(candidate, is_edited=wishes.keeps_edits))
 
 
 def _has_product(model: Model, groups: Iterable[PinGroup]) -> bool:
