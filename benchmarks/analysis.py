@@ -18,10 +18,10 @@ import onnx.parser
 from precision_tuner.accuracy.reference import make_reference
 from precision_tuner.analysis.findings import Findings
 from precision_tuner.analysis.rankings import Rankings
+from precision_tuner.formats.limits import Limits
 from precision_tuner.graph.load import load_model
-from precision_tuner.graph.retype import typed_graph
-from precision_tuner.limits import Limits
-from precision_tuner.policy import PrecisionRules
+from precision_tuner.lowering.typed import typed_graph
+from precision_tuner.policies.rules import resolve_rules, rules_for
 from precision_tuner.samples.shapes import Profile, settle_profile
 
 WIDTH = 64
@@ -74,7 +74,7 @@ def report(argument, folder):
     with timed("retype"):
         typed_graph(findings.model, guards.plan)
     with timed("write and resolve the policy's patterns"):
-        PrecisionRules.describing(guards.plan, guards.groups, guards.rescaling, findings.model).resolve(findings.model)
+        resolve_rules(rules_for(guards.plan, guards.groups, guards.rescaling, findings.model), findings.model)
     if argument.isdigit():
         with timed("sensitivity ranking"):
             _ = Rankings(findings.model, [], True, lambda: False).in_half(findings, "fp16").ranking

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from large import measure
 
-from precision_tuner import cuda
+from precision_tuner.system import cuda
 
 
 def commands(job):

@@ -16,61 +16,63 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from peers import PEERS, Subject, worst_ratios
+from peers import PEERS, BenchmarkModel, worst_ratios
 
 from precision_tuner.backends.machine import wait_for_quiet_gpu
 from precision_tuner.backends.tensorrt.library import Library, import_tensorrt
 from precision_tuner.backends.tensorrt.runner import EngineRunner
-from precision_tuner.policy import read_policy
+from precision_tuner.formats.policy import read_policy
 
 TUNER = "precision-tuner"
 
 
-def tuner(subject, folder):
-    command = [sys.executable, "-m", "precision_tuner", subject.job_file, "-o", folder / "tuned.policy.yaml"]
+def tuner(benchmark, folder):
+    command = [sys.executable, "-m", "precision_tuner", benchmark.job_file, "-o", folder / "tuned.policy.yaml"]
     subprocess.run([*command, "--fresh"], check=False)
 
 
-def run_tool(tool, subject):
-    folder = subject.folder / tool
+def run_tool(tool, benchmark):
+    folder = benchmark.folder / tool
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     if tool != TUNER:
-        subject.prepare()  # a peer is not charged for the reference
+        benchmark.prepare()  # a peer is not charged for the reference
     start = time.monotonic()
-    (tuner if tool == TUNER else PEERS[tool])(subject, folder)
+    (tuner if tool == TUNER else PEERS[tool])(benchmark, folder)
     (folder / "seconds.json").write_text(json.dumps(time.monotonic() - start))
 
 
-def judged(library, subject, engine):
+def judged(library, benchmark, engine):
     """Whether it fails, its latency, and its worst share of a limit on the search and the held-back samples."""
-    reference, runner = pickle.loads(subject.prepare().read_bytes()), EngineRunner(library, engine)
+    reference, runner = pickle.loads(benchmark.prepare().read_bytes()), EngineRunner(library, engine)
     ratios = worst_ratios(reference, runner)
     return max(ratios.values()) > 1, runner.time(reference.timed_case.inputs, 0.5).median_ms, ratios
 
 
-def rows(library, subject):
-    for policy in subject.folder.glob(f"{TUNER}/*.policy.yaml"):
+def rows(library, benchmark):
+    for policy in benchmark.folder.glob(f"{TUNER}/*.policy.yaml"):
         for name, plain in read_policy(policy).evidence.baselines.items():
             yield f"plain {name}", plain.median_ms, "passes" if plain.passes else "fails", plain.error_to_limit, "", ""
-    for record in sorted(subject.folder.glob("*/seconds.json")):
+    for record in sorted(benchmark.folder.glob("*/seconds.json")):
         tool, seconds = record.parent.name, f"{json.loads(record.read_text()):.0f}"
         engines = [path for path in record.parent.rglob("*.engine") if path.parent.name != "bad"]
         if not engines:
             yield tool, "", "no engine", "", "", seconds
             continue
-        fails, latency, ratios = min((judged(library, subject, engine) for engine in engines), key=lambda row: row[:2])
+        fails, latency, ratios = min(
+            (judged(library, benchmark, engine) for engine in engines), key=lambda row: row[:2]
+        )
         verdict = "fails" if fails else "passes"
         yield tool, f"{latency:.3f}", verdict, f"{max(ratios.values()):.2g}", f"{ratios['held back']:.2g}", seconds
 
 
-def print_table(subjects):
+def print_table(benchmarks):
     library = Library(import_tensorrt())
     quiet = wait_for_quiet_gpu(5)
     print("| Model | Tool | ms | Gate | Worst of limit | Held back | Wall s |\n" + "|---" * 7 + "|")
-    for subject in subjects:
-        for row in rows(library, subject):
-            print("|", " | ".join(map(str, [subject.folder.name, *row])), "|", flush=True)
+    for benchmark in benchmarks:
+        for row in rows(library, benchmark):
+            print("|", " | ".join(map(str, [benchmark.folder.name, *row])), "|", flush=True)
     if not quiet:
         print("Another process was using the GPU.")
 
@@ -86,10 +88,11 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     names = arguments.names or sorted(path.stem for path in arguments.models.glob("*.onnx"))
     chosen = [
-        Subject(arguments.models.resolve() / f"{name}.yaml", arguments.results.resolve() / name) for name in names
+        BenchmarkModel(arguments.models.resolve() / f"{name}.yaml", arguments.results.resolve() / name)
+        for name in names
     ]
     with ThreadPoolExecutor(arguments.at_once) as pool:
-        for run in [pool.submit(run_tool, tool, subject) for subject in chosen for tool in arguments.tools]:
+        for run in [pool.submit(run_tool, tool, benchmark) for benchmark in chosen for tool in arguments.tools]:
             run.result()
     if not arguments.no_table:
         print_table(chosen)

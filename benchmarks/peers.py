@@ -19,17 +19,17 @@ from precision_tuner.backends.tensorrt import TensorRTBackend
 from precision_tuner.backends.tensorrt.library import Library, import_tensorrt
 from precision_tuner.backends.tensorrt.runner import EngineRunner
 from precision_tuner.backends.worker import Worker
+from precision_tuner.commands.settings import load_job, stated_profile
+from precision_tuner.formats.plan import Plan
 from precision_tuner.graph.load import load_model
-from precision_tuner.graph.norms import spelled_norms
-from precision_tuner.plan import Plan
+from precision_tuner.rewrites.fused_norms import decomposed_norms
 from precision_tuner.samples.load import load_samples
-from precision_tuner.settings import load_job, stated_profile
 
 HOUR = 3600
 
 
 @dataclass
-class Subject:
+class BenchmarkModel:
     job_file: Path
     folder: Path
     _lock: Lock = field(default_factory=Lock)
@@ -61,25 +61,25 @@ def worst_ratios(reference, runner):
     }
 
 
-def polygraphy(options, subject, folder):
+def polygraphy(options, benchmark, folder):
     """Its check sees the samples that the tuner searches on. It keeps each passing engine under `good`."""
     command = [sys.executable, Path(sys.executable).with_name("polygraphy"), "debug", "precision"]
-    command += [subject.job_file.with_suffix(".onnx"), "--fp16", "--mode", "bisect", *options]
-    profile = subject.model_and_profile()[1]
+    command += [benchmark.job_file.with_suffix(".onnx"), "--fp16", "--mode", "bisect", *options]
+    profile = benchmark.model_and_profile()[1]
     for part, shapes in profile.parts().items() if profile.min != profile.max else ():
         command += [f"--trt-{part}-shapes", *(f"{name}:{list(shape)}" for name, shape in shapes.items())]
     command += ["--tactic-sources", "edge_mask_convolutions", "jit_convolutions"]  # the tuner's
     command += ["--artifacts", "polygraphy_debug.engine", "--art-dir", "."]
-    command += ["--check", sys.executable, Path(__file__).resolve(), subject.prepare(), "polygraphy_debug.engine"]
+    command += ["--check", sys.executable, Path(__file__).resolve(), benchmark.prepare(), "polygraphy_debug.engine"]
     with (folder / "log").open("w") as log:
         subprocess.run(command, cwd=folder, stdout=log, stderr=log, check=False)
 
 
-def autocast(subject, folder):
+def autocast(benchmark, folder):
     """AutoCast's own graph needs strong typing, so its choice of nodes is built as pins. Run autocast.py first."""
-    choice = json.loads(subject.job_file.with_suffix(".autocast.json").read_text())
-    model = subject.model_and_profile()[0]
-    norms = spelled_norms(model) if choice["fuses_norms"] else []
+    choice = json.loads(benchmark.job_file.with_suffix(".autocast.json").read_text())
+    model = benchmark.model_and_profile()[0]
+    norms = decomposed_norms(model) if choice["fuses_norms"] else []
     pinned = set(choice["fp32_nodes"]) & model.float_nodes.keys()
     pinned.update(norm.steps[-1].name for norm in norms if norm.steps[-1].output[0] in choice["fp32_tensors"])
     for name, node in model.float_nodes.items():  # it removes the model's own Casts
@@ -90,11 +90,11 @@ def autocast(subject, folder):
         ):
             pinned.add(name)
     plan = Plan("fp16", frozenset(pinned), True, fused=frozenset().union(*(norm.nodes for norm in norms)))
-    build(plan, subject, folder)
+    build(plan, benchmark, folder)
 
 
-def build(plan, subject, folder):
-    model, profile = subject.model_and_profile()
+def build(plan, benchmark, folder):
+    model, profile = benchmark.model_and_profile()
     with closing(Worker(TensorRTBackend())) as worker:
         worker.call(HOUR, TensorRTBackend.build, model, plan, profile).rename(folder / "built.engine")
 

@@ -7,16 +7,15 @@ import sys
 import pytest
 from scripted import ScriptedTensorRT
 
-import precision_tuner.cuda
-from precision_tuner import building, tuning, verifying
 from precision_tuner.backends import worker
-from precision_tuner.child import ChildError
 from precision_tuner.cli import main
-from precision_tuner.errors import TunerError, summary
+from precision_tuner.system import cuda
+from precision_tuner.system.child_process import ChildError
+from precision_tuner.system.errors import TunerError, summary
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not precision_tuner.cuda.has_gpu():
+    if item.get_closest_marker("gpu") and not cuda.has_gpu():
         pytest.skip("needs an NVIDIA GPU")
 
 
@@ -24,7 +23,7 @@ def pytest_runtest_setup(item):
 def own_cache_and_locks(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("machine")
     monkeypatch.setenv("PRECISION_TUNER_CACHE", str(folder / "cache"))
-    if not precision_tuner.cuda.has_gpu():
+    if not cuda.has_gpu():
         monkeypatch.setenv("PRECISION_TUNER_LOCKS", str(folder / "locks"))
 
 
@@ -41,17 +40,13 @@ def cli(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def gpu(monkeypatch):
-    """A scripted back end for `tune`, `build` and `verify`."""
-    backend = ScriptedTensorRT()
-    monkeypatch.setattr(tuning, "select_backend", lambda job: backend)
-    for module in (building, verifying):
-        monkeypatch.setattr(module, "backend_named", lambda *_: backend)
-    return backend
+def gpu():
+    """A scripted back end. A test that asks for it also gets it in `run`."""
+    return ScriptedTensorRT()
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
+def run(request, tmp_path, monkeypatch, capsys):
     """Runs a `tune` command line in this process, in `tmp_path`. Gives the exit code and all that it printed."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(signal, "signal", lambda *_: None)
@@ -59,7 +54,7 @@ def run(tmp_path, monkeypatch, capsys):
     def run_line(line):
         monkeypatch.setattr(sys, "argv", ["tune", *shlex.split(line)])
         with pytest.raises(SystemExit) as end:
-            main()
+            main(request.getfixturevalue("gpu") if "gpu" in request.fixturenames and "batch" not in line else None)
         return end.value.code or 0, "".join(capsys.readouterr())
 
     return run_line

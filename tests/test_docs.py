@@ -17,11 +17,11 @@ from onnx import TensorProto
 from precision_tuner import tune
 from precision_tuner.batches.jobs import Defaults
 from precision_tuner.batches.result import JobResult
-from precision_tuner.documents import read_document
-from precision_tuner.job import Job
-from precision_tuner.limits import BoxLimits, OutputLimits
-from precision_tuner.policy import Evidence, PrecisionRules, read_policy
-from precision_tuner.settings import load_job
+from precision_tuner.commands.settings import load_job
+from precision_tuner.formats.documents import read_document
+from precision_tuner.formats.job import Job
+from precision_tuner.formats.limits import BoxLimits, OutputLimits
+from precision_tuner.formats.policy import Evidence, PrecisionRules, read_policy
 
 ROOT = Path(__file__).parents[1]
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from journal import OVERFLOW
 
-from precision_tuner.policy import read_policy
+from precision_tuner.formats.policy import read_policy
 
 ROOT = Path(__file__).parents[1]
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from precision_tuner.accuracy.checks import Check
-from precision_tuner.errors import InputError
+from precision_tuner.formats.limits import BoxLimits
 from precision_tuner.graph.model import Array, Tensors
-from precision_tuner.limits import BoxLimits
 from precision_tuner.samples.shapes import format_shape
+from precision_tuner.system.errors import InputError
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,10 @@ from precision_tuner.accuracy.checks import Check, pooled
 from precision_tuner.accuracy.gate import Gate
 from precision_tuner.accuracy.rollout import check_rollout
 from precision_tuner.accuracy.stability import FILLS, PoisonedRun, check_runs
-from precision_tuner.errors import TunerError, summary
 from precision_tuner.graph.decoder import Decoder
 from precision_tuner.graph.model import Model, Tensors
 from precision_tuner.samples.shapes import Profile
+from precision_tuner.system.errors import TunerError, summary
 
 Role = Literal["search", "held back", "range end", "probe"]
 
@@ -75,7 +75,7 @@ def check_cases(cases: list[Case], check: Callable[[Case], list[Check]]) -> dict
 
 
 @dataclass(frozen=True)
-class Cut:
+class PluginFreeReference:
     """A model without the plugins that ONNX Runtime cannot run, for analysis. The cases hold their results."""
 
     model: Model
@@ -91,7 +91,7 @@ class Reference:
     source: str  # what computed it
     profile: Profile
     decoder: Decoder | None = None
-    cut: Cut | None = None
+    plugin_free: PluginFreeReference | None = None
 
     def case(self, name: str) -> Case:
         return next(case for case in self.cases if case.name == name)

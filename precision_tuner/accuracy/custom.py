@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from precision_tuner.accuracy.checks import Check
-from precision_tuner.errors import InputError, summary
-from precision_tuner.files import sha256
+from precision_tuner.formats.limits import Limits, OutputLimits
 from precision_tuner.graph.model import Array, Tensors
-from precision_tuner.limits import Limits, OutputLimits
-from precision_tuner.scripts import function_in
+from precision_tuner.system.errors import InputError, summary
+from precision_tuner.system.files import sha256
+from precision_tuner.system.user_scripts import function_in
 
 _CONTRACT = "It takes (reference, actual, inputs), and returns True, False, or the error as a share of its limit."
 _one_at_a_time = Lock()  # passes run in threads, for which the function need not be written

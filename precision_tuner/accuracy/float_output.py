@@ -10,9 +10,9 @@ from precision_tuner.accuracy.checks import Check, worst_of_each_rule
 from precision_tuner.accuracy.fills import OutsizedColumns, check_fills, masked_positions, outsized
 from precision_tuner.accuracy.floats import Comparison, check_finite, counted_values
 from precision_tuner.accuracy.spread import Spread, row_axis_of
+from precision_tuner.formats.limits import Limits
 from precision_tuner.graph.model import Array
 from precision_tuner.graph.outputs import OutputTraits
-from precision_tuner.limits import Limits
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ import numpy as np
 from precision_tuner.accuracy.checks import Check
 from precision_tuner.accuracy.spread import FP32_NOISE, QUIET, Spread
 from precision_tuner.accuracy.sums import Groups, Lines, Sums
+from precision_tuner.formats.limits import Limits
 from precision_tuner.graph.model import Array
-from precision_tuner.limits import Limits
 
 LIMIT_OF_RULE = {
     "tensor": "tensor_error", "detail": "tensor_error", "row": "row_error", "slice": "row_error", "order": "row_error",

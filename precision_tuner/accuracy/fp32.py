@@ -4,12 +4,13 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Protocol
 
-from precision_tuner import cuda, runtime, sharing
-from precision_tuner.errors import InputError, summary
+from precision_tuner.graph import sessions
 from precision_tuner.graph.editor import with_outputs
 from precision_tuner.graph.foreign import blamed_node
 from precision_tuner.graph.model import Model, Tensors
 from precision_tuner.samples.shapes import Profile
+from precision_tuner.system import cuda, gpu_lock
+from precision_tuner.system.errors import InputError, summary
 
 
 class Fp32Source(Protocol):
@@ -44,11 +45,11 @@ class Fp32Runner:
 
     def __init__(self, model: Model, *, fold: bool = True) -> None:
         self._model, self._fold = model, fold
-        self._session: runtime.Session = None
+        self._session: sessions.Session = None
         with suppress(Exception):
-            if cuda.has_gpu() and runtime.has_cuda_provider():
-                with sharing.between_timings():
-                    self._session = runtime.open_session(model.path, cuda={}, fold=fold)
+            if cuda.has_gpu() and sessions.has_cuda_provider():
+                with gpu_lock.between_timings():
+                    self._session = sessions.open_session(model.path, cuda={}, fold=fold)
         if self._session is None:
             self._use_cpu()
 
@@ -58,7 +59,7 @@ class Fp32Runner:
 
     @property
     def source(self) -> str:
-        return f"onnxruntime {runtime.VERSION}, {self.provider}, fp32"
+        return f"onnxruntime {sessions.VERSION}, {self.provider}, fp32"
 
     def close(self) -> None:
         self._session = None
@@ -69,17 +70,17 @@ class Fp32Runner:
 
     def _use_cpu(self) -> None:
         try:
-            self._session = runtime.open_session(self._model.path, fold=self._fold)
+            self._session = sessions.open_session(self._model.path, fold=self._fold)
         except Exception as error:
             reason = summary(error).replace(f"Load model from {self._model.path} failed:", "")
             raise InputError(
-                f"ONNX Runtime {runtime.VERSION} cannot load the model, so there is no reference to compare with:"
+                f"ONNX Runtime {sessions.VERSION} cannot load the model, so there is no reference to compare with:"
                 f" {reason} Export the model again with standard operators or an older opset, or upgrade ONNX Runtime."
             ) from error
 
     def run(self, inputs: Tensors) -> Tensors:
-        if self.provider == runtime.CUDA:
-            with suppress(Exception), sharing.between_timings():
-                return runtime.run_session(self._session, inputs)
+        if self.provider == sessions.CUDA:
+            with suppress(Exception), gpu_lock.between_timings():
+                return sessions.run_session(self._session, inputs)
             self._use_cpu()
-        return runtime.run_session(self._session, inputs)
+        return sessions.run_session(self._session, inputs)

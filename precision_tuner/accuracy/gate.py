@@ -15,11 +15,11 @@ from precision_tuner.accuracy.floats import LIMIT_OF_RULE
 from precision_tuner.accuracy.metrics import METRICS, Pair
 from precision_tuner.accuracy.ordering import Selection, find_selections
 from precision_tuner.accuracy.padding import used_positions
-from precision_tuner.errors import InputError, suggestion
+from precision_tuner.formats.limits import EVERY_OUTPUT, Limits, OutputLimits
 from precision_tuner.graph.model import Array, Model, Tensors
 from precision_tuner.graph.outputs import OutputTraits, output_traits
-from precision_tuner.limits import EVERY_OUTPUT, Limits, OutputLimits
 from precision_tuner.samples.shapes import format_shape
+from precision_tuner.system.errors import InputError, suggestion
 
 
 @dataclass(frozen=True)

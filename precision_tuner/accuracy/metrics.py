@@ -7,10 +7,10 @@ import numpy as np
 
 from precision_tuner.accuracy.checks import Check
 from precision_tuner.accuracy.padding import MASK_INPUT
-from precision_tuner.errors import InputError
+from precision_tuner.formats.limits import OutputLimits
 from precision_tuner.graph.model import Array, Tensors
-from precision_tuner.limits import OutputLimits
 from precision_tuner.samples.shapes import format_shape
+from precision_tuner.system.errors import InputError
 
 _DEFAULT_TOLERANCE = 1e-5  # Polygraphy's
 _DEFAULT_K = 5

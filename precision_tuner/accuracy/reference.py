@@ -6,18 +6,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from precision_tuner.accuracy.cases import Case, Cut, Reference, Role, check_cases
+from precision_tuner.accuracy.cases import Case, PluginFreeReference, Reference, Role, check_cases
 from precision_tuner.accuracy.checks import worst
 from precision_tuner.accuracy.fp32 import Fp32Runner, Fp32Source, StandIn, fp32_source
 from precision_tuner.accuracy.gate import Gate
 from precision_tuner.accuracy.padding import find_padded_axes
 from precision_tuner.accuracy.rollout import roll_out
-from precision_tuner.errors import InputError, summary
+from precision_tuner.formats.limits import EVERY_OUTPUT, Limits
 from precision_tuner.graph.attention import has_blind_rows, with_best_scores
 from precision_tuner.graph.decoder import Decoder
 from precision_tuner.graph.foreign import without_foreign_nodes
 from precision_tuner.graph.model import Model, Tensors, with_inner_nodes
-from precision_tuner.limits import EVERY_OUTPUT, Limits
 from precision_tuner.samples.probes import make_probes
 from precision_tuner.samples.shapes import (
     Profile,
@@ -28,6 +27,7 @@ from precision_tuner.samples.shapes import (
     shapes_of,
     shapes_or_values,
 )
+from precision_tuner.system.errors import InputError, summary
 
 _HOLD_BACK_EVERY = 4
 _RANDOM_OPS = ("Bernoulli", "Dropout", "Multinomial", "Random")
@@ -52,10 +52,10 @@ def make_reference(
         cases += maker.probes(make_probes(model, next(iter(samples.values())), limits.waive))
         gate = replace(gate, padded_axes=find_padded_axes(runner.run, samples.values(), model.outputs))
         gate = gate.calibrated(lambda: (case.load() for case in cases if case.role in ("search", "held back")))
-        cut = None if isinstance(runner, Fp32Runner) else _cut(model, gate, cases)
+        plugin_free = None if isinstance(runner, Fp32Runner) else _without_plugins(model, gate, cases)
         _require_usable_metrics(gate, [case for case in cases if case.role != "probe"])
         timed = maker.by_shapes[_key(profile.as_trtexec_takes_it()["opt"])]
-        return Reference(gate, cases, timed, runner.source, profile, maker.decoder, cut)
+        return Reference(gate, cases, timed, runner.source, profile, maker.decoder, plugin_free)
 
 
 class _CaseMaker:
@@ -149,7 +149,7 @@ class _CaseMaker:
             )
 
 
-def _cut(model: Model, gate: Gate, cases: list[Case]) -> Cut:
+def _without_plugins(model: Model, gate: Gate, cases: list[Case]) -> PluginFreeReference:
     part, fed = without_foreign_nodes(model, cases[0].load()[1])
     limits = Limits(tensor_error=gate.limits.tensor_error, row_error=gate.limits.row_error)
     operands = [name for name in part.outputs if name not in model.outputs]
@@ -160,7 +160,7 @@ def _cut(model: Model, gate: Gate, cases: list[Case]) -> Cut:
         inputs |= {name: results[result].astype(part.inputs[name].dtype) for result, name in fed.items()}
         saved = Case.saved(case.name, case.role, model, inputs, runner.run(inputs))
         cut_cases[case.name] = replace(case, file=saved.file)
-    return Cut(part, own, cut_cases)
+    return PluginFreeReference(part, own, cut_cases)
 
 
 def _require_usable_metrics(gate: Gate, cases: list[Case]) -> None:

@@ -7,11 +7,11 @@ import numpy as np
 
 from precision_tuner.accuracy.checks import NEAR_TIES, Check
 from precision_tuner.accuracy.decisions import Ranking
-from precision_tuner.errors import InputError, summary
+from precision_tuner.formats.limits import Limits
 from precision_tuner.graph.decoder import Decoder
 from precision_tuner.graph.model import Array, Tensors
-from precision_tuner.limits import Limits
 from precision_tuner.samples.shapes import format_shape
+from precision_tuner.system.errors import InputError, summary
 
 ROLLOUT_TIES = f"{NEAR_TIES}_in_rollout"
 ROLLOUT_RULES = ("rollout_mismatch", ROLLOUT_TIES)

@@ -6,11 +6,11 @@ import numpy as np
 
 from precision_tuner.accuracy.cases import Case
 from precision_tuner.accuracy.fp32 import Fp32Runner
-from precision_tuner.errors import InputError
 from precision_tuner.graph.editor import Editor
 from precision_tuner.graph.model import Array, Model
-from precision_tuner.graph.opset import raise_opset
-from precision_tuner.graph.quantize import INT8_MAX, PER_CHANNEL_OPSET
+from precision_tuner.graph.opset import PER_CHANNEL_OPSET, raise_opset
+from precision_tuner.lowering.int8 import INT8_MAX
+from precision_tuner.system.errors import InputError
 
 _VALUES_PER_TENSOR = 2**18  # over all samples
 _CLIPS_TRIED = np.geomspace(1 / 16, 1, 25)

@@ -5,11 +5,11 @@ from collections.abc import Iterable
 
 from onnx import NodeProto
 
+from precision_tuner.formats.plan import Plan, Precision
 from precision_tuner.graph.model import MOVEMENT_OPS, PRODUCT_OPS, Model, attribute
-from precision_tuner.graph.operators import half_on_request
 from precision_tuner.graph.regions import Regions
-from precision_tuner.graph.retype import nodes_without_half
-from precision_tuner.plan import Plan, Precision
+from precision_tuner.lowering.operators import half_on_request
+from precision_tuner.lowering.typed import nodes_without_half
 
 # The unit is one half-precision value written to memory.
 _MULTIPLICATIONS_PER_VALUE = 250

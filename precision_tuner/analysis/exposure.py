@@ -9,10 +9,9 @@ from onnx import NodeProto
 
 from precision_tuner.analysis.hazards import FP16_MAX, describe, nodes_touching, short_number
 from precision_tuner.analysis.ranges import Ranges, divisors
+from precision_tuner.formats.plan import PinGroup
 from precision_tuner.graph.model import MOVEMENT_OPS, Model, attribute
-from precision_tuner.graph.norms import is_square
-from precision_tuner.graph.regions import Regions
-from precision_tuner.plan import PinGroup
+from precision_tuner.graph.regions import Regions, is_square
 from precision_tuner.samples.probes import LOUDER
 
 _SUMS = frozenset({"CumSum", "ReduceL1", "ReduceSum"})

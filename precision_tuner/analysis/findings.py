@@ -16,20 +16,21 @@ from precision_tuner.analysis.exposure import absorbed_epsilon_pins, epsilon_pin
 from precision_tuner.analysis.hazards import FP16_MAX, overflow_pins, reach_of, rescaling, underflow_pins
 from precision_tuner.analysis.ranges import Ranges, measure_ranges
 from precision_tuner.analysis.saturation import saturation_pins
-from precision_tuner.errors import InputError
-from precision_tuner.graph.accumulate import matrix_products
-from precision_tuner.graph.angles import late_sines
+from precision_tuner.formats.plan import RANGE_GUARDS, Guard, PinGroup, Plan, Precision, Rescaling
 from precision_tuner.graph.loops import open_ended_loops
-from precision_tuner.graph.masks import carried_by_masks, find_masks, soften_masks
+from precision_tuner.graph.masks import carried_by_masks, find_masks
 from precision_tuner.graph.model import MOVEMENT_OPS, Model, Tensors
-from precision_tuner.graph.norms import spelled_norms
-from precision_tuner.graph.operators import half_on_request
-from precision_tuner.graph.quantize import quantized_products
 from precision_tuner.graph.regions import Regions
-from precision_tuner.graph.rewrite import rewritten
-from precision_tuner.plan import RANGE_GUARDS, Guard, PinGroup, Plan, Precision, Rescaling
-from precision_tuner.runtime import side_by_side
+from precision_tuner.graph.sessions import side_by_side
+from precision_tuner.lowering.int8 import quantized_products
+from precision_tuner.lowering.operators import half_on_request
+from precision_tuner.rewrites.early_sines import late_sines
+from precision_tuner.rewrites.fp32_sums import matrix_products
+from precision_tuner.rewrites.fused_norms import decomposed_norms
+from precision_tuner.rewrites.masks import soften_masks
+from precision_tuner.rewrites.table import rewritten
 from precision_tuner.samples.probes import louder, loudness
+from precision_tuner.system.errors import InputError
 
 EXACT_UP_TO = {"fp16": 2048, "bf16": 256}
 # A rewrite must be all but invisible in fp32: this share of the gate's limits.
@@ -59,9 +60,18 @@ class Findings:
     @classmethod
     def of(cls, model: Model, reference: Reference, cases: list[Case], waived: Collection[Guard] = ()) -> "Findings":
         """`waived` are guards beside those that the job waives."""
-        waived, cut = {*waived, *reference.gate.limits.waive}, reference.cut
-        own, every = ([cut.cases[case.name] if cut else case for case in part] for part in (cases, reference.cases))
-        return cls(cut.model if cut else model, cut.gate if cut else reference.gate, own, every, waived)
+        waived, plugin_free = {*waived, *reference.gate.limits.waive}, reference.plugin_free
+        own, every = (
+            [plugin_free.cases[case.name] if plugin_free else case for case in part]
+            for part in (cases, reference.cases)
+        )
+        return cls(
+            plugin_free.model if plugin_free else model,
+            plugin_free.gate if plugin_free else reference.gate,
+            own,
+            every,
+            waived,
+        )
 
     @classmethod
     def of_one(cls, model: Model, reference: Reference, case: Case) -> "Findings":
@@ -103,8 +113,8 @@ class Findings:
 
     @cached_property
     def fusable(self) -> frozenset[str]:
-        """The nodes of the spelled-out layer norms, if fusing them leaves the fp32 outputs as they are."""
-        nodes = frozenset(name for norm in spelled_norms(self.model) for name in norm.nodes)
+        """The nodes of the decomposed layer norms, if fusing them leaves the fp32 outputs as they are."""
+        nodes = frozenset(name for norm in decomposed_norms(self.model) for name in norm.nodes)
         return nodes if nodes and self._is_unchanged_by(Plan("fp32", fused=nodes), self.cases[:1]) else frozenset()
 
     @cached_property
@@ -157,7 +167,7 @@ class Findings:
     def ranges_outside(self, fused: frozenset[str]) -> Ranges:
         """A fused norm keeps its inner values and its epsilon in fp32."""
         model = self.model
-        norms = [norm for norm in spelled_norms(model) if norm.nodes <= fused]
+        norms = [norm for norm in decomposed_norms(model) if norm.nodes <= fused]
         inner = {name for norm in norms for name in norm.inner_tensors}
         affine = {name for norm in norms for name in (norm.scale, norm.bias)}
         inner.update(

@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterable
 
 from precision_tuner.analysis.ranges import Ranges, divisors
+from precision_tuner.formats.plan import PinGroup, Rescaling
 from precision_tuner.graph.model import COMPARISON_OPS, Model
 from precision_tuner.graph.regions import Regions
-from precision_tuner.graph.rescale import can_rescale
-from precision_tuner.plan import PinGroup, Rescaling
+from precision_tuner.rewrites.rescale import can_rescale
 
 FP16_MAX = 65504
 _OVERFLOW_RISK = FP16_MAX / 2  # headroom for inputs beyond the samples

@@ -13,7 +13,7 @@ from onnx import NodeProto, TensorProto
 from precision_tuner.accuracy.fp32 import Fp32Runner
 from precision_tuner.graph.editor import Editor
 from precision_tuner.graph.model import RESHAPING_OPS, Array, Model, Tensors, subgraphs
-from precision_tuner.runtime import side_by_side
+from precision_tuner.graph.sessions import side_by_side
 from precision_tuner.samples.probes import LOUDER
 
 _SAME_VALUES = RESHAPING_OPS | {"Cast", "Transpose"}

@@ -8,10 +8,10 @@ from precision_tuner.accuracy.cases import Case
 from precision_tuner.analysis.calibration import calibrate
 from precision_tuner.analysis.findings import Findings
 from precision_tuner.analysis.sensitivity import Sensitivity
+from precision_tuner.formats.plan import Precision
 from precision_tuner.graph.model import Model
-from precision_tuner.graph.quantize import int8_inputs, int8_layers
 from precision_tuner.graph.regions import Region
-from precision_tuner.plan import Precision
+from precision_tuner.lowering.int8 import int8_inputs, int8_layers
 
 
 @dataclass

@@ -3,8 +3,8 @@
 from onnx import NodeProto
 
 from precision_tuner.analysis.ranges import Ranges
+from precision_tuner.formats.plan import PinGroup
 from precision_tuner.graph.model import COMPARISON_OPS, MOVEMENT_OPS, PRODUCT_OPS, Model
-from precision_tuner.plan import PinGroup
 
 # From these inputs on, fp16's steps are 3% of what is left to 1.
 _SATURATING_LOGIT = {"LogSoftmax": 4.0, "Sigmoid": 4.0, "Softmax": 4.0, "Tanh": 2.0}

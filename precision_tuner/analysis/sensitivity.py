@@ -14,15 +14,15 @@ from precision_tuner.accuracy.checks import Check, worst
 from precision_tuner.accuracy.fp32 import Fp32Runner
 from precision_tuner.accuracy.gate import Gate
 from precision_tuner.analysis.findings import Findings
-from precision_tuner.errors import InputError
+from precision_tuner.formats.plan import Plan
 from precision_tuner.graph.editor import with_outputs
 from precision_tuner.graph.model import Tensors
-from precision_tuner.graph.opset import raise_for_half
 from precision_tuner.graph.regions import Region
-from precision_tuner.graph.rewrite import rewritten
-from precision_tuner.graph.switched import SwitchedGraph, switched_graph
-from precision_tuner.plan import Plan
-from precision_tuner.runtime import side_by_side
+from precision_tuner.graph.sessions import side_by_side
+from precision_tuner.lowering.switched import SwitchedGraph, switched_graph
+from precision_tuner.lowering.typed import raise_for_half
+from precision_tuner.rewrites.table import rewritten
+from precision_tuner.system.errors import InputError
 
 _MOST_SPLITS = 16
 _NEGLIGIBLE = 0.05  # of the squared error that the gate allows

@@ -5,21 +5,21 @@ from typing import ClassVar
 
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 
-from precision_tuner import runtime
 from precision_tuner.backends.protocol import Environment
+from precision_tuner.formats.plan import Plan, Precision
+from precision_tuner.graph import sessions
 from precision_tuner.graph.model import Model, Tensors
-from precision_tuner.graph.retype import emulated_graph
-from precision_tuner.plan import Plan, Precision
+from precision_tuner.lowering.typed import emulated_graph
 from precision_tuner.samples.shapes import Profile
 
 
 class EmulatedRunner:
     def __init__(self, built: Path) -> None:
-        self._session = runtime.open_session(built)
+        self._session = sessions.open_session(built)
 
     def run(self, inputs: Tensors, fill: int = 0) -> Tensors:
         try:
-            return runtime.run_session(self._session, inputs)
+            return sessions.run_session(self._session, inputs)
         except (Fail, InvalidArgument):  # rounding broke it, as with an index that leaves its table
             return {}
 
@@ -33,11 +33,12 @@ class EmulatedRunner:
 class EmulateBackend:
     name: ClassVar[str] = "emulate"
     uses_gpu: ClassVar[bool] = False
+    builds_engines: ClassVar[bool] = False
     runs_int8: ClassVar[bool] = True
     sums_in_half: ClassVar[bool] = False
 
     def start(self) -> Environment:
-        return Environment("emulation", {"onnxruntime": runtime.VERSION})
+        return Environment("emulation", {"onnxruntime": sessions.VERSION})
 
     def prepare_to_build(self) -> None:
         pass

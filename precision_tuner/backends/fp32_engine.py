@@ -9,14 +9,14 @@ import onnx
 from precision_tuner.accuracy.fp32 import StandIn
 from precision_tuner.backends.protocol import Backend, Runner
 from precision_tuner.backends.worker import Worker
-from precision_tuner.child import ChildError
-from precision_tuner.errors import InputError, MachineError
+from precision_tuner.formats.job import BUILD_SECONDS
+from precision_tuner.formats.plan import Plan
 from precision_tuner.graph.editor import with_outputs
 from precision_tuner.graph.foreign import foreign_results
 from precision_tuner.graph.model import Model, Tensors
-from precision_tuner.job import BUILD_SECONDS
-from precision_tuner.plan import Plan
 from precision_tuner.samples.shapes import Profile
+from precision_tuner.system.child_process import ChildError
+from precision_tuner.system.errors import InputError, MachineError
 
 
 class Fp32Engine:
@@ -56,7 +56,7 @@ class Fp32Engine:
 
 
 def stand_in_from(backend: Backend) -> StandIn | None:
-    return partial(Fp32Engine, backend=backend) if backend.name == "tensorrt" else None
+    return partial(Fp32Engine, backend=backend) if backend.builds_engines else None
 
 
 _loaded: dict[Path, Runner] = {}  # in the worker

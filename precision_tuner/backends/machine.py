@@ -7,7 +7,8 @@ from typing import Any
 import psutil
 import pynvml
 
-from precision_tuner import cuda, runtime
+from precision_tuner.graph import sessions
+from precision_tuner.system import cuda
 
 _GIB = 2**30
 _CORES_PER_BUILD = 2
@@ -25,12 +26,12 @@ def parallel_builds(weight_bytes: int, jobs: int = 1) -> int:
     need = _BUILD_BYTES + _BUILD_BYTES_PER_WEIGHT_BYTE * weight_bytes
     gpu_memory = _ask_nvml(pynvml.nvmlDeviceGetMemoryInfo)
     free = min(psutil.virtual_memory().available // jobs, gpu_memory.free if gpu_memory else need)
-    return max(1, min(runtime.usable_cores() // max(_CORES_PER_BUILD, jobs), free // need))
+    return max(1, min(sessions.usable_cores() // max(_CORES_PER_BUILD, jobs), free // need))
 
 
 def parallel_jobs(gpus: int) -> int:
     """For each GPU. A job's analysis and its loading of the builder leave the GPU to the others."""
-    fitting = min(runtime.usable_cores() // _CORES_PER_JOB, psutil.virtual_memory().available // _JOB_BYTES)
+    fitting = min(sessions.usable_cores() // _CORES_PER_JOB, psutil.virtual_memory().available // _JOB_BYTES)
     return max(1, min(JOBS_PER_GPU, fitting // gpus))
 
 

@@ -8,30 +8,31 @@ import onnx
 import onnxruntime
 from onnx import NodeProto, TensorProto
 
-from precision_tuner import cuda, runtime
 from precision_tuner.backends import timing
-from precision_tuner.backends.protocol import Environment, Latency
-from precision_tuner.errors import MachineError, summary
+from precision_tuner.backends.protocol import Environment, Latency, precisions_lacking
+from precision_tuner.formats.plan import Plan, Precision
+from precision_tuner.graph import sessions
 from precision_tuner.graph.model import Model, Tensors
-from precision_tuner.graph.operators import ELEMENT_TYPES
-from precision_tuner.graph.retype import typed_graph
-from precision_tuner.plan import Plan, Precision
+from precision_tuner.lowering.operators import ELEMENT_TYPES
+from precision_tuner.lowering.typed import typed_graph
 from precision_tuner.samples.shapes import Profile
+from precision_tuner.system import cuda
+from precision_tuner.system.errors import MachineError, summary
 
 
 class CudaSessionRunner:
     def __init__(self, built: Path, plan: Plan) -> None:
         self._built = built
         self._options = {"use_tf32": str(int(plan.uses_tf32)), "user_compute_stream": str(cuda.stream())}
-        self._session = runtime.open_session(built, cuda=self._options, fuse=True)
+        self._session = sessions.open_session(built, cuda=self._options, fuse=True)
 
     def run(self, inputs: Tensors, fill: int = 0) -> Tensors:
-        return runtime.run_session(self._session, inputs)
+        return sessions.run_session(self._session, inputs)
 
     def time(self, inputs: Tensors, seconds: float) -> Latency:
         outputs = self.run(inputs)
         try:
-            session = runtime.open_session(self._built, cuda=self._options | {"enable_cuda_graph": "1"}, fuse=True)
+            session = sessions.open_session(self._built, cuda=self._options | {"enable_cuda_graph": "1"}, fuse=True)
             return _time_session(session, inputs, outputs, seconds, cuda_graph=True)
         except Exception:  # control flow, or nodes left on the CPU, prevent capture
             return _time_session(self._session, inputs, outputs, seconds, cuda_graph=False)
@@ -41,7 +42,7 @@ class CudaSessionRunner:
 
 
 def _time_session(
-    session: runtime.Session, inputs: Tensors, outputs: Tensors, seconds: float, *, cuda_graph: bool
+    session: sessions.Session, inputs: Tensors, outputs: Tensors, seconds: float, *, cuda_graph: bool
 ) -> Latency:
     binding, buffers = session.io_binding(), []
     for bind, tensors in ((binding.bind_input, inputs), (binding.bind_output, outputs)):
@@ -57,23 +58,24 @@ def _time_session(
 class OnnxRuntimeBackend:
     name: ClassVar[str] = "onnxruntime"
     uses_gpu: ClassVar[bool] = True
+    builds_engines: ClassVar[bool] = False
     runs_int8: ClassVar[bool] = False
     sums_in_half: ClassVar[bool] = False
 
     def start(self) -> Environment:
         try:
-            if not runtime.has_cuda_provider():
+            if not sessions.has_cuda_provider():
                 raise RuntimeError("this build has no CUDA provider")
             node = onnx.helper.make_node("Relu", ["x"], ["y"])
-            runtime.open_session(_lone_node(node, dict.fromkeys("xy", TensorProto.FLOAT), opset=17), cuda={})
+            sessions.open_session(_lone_node(node, dict.fromkeys("xy", TensorProto.FLOAT), opset=17), cuda={})
         except Exception as error:
             raise MachineError(
                 f"ONNX Runtime cannot use the GPU: {summary(error)}. Run `pip uninstall onnxruntime onnxruntime-gpu`,"
                 " then `pip install 'onnxruntime-gpu[cuda,cudnn]'`."
             ) from error
         device = cuda.device()
-        versions = {"onnxruntime": runtime.VERSION, "cuda_driver": device.cuda_driver}
-        return Environment("typed-graph", versions, device.name, device.lacks)
+        versions = {"onnxruntime": sessions.VERSION, "cuda_driver": device.cuda_driver}
+        return Environment("typed-graph", versions, device.name, precisions_lacking(device))
 
     def prepare_to_build(self) -> None:
         pass
@@ -115,7 +117,7 @@ def _lone_node(node: NodeProto, types: dict[str, int], opset: int) -> bytes:
 
 def _loads(node: NodeProto, types: dict[str, int], opset: int) -> bool:
     try:
-        runtime.open_session(_lone_node(node, types, opset), cuda={}, cpu_fallback=False)
+        sessions.open_session(_lone_node(node, types, opset), cuda={}, cpu_fallback=False)
     except Exception:
         return False
     return True

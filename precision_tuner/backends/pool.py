@@ -6,7 +6,7 @@ from threading import Condition
 
 from precision_tuner.backends.protocol import Backend, Environment
 from precision_tuner.backends.worker import Worker
-from precision_tuner.errors import MachineError, is_out_of_memory
+from precision_tuner.system.errors import MachineError, is_out_of_memory
 
 
 class Pool:

@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar, Literal, Protocol
+from typing import ClassVar, Literal, Protocol, runtime_checkable
 
+from precision_tuner.formats.plan import Plan, Precision
 from precision_tuner.graph.model import Model, Tensors
-from precision_tuner.plan import Plan, Precision
 from precision_tuner.samples.shapes import Profile
+from precision_tuner.system import cuda
 
 Lowering = Literal["typed-graph", "builder-constraints", "emulation"]
 
@@ -45,11 +46,13 @@ class Runner(Protocol):
     def layers(self) -> EngineLayers | None: ...
 
 
+@runtime_checkable
 class Backend(Protocol):
     """An instance is pickled to each worker process, and loads its libraries there."""
 
     name: ClassVar[str]
     uses_gpu: ClassVar[bool]
+    builds_engines: ClassVar[bool]  # which can be kept, loaded again and hold plugins
     runs_int8: ClassVar[bool]
     sums_in_half: ClassVar[bool]  # whether an fp16 product may be summed in fp16
 
@@ -66,3 +69,7 @@ class Backend(Protocol):
         """Build among the model's working files, and return the file that `load` takes."""
 
     def load(self, built: Path, plan: Plan) -> Runner: ...
+
+
+def precisions_lacking(device: cuda.Device) -> dict[Precision, str]:
+    return dict.fromkeys(("tf32", "bf16") if device.major_capability < 8 else (), f"{device.name} is older than Ampere")

@@ -2,22 +2,25 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from precision_tuner import cuda
 from precision_tuner.backends.emulate import EmulateBackend
 from precision_tuner.backends.onnxruntime import OnnxRuntimeBackend
 from precision_tuner.backends.protocol import Backend
 from precision_tuner.backends.tensorrt import TensorRTBackend
-from precision_tuner.errors import InputError, MachineError
-from precision_tuner.job import Job
+from precision_tuner.formats.job import Job
+from precision_tuner.system import cuda
+from precision_tuner.system.errors import InputError, MachineError
 
 BACKENDS: dict[str, type[Backend]] = {
     backend.name: backend for backend in (TensorRTBackend, OnnxRuntimeBackend, EmulateBackend)
 }
 
 
-def backend_named(name: str, without_a_gpu: str, plugins: Sequence[Path] = ()) -> Backend:
-    """`without_a_gpu` is what the user can do instead."""
+def backend_named(name: str | Backend, without_a_gpu: str, plugins: Sequence[Path] = ()) -> Backend:
+    """`without_a_gpu` is what the user can do instead. A back end of the caller's own is taken as it is."""
+    if isinstance(name, Backend):
+        return name
     if name.lower() not in BACKENDS:
         raise InputError(f"--backend: expected tensorrt, onnxruntime or emulate, not {name!r}.")
     for path in plugins:
@@ -33,9 +36,9 @@ def backend_named(name: str, without_a_gpu: str, plugins: Sequence[Path] = ()) -
     return backend
 
 
-def select_backend(job: Job) -> Backend:
+def select_backend(job: Job, own: Backend | None = None) -> Backend:
     """TensorRT wherever there is a GPU. It is never swapped for another because it is missing or broken."""
-    name = job.backend or ("tensorrt" if cuda.has_gpu() else "emulate")
+    name = own or job.backend or ("tensorrt" if cuda.has_gpu() else "emulate")
     backend = backend_named(name, "pass `--backend emulate` for a draft", job.plugins)
     if not backend.uses_gpu and job.target_latency is not None:
         if cuda.has_gpu():
@@ -45,3 +48,8 @@ def select_backend(job: Job) -> Backend:
             " for a draft."
         )
     return backend
+
+
+def take_own_backend(options: dict[str, Any]) -> Backend | None:
+    """Remove from a command's options a back end that is given as an object, which no job can hold."""
+    return options.pop("backend") if isinstance(options.get("backend"), Backend) else None

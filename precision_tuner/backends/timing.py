@@ -6,8 +6,8 @@ from contextlib import ExitStack, contextmanager
 
 import numpy as np
 
-from precision_tuner import cuda
 from precision_tuner.backends.protocol import Latency
+from precision_tuner.system import cuda
 
 _WARM_UP_SHARE = 0.4
 _LEAST_LAUNCHES = 10

@@ -5,10 +5,10 @@ from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
-from precision_tuner import sharing
 from precision_tuner.backends.protocol import Backend, Environment
-from precision_tuner.child import Child, ChildError, notify
-from precision_tuner.errors import MachineError
+from precision_tuner.system import gpu_lock
+from precision_tuner.system.child_process import Child, ChildError, notify
+from precision_tuner.system.errors import MachineError
 
 Result = TypeVar("Result")
 _START_SECONDS = 300
@@ -57,7 +57,7 @@ class Worker:
     def building(self) -> Iterator[None]:
         """For a worker that is used on its own: a turn on the GPU, for the calls within."""
         self.environment()
-        with sharing.building():
+        with gpu_lock.building():
             yield
 
     def kill(self, *, wait: bool = True) -> None:
@@ -74,7 +74,7 @@ def _start(backend: Backend, builds: bool) -> Environment:
     global _backend
     _backend = backend
     waiting = partial(notify, "waiting")  # which renews the time that it has to start
-    with sharing.between_timings(waiting) if backend.uses_gpu else nullcontext():
+    with gpu_lock.between_timings(waiting) if backend.uses_gpu else nullcontext():
         environment = backend.start()
         if builds:
             backend.prepare_to_build()

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import yaml
 
-from precision_tuner import sizes
-from precision_tuner.errors import InputError
-from precision_tuner.files import located
-from precision_tuner.graph.source import is_on_hub
-from precision_tuner.job import DEFAULT_JOB_FILES, Job, is_job_file, path_in_job
+from precision_tuner.formats.job import DEFAULT_JOB_FILES, Job, is_job_file, path_in_job
+from precision_tuner.formats.locations import is_on_hub
+from precision_tuner.system import size_limits
+from precision_tuner.system.errors import InputError
+from precision_tuner.system.files import located
 
 _MODEL_LINE = re.compile(rb"^[^\w\s#]*model\b.*\.onnx", re.MULTILINE | re.IGNORECASE)
 
@@ -91,7 +91,7 @@ def _jobs_and_models(files: list[Path]) -> list[Path]:
 
 def _models_of_job(file: Path, models: list[Path]) -> list[Path] | None:
     """None if it is no job file. A broken job fails, and its model is not tuned to the default goals instead."""
-    if not is_job_file(file.name) or not os.path.isfile(file) or file.stat().st_size > sizes.DOCUMENT_BYTES:  # noqa: PTH113
+    if not is_job_file(file.name) or not os.path.isfile(file) or file.stat().st_size > size_limits.DOCUMENT_BYTES:  # noqa: PTH113
         return None
     fields, content = None, b""
     with suppress(OSError, yaml.YAMLError, RecursionError):

@@ -11,16 +11,17 @@ from typing import Any
 from pydantic import field_validator
 
 from precision_tuner.batches.find import Source
-from precision_tuner.destinations import Destination, identity, require_free
-from precision_tuner.documents import read_document
-from precision_tuner.errors import InputError, TunerError, for_users
-from precision_tuner.files import located
-from precision_tuner.graph.source import is_on_hub
-from precision_tuner.job import Job, path_in_job
-from precision_tuner.job_inputs import local_files
-from precision_tuner.policy_files import policy_home
-from precision_tuner.settings import load_job
-from precision_tuner.tune_outputs import earlier_policies
+from precision_tuner.commands.inputs import local_files
+from precision_tuner.commands.outputs import require_free
+from precision_tuner.commands.settings import load_job
+from precision_tuner.commands.tune_outputs import earlier_policies
+from precision_tuner.formats.documents import read_document
+from precision_tuner.formats.job import Job, path_in_job
+from precision_tuner.formats.locations import is_on_hub
+from precision_tuner.policies.paths import policy_home
+from precision_tuner.system.destinations import Destination, identity
+from precision_tuner.system.errors import InputError, TunerError, for_users
+from precision_tuner.system.files import located
 
 _PLACEHOLDER = re.compile(r"\{(name|folder)\}")
 _PATH_OPTIONS = ("data", "report", "start_from")

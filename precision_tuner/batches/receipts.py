@@ -7,13 +7,13 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from precision_tuner import cache
 from precision_tuner.batches.result import Finished, JobResult
-from precision_tuner.errors import InputError, summary
-from precision_tuner.files import digest_of, located, sha256, staged
-from precision_tuner.job import Job
-from precision_tuner.job_inputs import input_files, scripts_of
-from precision_tuner.policy import read_policy
+from precision_tuner.commands.inputs import input_files, scripts_of
+from precision_tuner.formats.job import Job
+from precision_tuner.formats.policy import read_policy
+from precision_tuner.system import cache
+from precision_tuner.system.errors import InputError, summary
+from precision_tuner.system.files import digest_of, located, sha256, staged
 
 
 class _Stored(BaseModel):

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from precision_tuner.errors import TunerError
-from precision_tuner.policy import Status
+from precision_tuner.formats.policy import Status
+from precision_tuner.system.errors import TunerError
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from precision_tuner.cli.export import export_app
 from precision_tuner.cli.schema import schema_app
 from precision_tuner.cli.tune import tune_app
 from precision_tuner.cli.verify import verify_app
-from precision_tuner.errors import Terminated, TunerError, for_users
-from precision_tuner.spellings import one_tolerance_per_flag
+from precision_tuner.formats.tolerances import one_tolerance_per_flag
+from precision_tuner.system.errors import Terminated, TunerError, for_users
 
 _COMMANDS = {
     "batch": batch_app,
@@ -26,7 +26,8 @@ _COMMANDS = {
 }
 
 
-def main() -> None:
+def main(backend: object = None) -> None:
+    """`backend` is one of the caller's own, for the commands that name none."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # names may not fit the locale
     for number in signal.Signals:
@@ -36,8 +37,8 @@ def main() -> None:
     command, *rest = arguments or [""]
     try:
         if command in _COMMANDS:
-            _COMMANDS[command](rest, prog_name=f"tune {command}")
-        tune_app(arguments, prog_name="tune")
+            _COMMANDS[command](rest, prog_name=f"tune {command}", obj=backend)
+        tune_app(arguments, prog_name="tune", obj=backend)
     except (TunerError, MemoryError, OSError) as error:
         _fail(for_users(error))
 

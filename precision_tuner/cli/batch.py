@@ -64,8 +64,9 @@ def batch(
 ) -> None:
     """Tune many models unattended. A failed job stops no other, and an unchanged one is skipped."""
     from precision_tuner.batches.result import BatchResult
-    from precision_tuner.report.console import live_progress
-    from precision_tuner.report.summary import print_summary, summary_json
+    from precision_tuner.batches.summary import summary_json
+    from precision_tuner.cli.batch_table import print_summary
+    from precision_tuner.cli.console import live_progress
 
     latest = None
 

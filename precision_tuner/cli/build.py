@@ -33,8 +33,8 @@ def build(
     force: Force = False,
 ) -> None:
     """Build the policy's TensorRT engine with no search, and write it if it passes the gate."""
-    from precision_tuner.report.console import live_progress
-    from precision_tuner.report.verdict import build_lines
+    from precision_tuner.cli.console import live_progress
+    from precision_tuner.cli.verdicts import build_lines
 
     with live_progress() as progress:
         result = precision_tuner.build(progress=progress, **job_options(context))

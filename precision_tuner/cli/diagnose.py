@@ -51,8 +51,8 @@ def diagnose(
     force: Force = False,
 ) -> None:
     """Say why a model goes wrong: each fault's cause, first node, sample, evidence and fix. Exit 1 if there is one."""
-    from precision_tuner.report.console import live_progress
-    from precision_tuner.report.verdict import diagnosis_json, diagnosis_lines
+    from precision_tuner.cli.console import live_progress
+    from precision_tuner.cli.verdicts import diagnosis_json, diagnosis_lines
 
     with live_progress() as progress:
         result = precision_tuner.diagnose(progress=progress, **job_options(context, "as_json"))

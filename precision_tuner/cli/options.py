@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from precision_tuner.errors import InputError, printable
+from precision_tuner.system.errors import InputError, printable
 
 HELP = {"help_option_names": ["-h", "--help"]}
 _JOINED = ("min_shapes", "opt_shapes", "max_shapes", "precisions", "gpus")
@@ -35,6 +35,8 @@ def job_options(context: typer.Context, *others: str) -> dict[str, Any]:
         if len(set(given := options[name] or [])) > 1:
             raise InputError(_ONLY_ONE[name])
         options[name] = given[0] if given else None
+    if context.obj and not options.get("backend"):
+        options["backend"] = context.obj
     return options | {"plugins": options["plugins"] or None}
 
 

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from precision_tuner.cli.options import HELP, new_app
-from precision_tuner.errors import InputError
+from precision_tuner.system.errors import InputError
 
 schema_app = new_app()
 
@@ -14,8 +14,8 @@ schema_app = new_app()
 @schema_app.command(context_settings=HELP)
 def schema(kind: Annotated[str, typer.Argument(metavar="job|policy")]) -> None:
     """Print the JSON Schema of a job or policy file, for editors and linters."""
-    from precision_tuner.job import Job
-    from precision_tuner.policy import Policy
+    from precision_tuner.formats.job import Job
+    from precision_tuner.formats.policy import Policy
 
     if kind not in ("job", "policy"):
         raise InputError(f"Expected job or policy, not {kind!r}.")

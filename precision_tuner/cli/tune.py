@@ -70,8 +70,8 @@ def tune(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
     """Find the per-layer precision policy that makes an ONNX model fast on TensorRT and keeps its fp32 answers."""
-    from precision_tuner.report.console import live_progress, print_result
-    from precision_tuner.tuning import Interrupted
+    from precision_tuner.cli.console import live_progress, print_result
+    from precision_tuner.commands.tune import Interrupted
 
     try:
         with live_progress() as progress:

@@ -42,8 +42,8 @@ def verify(
     force: Force = False,
 ) -> None:
     """Check that a policy still holds. Exit 1 on a gate failure, a missed target or a latency regression."""
-    from precision_tuner.report.console import live_progress
-    from precision_tuner.report.verification import verify_json, verify_lines
+    from precision_tuner.cli.console import live_progress
+    from precision_tuner.reports.verification import verify_json, verify_lines
 
     with live_progress() as progress:
         result = precision_tuner.verify(progress=progress, **job_options(context, "as_json"))

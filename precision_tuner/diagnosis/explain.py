@@ -10,11 +10,11 @@ from precision_tuner.accuracy.stability import UNSTABLE, UNWRITTEN
 from precision_tuner.diagnosis.cause import Cause, figures
 from precision_tuner.diagnosis.narrow import Part, narrow
 from precision_tuner.diagnosis.precision import Emulator, precision_causes
-from precision_tuner.graph.quantize import is_quantized
-from precision_tuner.plan import PRECISIONS
+from precision_tuner.formats.plan import PRECISIONS
+from precision_tuner.lowering.int8 import is_quantized
 from precision_tuner.samples.shapes import shapes_of
-from precision_tuner.search.evaluate import Evaluator
-from precision_tuner.search.trial import Trial
+from precision_tuner.trials.evaluator import Evaluator
+from precision_tuner.trials.trial import Trial
 
 _ERRATIC = {UNWRITTEN: "unwritten output", UNSTABLE: "unstable output"}
 _ENDS = {"min": "smallest", "max": "largest"}
@@ -83,7 +83,7 @@ class Explanation:
         if end:
             fix += " Narrow the range of shapes, or build an engine for these shapes alone."
         numbers = figures(error_to_limit=check.ratio)
-        if self._evaluator is None or self._reference.cut or self.part or self._evaluator.clock.expired:
+        if self._evaluator is None or self._reference.plugin_free or self.part or self._evaluator.clock.expired:
             fix = f"{fix} `tune diagnose` narrows it down." if self._evaluator is None else f"{fix} {_REPORT_IT}"
             return Cause(name, None, case.name, evidence, fix, is_probe, numbers)
 

@@ -11,17 +11,17 @@ from precision_tuner.accuracy.cases import Case
 from precision_tuner.accuracy.checks import Check
 from precision_tuner.accuracy.fp32 import Fp32Runner
 from precision_tuner.accuracy.reference import make_reference
-from precision_tuner.errors import InputError
+from precision_tuner.formats.limits import Limits
+from precision_tuner.formats.plan import Plan
 from precision_tuner.graph.extract import extract, read_from_outside, results_of
 from precision_tuner.graph.model import Model, Tensors
-from precision_tuner.limits import Limits
-from precision_tuner.plan import Plan
 from precision_tuner.samples.probes import PROBE_GUARDS
 from precision_tuner.samples.shapes import Profile
-from precision_tuner.search.evaluate import Evaluator
-from precision_tuner.search.trial import Candidate
+from precision_tuner.system.errors import InputError
+from precision_tuner.trials.evaluator import Evaluator
+from precision_tuner.trials.trial import Candidate
 
-Cutting = tuple[Sequence[str], Sequence[str]]  # nodes, and the results to expose
+Span = tuple[Sequence[str], Sequence[str]]  # nodes, and the results to expose
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class _Narrowing:
         while enough - too_few > 1 and not self._evaluator.clock.expired:
             ways = min(self._evaluator.width + 1, enough - too_few)
             counts = [too_few + (enough - too_few) * index // ways for index in range(1, ways)]
-            cuts: list[Cutting] = [
+            cuts: list[Span] = [
                 (nodes[:count], results_of(self._model, nodes[:count])) if from_the_end else (nodes[-count:], outputs)
                 for count in counts
             ]
@@ -86,10 +86,10 @@ class _Narrowing:
                 too_few = count
         return part
 
-    def _diverging(self, cuts: list[Cutting]) -> list[Part | None]:
+    def _diverging(self, cuts: list[Span]) -> list[Part | None]:
         return [outcome if isinstance(outcome, Part) else None for outcome in self._outcomes(cuts)]
 
-    def _outcomes(self, cuts: list[Cutting]) -> list[Part | bool]:
+    def _outcomes(self, cuts: list[Span]) -> list[Part | bool]:
         """The part where it diverges, True where it passes, and False where it cannot be built or run."""
         parts = [self._submit(*cut) for cut in cuts]
         trials = iter(self._evaluator.collect(None))

@@ -13,11 +13,11 @@ from precision_tuner.backends.emulate import EmulatedRunner
 from precision_tuner.backends.protocol import Backend
 from precision_tuner.diagnosis.cause import Cause, figures
 from precision_tuner.diagnosis.suspects import Suspect, cured, find_suspects
+from precision_tuner.formats.patterns import patterns_for
+from precision_tuner.formats.plan import Plan
 from precision_tuner.graph.loops import open_ended_loops
 from precision_tuner.graph.model import Model, has_products
-from precision_tuner.graph.patterns import patterns_for
-from precision_tuner.graph.retype import emulated_graph
-from precision_tuner.plan import Plan
+from precision_tuner.lowering.typed import emulated_graph
 
 _MOST_CASES = 4  # of the user's, and as many probes
 _CLEARLY_WORSE = 2
@@ -43,14 +43,14 @@ class Emulator:
         return self._checks[plan, case.name]
 
     def fails_rollout(self, plan: Plan, case: Case) -> bool:
-        if self.reference.cut:
+        if self.reference.plugin_free:
             return False
         return worst(replace(self.reference, cases=[case]).score(self.runner(plan).run)[case.name]).ratio > 1
 
     def runner(self, plan: Plan) -> EmulatedRunner:
         if self._loaded is None or self._loaded[0] != plan:
             self.unload()
-            source = self.reference.cut.model if self.reference.cut else self.model
+            source = self.reference.plugin_free.model if self.reference.plugin_free else self.model
             graph = emulated_graph(Model(source.proto, source.files.subset()), plan)
             self._loaded = plan, EmulatedRunner(graph.path), graph
         return self._loaded[1]

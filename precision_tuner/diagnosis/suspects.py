@@ -12,7 +12,7 @@ from precision_tuner.analysis.hazards import (
     short_number,
     underflow_pins,
 )
-from precision_tuner.plan import MASK_FILL, Plan
+from precision_tuner.formats.plan import MASK_FILL, Plan
 
 _BF16_MAX = 3.39e38
 

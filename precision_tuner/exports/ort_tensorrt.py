@@ -1,11 +1,11 @@
 """A graph, and the options that build a plan from it in ONNX Runtime's TensorRT provider."""
 
-from precision_tuner.backends.tensorrt.constraints import weakly_typed_graph
-from precision_tuner.errors import InputError
+from precision_tuner.formats.plan import Plan
 from precision_tuner.graph.model import Model
-from precision_tuner.graph.quantize import is_quantized
-from precision_tuner.plan import Plan
+from precision_tuner.lowering.constrained import constrained_graph
+from precision_tuner.lowering.int8 import is_quantized
 from precision_tuner.samples.shapes import Profile, shape_list
+from precision_tuner.system.errors import InputError
 
 _OTHER_ROUTES = (
     "Use `tune build` for an engine, `--format trtexec`, or `--format onnx` for ONNX Runtime's CUDA provider."
@@ -13,7 +13,7 @@ _OTHER_ROUTES = (
 
 
 def provider_options(model: Model, plan: Plan, profile: Profile) -> tuple[Model, dict[str, str]]:
-    graph, plan = weakly_typed_graph(model, plan)
+    graph, plan = constrained_graph(model, plan)
     if plan.is_half and (own_type := (plan.pinned | plan.in_bf16) & graph.float_nodes.keys()):
         raise InputError(
             f"ONNX Runtime's TensorRT provider has no per-layer precision, and this policy sets it for {len(own_type)}"

@@ -5,14 +5,15 @@ from dataclasses import replace
 
 from onnx import NodeProto
 
-from precision_tuner.backends.tensorrt.constraints import LayerLinks, layer_constraints, weakly_typed_graph
-from precision_tuner.errors import InputError
+from precision_tuner.formats.plan import Plan
 from precision_tuner.graph.editor import Editor
 from precision_tuner.graph.model import COMPARISON_OPS, MOVEMENT_OPS, RESHAPING_OPS, Model
-from precision_tuner.graph.quantize import is_quantized
-from precision_tuner.graph.retype import typed_graph
-from precision_tuner.plan import Plan
+from precision_tuner.lowering.constrained import constrained_graph
+from precision_tuner.lowering.int8 import is_quantized
+from precision_tuner.lowering.layers import LayerLinks, layer_constraints
+from precision_tuner.lowering.typed import typed_graph
 from precision_tuner.samples.shapes import Profile, shape_list
+from precision_tuner.system.errors import InputError
 
 _BROADCASTING_OPS = COMPARISON_OPS | {"Add", "Div", "MatMul", "Max", "Min", "Mul", "Pow", "Sub", "Where"}
 # The parser does all their arithmetic in one layer with the node's name. No option can name the layers of others.
@@ -43,7 +44,7 @@ def trtexec_options(model: Model, plan: Plan, profile: Profile, version: int, *,
 
 
 def _with_constraints(model: Model, plan: Plan) -> tuple[Model, list[str]]:
-    graph, plan = _addressable(*weakly_typed_graph(model, plan))
+    graph, plan = _addressable(*constrained_graph(model, plan))
     options = [f"--{half}" for half in ("fp16", "bf16") if plan.default == half or (half == "bf16" and plan.in_bf16)]
     options += ["--int8"] * is_quantized(graph)
     if not plan.is_half:

@@ -1,1 +1,1 @@
-"""Load, name, find regions in, rewrite and retype ONNX graphs."""
+"""Load, name, query and edit an ONNX model whose weights stay on disk."""

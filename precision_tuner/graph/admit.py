@@ -8,10 +8,10 @@ import onnx
 from google.protobuf.message import Message
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 
-from precision_tuner import sizes
-from precision_tuner.errors import InputError
 from precision_tuner.graph.model import nested_graphs, subgraphs
 from precision_tuner.graph.weights import end_in_file, is_external, location
+from precision_tuner.system import size_limits
+from precision_tuner.system.errors import InputError
 
 _IO_TYPES = {
     TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE, TensorProto.BOOL,
@@ -34,7 +34,7 @@ def require_few_nodes(proto: ModelProto, path: Path) -> None:
         )
 
     try:
-        sizes.require_at_most(count(proto.graph.node), sizes.NODES, str(path), "nodes", "Tune it in parts.")
+        size_limits.require_at_most(count(proto.graph.node), size_limits.NODES, str(path), "nodes", "Tune it in parts.")
     except RecursionError as error:
         raise InputError(f"{path} has a local function that calls itself. Export the model again.") from error
 

@@ -6,10 +6,9 @@ precision repeats.
 
 import numpy as np
 
-from precision_tuner.graph.editor import Editor
+from precision_tuner.graph.editor import Editor, add_reduction
 from precision_tuner.graph.masks import LEAST_FILL
 from precision_tuner.graph.model import PRODUCT_OPS, RESHAPING_OPS, Model, Tensors, subgraphs, with_inner_nodes
-from precision_tuner.graph.norms import add_reduction
 
 _BEST_SCORE = "precision_tuner/lowest_best_score"
 _MASKING_OPS = frozenset({"Add", "Sub", "Sum", "Where"})

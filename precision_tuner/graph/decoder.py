@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from precision_tuner.errors import InputError
 from precision_tuner.graph.model import Array, InputSpec, Model, Tensors
+from precision_tuner.system.errors import InputError
 
 _CACHE_WORDS = re.compile(r"past|cache|present|kv", re.IGNORECASE)
 _ROLES = {"k": "key", "v": "value", "keys": "key", "values": "value", "cross": "encoder"}

@@ -5,12 +5,13 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import onnx
 from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto
 
+from precision_tuner.formats.plan import Plan
 from precision_tuner.graph.model import Array, Model, nested_graphs, tensors_read
 from precision_tuner.graph.weights import WeightFile
-from precision_tuner.plan import Plan
 
 Branch = Callable[[], Mapping[str, str]]  # adds nodes, and returns its own name for each of an If's outputs
 
@@ -179,3 +180,12 @@ def with_outputs(model: Model, tensors: Iterable[str]) -> Model:
     for tensor in tensors:
         editor.expose(tensor)
     return editor.finish()
+
+
+_AXES_AS_INPUT_OPSET = 18
+
+
+def add_reduction(editor: Editor, op: str, tensor: str, axes: list[int]) -> str:
+    if editor.model.opset < _AXES_AS_INPUT_OPSET:
+        return editor.add(op, [tensor], axes=axes)
+    return editor.add(op, [tensor, editor.add_constant(f"{tensor}/axes", np.array(axes, np.int64))])

@@ -5,10 +5,10 @@ import re
 import onnx
 from onnx import ModelProto, NodeProto, TensorProto
 
-from precision_tuner import runtime
+from precision_tuner.graph import sessions
 from precision_tuner.graph.editor import Editor, with_outputs
 from precision_tuner.graph.model import ONNX_DOMAINS, Model, Tensors, nested_graphs, tensors_read, with_inner_nodes
-from precision_tuner.graph.operators import accepts_float
+from precision_tuner.graph.schemas import accepts_float
 
 _PLUGIN_DOMAIN = "trt.plugins"  # TensorRT goes by an operator's name alone, but ONNX's own tools need a domain
 
@@ -41,7 +41,7 @@ def with_foreign_types(model: Model) -> Model:
         return model
     untyped = [name for node in nodes for name in node.output if name and name not in model.types]
     try:
-        results = runtime.open_session(with_outputs(model, untyped).path).get_outputs()
+        results = sessions.open_session(with_outputs(model, untyped).path).get_outputs()
     except Exception as error:
         if blamed_node(model, error) is None:
             return model  # making the reference meets the same fault, and explains it

@@ -11,9 +11,6 @@ import onnx.inliner
 from google.protobuf.message import DecodeError
 from onnx import GraphProto, ModelProto, TensorProto
 
-from precision_tuner import sizes
-from precision_tuner.errors import InputError, summary
-from precision_tuner.files import Workspace, sha256
 from precision_tuner.graph import admit
 from precision_tuner.graph.bodies import hoist_weights, name_tensors_apart
 from precision_tuner.graph.editor import name_nodes, with_outputs
@@ -22,6 +19,9 @@ from precision_tuner.graph.model import ONNX_DOMAINS, Model
 from precision_tuner.graph.opset import raise_opset
 from precision_tuner.graph.weights import WeightFile, inlined, read_chunks
 from precision_tuner.graph.widen import widen, widened
+from precision_tuner.system import size_limits
+from precision_tuner.system.errors import InputError, summary
+from precision_tuner.system.files import Workspace, sha256
 
 _FIRST_IR_WITH_PLAIN_INITIALIZERS = 4
 _OLDEST_OPSET = 9  # for the nodes that analysis and rewrites add
@@ -41,7 +41,9 @@ def weight_files_of(path: Path) -> list[Path]:
 
 @contextmanager
 def _reading(path: Path) -> Iterator[ModelProto]:
-    sizes.require_at_most(path.stat().st_size, sizes.GRAPH_BYTES, str(path), "bytes", "Save it with external data.")
+    size_limits.require_at_most(
+        path.stat().st_size, size_limits.GRAPH_BYTES, str(path), "bytes", "Save it with external data."
+    )
     try:
         proto = onnx.load(path, format="protobuf", load_external_data=False)
         if not proto.graph.node or not proto.graph.output:

@@ -14,8 +14,8 @@ import onnx
 from numpy.typing import NDArray
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, ValueInfoProto
 
-from precision_tuner.files import Workspace
 from precision_tuner.graph.weights import byte_size, read_chunks, read_values
+from precision_tuner.system.files import Workspace
 
 Array = NDArray[Any]
 Tensors = dict[str, Array]

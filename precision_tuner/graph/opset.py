@@ -1,18 +1,13 @@
 """Raise a model's opset, as bf16, INT8, fused norms and very old models need."""
 
-from contextlib import suppress
 from dataclasses import replace
 
 import onnx
 
-from precision_tuner.errors import InputError, summary
+from precision_tuner.formats.plan import Plan
 from precision_tuner.graph.editor import name_nodes
 from precision_tuner.graph.model import Model
-from precision_tuner.graph.quantize import HALF_SCALE_OPSET, is_quantized
-from precision_tuner.plan import Plan
-
-_BF16_OPSET = 17  # all of a transformer's operators
-_BF16_CONV_OPSET = 22
+from precision_tuner.system.errors import InputError, summary
 
 
 def raise_opset(model: Model, opset: int, needed_by: str) -> Model:
@@ -47,15 +42,4 @@ def raise_with_pins(model: Model, plan: Plan, opset: int, needed_by: str) -> tup
     return raised, replace(plan, pinned=plan.pinned | helpers)
 
 
-def raise_for_half(model: Model, plan: Plan) -> tuple[Model, Plan]:
-    """To where the model's operators take the plan's types."""
-    if plan.default == "fp16" and plan.also_half and is_quantized(model):
-        with suppress(InputError):  # its Q/DQ nodes then stay in fp32
-            model, plan = raise_with_pins(model, plan, HALF_SCALE_OPSET, needed_by="Q/DQ in fp16")
-    if not plan.uses_bf16:
-        return model, plan
-    has_conv = any(
-        node.op_type == "Conv" and (plan.default == "bf16" or name in plan.in_bf16)
-        for name, node in model.nodes.items()
-    )
-    return raise_with_pins(model, plan, _BF16_CONV_OPSET if has_conv else _BF16_OPSET, needed_by="bf16")
+PER_CHANNEL_OPSET = 13

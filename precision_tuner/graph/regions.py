@@ -15,7 +15,6 @@ from precision_tuner.graph.model import (
     Model,
     subgraphs,
 )
-from precision_tuner.graph.norms import is_square
 
 _FUSED_NORMS = frozenset({
     "GroupNormalization", "InstanceNormalization", "LayerNormalization", "LpNormalization", "RMSNormalization",
@@ -239,3 +238,9 @@ class Regions:
 
     def _names(self, nodes: Iterable[NodeProto]) -> Nodes:
         return frozenset(node.name for node in nodes if node.name in self._model.float_nodes)
+
+
+def is_square(model: Model, node: NodeProto) -> bool:
+    if node.op_type == "Pow" and node.input[1] in model.constants:
+        return bool((model.values(node.input[1]) == 2).all())
+    return node.op_type == "Mul" and node.input[0] == node.input[1]

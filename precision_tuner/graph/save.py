@@ -5,9 +5,9 @@ from pathlib import Path
 
 import onnx
 
-from precision_tuner.files import staged
 from precision_tuner.graph.model import Model
 from precision_tuner.graph.weights import WeightFile, inlined, is_external
+from precision_tuner.system.files import staged
 
 # Protobuf ends at 2 GiB, and the rest is room for the graph.
 _EMBEDDED_WEIGHT_BYTES = 1_900_000_000

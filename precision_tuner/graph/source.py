@@ -2,19 +2,8 @@
 
 from pathlib import Path
 
-from precision_tuner.errors import InputError, summary
-from precision_tuner.files import written_in
-
-HUB_PREFIX = "hf://"
-
-
-def is_on_hub(source: str) -> bool:
-    return source.startswith(HUB_PREFIX)
-
-
-def resolve_source(source: str, base: Path) -> str:
-    """A model's location as written in a YAML file in the folder `base`."""
-    return source if is_on_hub(source) else str(written_in(base, source))
+from precision_tuner.formats.locations import HUB_PREFIX, is_on_hub
+from precision_tuner.system.errors import InputError, summary
 
 
 def fetch(source: str, if_missing: str = "Give the path of an .onnx file.") -> Path:

@@ -10,7 +10,7 @@ import onnx
 from numpy.typing import NDArray
 from onnx import TensorProto
 
-from precision_tuner.files import Workspace
+from precision_tuner.system.files import Workspace
 
 INLINE_BYTES = 4096  # shape inference reads small constants, so they stay in the graph
 _CHUNK_VALUES = 2**22

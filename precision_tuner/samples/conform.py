@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from precision_tuner.errors import InputError, suggestion
 from precision_tuner.graph.decoder import Decoder, is_cache
 from precision_tuner.graph.model import Array, InputSpec, Model, Tensors
 from precision_tuner.samples.formats import HOW_TO_SAVE, Arrays
 from precision_tuner.samples.shapes import format_shape
+from precision_tuner.system.errors import InputError, suggestion
 
 
 def conformed(arrays: Arrays, origin: str, model: Model, decoder: Decoder | None = None) -> Tensors:

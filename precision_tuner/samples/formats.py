@@ -17,11 +17,11 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from precision_tuner.errors import InputError, summary
 from precision_tuner.graph.decoder import is_cache
 from precision_tuner.graph.model import Array, InputSpec
 from precision_tuner.graph.weights import is_external
 from precision_tuner.samples.shapes import format_shape
+from precision_tuner.system.errors import InputError, summary
 
 Arrays = Mapping[str, Callable[[], Array]]  # read only if the model takes them
 HOW_TO_SAVE = "Save each sample with `numpy.savez(path, **inputs)`."

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from precision_tuner.errors import InputError
 from precision_tuner.graph.model import Array, InputSpec
 from precision_tuner.samples import formats
 from precision_tuner.samples.formats import Arrays
 from precision_tuner.samples.shapes import Axis
+from precision_tuner.system.errors import InputError
 
 _ONE_ARRAY = (".npy", ".pb", ".bin", ".raw", ".dat")
 _BY_POSITION = re.compile(r"input_(\d+)")

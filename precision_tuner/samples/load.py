@@ -6,19 +6,19 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from precision_tuner import sizes
-from precision_tuner.errors import InputError
-from precision_tuner.files import located, sha256
+from precision_tuner.formats.job import Job
 from precision_tuner.graph.decoder import Decoder
 from precision_tuner.graph.load import weight_files_of
 from precision_tuner.graph.model import Model, Tensors
-from precision_tuner.job import Job
 from precision_tuner.samples.conform import conformed
 from precision_tuner.samples.formats import HOW_TO_SAVE, Arrays, unpacked_bytes
 from precision_tuner.samples.layout import find_stored, numbered, samples_in
 from precision_tuner.samples.script import is_script, script_samples
 from precision_tuner.samples.shapes import Profile, stated_sizes
 from precision_tuner.samples.synthesize import synthesize
+from precision_tuner.system import size_limits
+from precision_tuner.system.errors import InputError
+from precision_tuner.system.files import located, sha256
 
 _FEWER = "Give fewer samples: a few dozen that cover your inputs are enough."
 _MOST_NAMED = 50
@@ -41,8 +41,8 @@ def load_samples(model: Model, job: Job, stated: Profile) -> Samples:
         return Samples(samples, _hash_of_values(samples.values()))
     stored, skipped = find_stored(data, model.inputs, _weights_among(data, Path(job.model)))
     files = [file for one in stored for file in one.files]
-    sizes.require_at_most(len(stored), sizes.SAMPLES, str(data), "samples", _FEWER)
-    sizes.require_at_most(sum(map(unpacked_bytes, files)), sizes.SAMPLE_BYTES, str(data), "bytes", _FEWER)
+    size_limits.require_at_most(len(stored), size_limits.SAMPLES, str(data), "samples", _FEWER)
+    size_limits.require_at_most(sum(map(unpacked_bytes, files)), size_limits.SAMPLE_BYTES, str(data), "bytes", _FEWER)
     usual = stated_sizes(model.inputs, stated.opt, "opt")
     found = (sample for one in stored for sample in samples_in(one, data, model.inputs, usual))
     return Samples(_read(found, data, model, decoder), sha256(*files), _skipped_notes(skipped, data))
@@ -66,8 +66,8 @@ def _read(found: Iterable[tuple[str, Arrays]], data: Path, model: Model, decoder
         origin = str(data / name if data.is_dir() and name != data.name else data.parent / name)
         samples[name] = conformed(arrays, origin, model, decoder)
         size += sum(array.nbytes for array in samples[name].values())
-        sizes.require_at_most(len(samples), sizes.SAMPLES, str(data), "samples or more", _FEWER)
-        sizes.require_at_most(size, sizes.SAMPLE_BYTES, str(data), "bytes or more", _FEWER)
+        size_limits.require_at_most(len(samples), size_limits.SAMPLES, str(data), "samples or more", _FEWER)
+        size_limits.require_at_most(size, size_limits.SAMPLE_BYTES, str(data), "bytes or more", _FEWER)
     if not samples:
         raise InputError(f"{data} gives no samples. {HOW_TO_SAVE}")
     return samples

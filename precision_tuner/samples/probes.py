@@ -4,11 +4,11 @@ from collections.abc import Collection
 
 import numpy as np
 
+from precision_tuner.formats.plan import Guard
 from precision_tuner.graph.decoder import is_cache
 from precision_tuner.graph.loops import open_ended_loops
 from precision_tuner.graph.masks import LEAST_FILL
 from precision_tuner.graph.model import Array, Model, Tensors
-from precision_tuner.plan import Guard
 from precision_tuner.samples.shapes import holds_lengths
 
 LOUDER = 4

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
-from precision_tuner.errors import InputError, Terminated, summary
 from precision_tuner.graph.model import Array
 from precision_tuner.samples.formats import Arrays
-from precision_tuner.scripts import function_in
+from precision_tuner.system.errors import InputError, Terminated, summary
+from precision_tuner.system.user_scripts import function_in
 
 _SCRIPT = re.compile(r"(.*\.py)(?::(\w+))?", re.IGNORECASE | re.DOTALL)
 _CONTRACT = "It takes no arguments, and yields a dictionary of arrays for each sample."

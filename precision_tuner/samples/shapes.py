@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from precision_tuner.errors import InputError, suggestion
 from precision_tuner.graph.decoder import is_cache
 from precision_tuner.graph.model import Array, InputSpec, Tensors
-from precision_tuner.sizes import SAMPLE_BYTES, require_at_most
+from precision_tuner.system.errors import InputError, suggestion
+from precision_tuner.system.size_limits import SAMPLE_BYTES, require_at_most
 
 Shape = tuple[int, ...]
 Shapes = dict[str, Shape]

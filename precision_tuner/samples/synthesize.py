@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from precision_tuner.errors import InputError
 from precision_tuner.graph.model import RESHAPING_OPS, Array, InputSpec, Model, Tensors, attribute
 from precision_tuner.samples.shapes import Axis, Profile, Shape, Shapes, holds_lengths, stated_sizes
+from precision_tuner.system.errors import InputError
 
 _SAMPLES = 4
 _SEQUENCE_LENGTH = 64

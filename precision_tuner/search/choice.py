@@ -5,9 +5,9 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from precision_tuner.job import Job
-from precision_tuner.plan import Plan
-from precision_tuner.search.trial import WARM_START, Trial
+from precision_tuner.formats.job import Job
+from precision_tuner.formats.plan import Plan
+from precision_tuner.trials.trial import WARM_START, Trial
 
 ACCURACY_TIE = 2.0
 LATENCY_TIE = 1.03  # rebuilding one policy moves its latency about this much

@@ -4,21 +4,21 @@ from collections.abc import Mapping
 
 from precision_tuner.search.choice import REBUILD_NOISE, Goal
 from precision_tuner.search.forecast import Forecast
-from precision_tuner.search.space import Point
-from precision_tuner.search.trial import Trial
+from precision_tuner.search.space import Configuration
+from precision_tuner.trials.trial import Trial
 
 _CLIFF = 1.2
 _SAME_ENGINE = 1.1
 
 
-def fell_back(trial: Trial, results: Mapping[Point, Trial], goal: Goal) -> bool:
+def fell_back(trial: Trial, results: Mapping[Configuration, Trial], goal: Goal) -> bool:
     """Whether a weakly typed builder left a half-precision engine in fp32."""
-    full = results.get(Point("tf32" if trial.plan.uses_tf32 else "fp32"))
+    full = results.get(Configuration("tf32" if trial.plan.uses_tf32 else "fp32"))
     if not trial.plan.is_half or trial.latency is None:
         return False
     has_no_half = trial.layers is not None and not trial.layers.reduced
     if full is None or full.failure:
-        plain = results.get(Point(trial.plan.default))
+        plain = results.get(Configuration(trial.plan.default))
         return has_no_half and bool(plain and plain.layers and plain.layers.reduced)
     should_be_faster = trial.candidate.work * _SAME_ENGINE < full.candidate.work
     is_as_slow = goal.cost(trial) * _SAME_ENGINE >= goal.cost(full)
@@ -27,12 +27,20 @@ def fell_back(trial: Trial, results: Mapping[Point, Trial], goal: Goal) -> bool:
     return should_be_faster and is_as_slow and is_as_exact
 
 
-def cliff(point: Point, results: Mapping[Point, Trial], goal: Goal, forecast: Forecast) -> str | None:
-    """What the pins of a tried point cost beyond their own work, if much."""
-    trial, plain = results[point], results.get(Point(point.base))
-    if not point.guarded or point.int8 or trial.latency is None or plain is None or plain.latency is None:
+def cliff(
+    configuration: Configuration, results: Mapping[Configuration, Trial], goal: Goal, forecast: Forecast
+) -> str | None:
+    """What the pins of a tried configuration cost beyond their own work, if much."""
+    trial, plain = results[configuration], results.get(Configuration(configuration.base))
+    if (
+        not configuration.guarded
+        or configuration.int8
+        or trial.latency is None
+        or plain is None
+        or plain.latency is None
+    ):
         return None
-    anchors = [plain, *(full for other, full in results.items() if other == Point("tf32") and full.latency)]
+    anchors = [plain, *(full for other, full in results.items() if other == Configuration("tf32") and full.latency)]
     if not trial.plan.pinned or goal.cost(trial) <= _CLIFF * forecast.interpolated(trial.candidate.work, anchors):
         return None
     if fell_back(trial, results, goal):

@@ -8,8 +8,8 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
 
 from precision_tuner.search.choice import Goal
-from precision_tuner.search.space import Point, Space
-from precision_tuner.search.trial import Trial
+from precision_tuner.search.space import Configuration, Space
+from precision_tuner.trials.trial import Trial
 
 _SWITCHES = ("rewrites", "allow_tf32", "pin_attention", "pin_movement", "bridges")
 _WORST_RATIO = 1e6
@@ -17,16 +17,16 @@ _DRAWS = 30
 
 
 def suggestions(
-    space: Space, root: Point, results: Mapping[Point, Trial], goal: Goal, cases: Collection[str]
-) -> list[Point]:
+    space: Space, root: Configuration, results: Mapping[Configuration, Trial], goal: Goal, cases: Collection[str]
+) -> list[Configuration]:
     """Variations of `root`, likely ones first. Some may repeat."""
     parameters: dict[str, BaseDistribution] = {name: CategoricalDistribution([False, True]) for name in _SWITCHES}
     parameters["depth"] = IntDistribution(0, len(space.sensitivity(root).ranking))
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=len(results), n_startup_trials=2))
-    for point, trial in results.items():
-        values = {name: getattr(point, name) for name in parameters}
-        if point == replace(root, **values) and not trial.failure:
+    for configuration, trial in results.items():
+        values = {name: getattr(configuration, name) for name in parameters}
+        if configuration == replace(root, **values) and not trial.failure:
             study.enqueue_trial(values)
             asked = study.ask(parameters)
             asked.set_constraint("accuracy", math.log(min(max(trial.ratio(cases), 1), _WORST_RATIO)))

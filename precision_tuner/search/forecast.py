@@ -9,8 +9,8 @@ import numpy as np
 
 from precision_tuner.analysis.sensitivity import LARGEST_ERROR
 from precision_tuner.search.choice import Goal
-from precision_tuner.search.space import Point, Space
-from precision_tuner.search.trial import Trial
+from precision_tuner.search.space import Configuration, Space
+from precision_tuner.trials.trial import Trial
 
 _SPREAD = 0.4  # of the logarithm of measured over forecast error
 _LEAST_RATIO, _LARGEST_RATIO = 1e-2, 30.0  # beyond these, an error no longer grows in step with its causes
@@ -18,51 +18,53 @@ _SURPRISE = 4
 
 
 class Forecast:
-    def __init__(self, space: Space, goal: Goal, cases: Collection[str], results: Mapping[Point, Trial]) -> None:
+    def __init__(
+        self, space: Space, goal: Goal, cases: Collection[str], results: Mapping[Configuration, Trial]
+    ) -> None:
         """`cases` are those that the search may look at."""
         self._space = space
         self._goal = goal
         self._cases = cases
-        self._results = {point: trial for point, trial in results.items() if not trial.failure}
+        self._results = {configuration: trial for configuration, trial in results.items() if not trial.failure}
 
-    def ratio(self, point: Point) -> float:
+    def ratio(self, configuration: Configuration) -> float:
         """Of error to limit. Engines from the same ladder correct it, the nearest rungs most."""
-        relatives = {other: trial for other, trial in self._results.items() if _ladder(other) == _ladder(point)}
+        relatives = {other: trial for other, trial in self._results.items() if _ladder(other) == _ladder(configuration)}
         if not relatives:
-            return self.emulated_ratio(point)
+            return self.emulated_ratio(configuration)
         logarithms = [
             math.log(_bounded(trial.ratio(self._cases)) / self.emulated_ratio(other))
             for other, trial in relatives.items()
         ]
-        weights = [1 / (1 + abs(other.depth - point.depth)) ** 2 for other in relatives]
-        return self.emulated_ratio(point) * math.exp(np.average(logarithms, weights=weights))
+        weights = [1 / (1 + abs(other.depth - configuration.depth)) ** 2 for other in relatives]
+        return self.emulated_ratio(configuration) * math.exp(np.average(logarithms, weights=weights))
 
-    def emulated_ratio(self, point: Point) -> float:
-        sensitivity = self._space.sensitivity(point)
-        whole = min(sensitivity.ratio_with_fp32_sums if point.accumulate else sensitivity.ratio, LARGEST_ERROR)
-        share = max(0, 1 - sum(culprit.share for culprit in self._space.culprits(point)))
-        tf32 = self._results.get(Point("tf32")) if point.allow_tf32 else None
+    def emulated_ratio(self, configuration: Configuration) -> float:
+        sensitivity = self._space.sensitivity(configuration)
+        whole = min(sensitivity.ratio_with_fp32_sums if configuration.accumulate else sensitivity.ratio, LARGEST_ERROR)
+        share = max(0, 1 - sum(culprit.share for culprit in self._space.culprits(configuration)))
+        tf32 = self._results.get(Configuration("tf32")) if configuration.allow_tf32 else None
         beyond_pins = tf32.ratio(self._cases) if tf32 else 0
         return _bounded(math.hypot(whole * math.sqrt(share), beyond_pins))
 
-    def chance(self, point: Point) -> float:
+    def chance(self, configuration: Configuration) -> float:
         """That it passes the gate."""
-        return NormalDist().cdf(-math.log(self.ratio(point)) / _SPREAD)
+        return NormalDist().cdf(-math.log(self.ratio(configuration)) / _SPREAD)
 
-    def was_surprised_by(self, point: Point, trial: Trial) -> bool:
+    def was_surprised_by(self, configuration: Configuration, trial: Trial) -> bool:
         """Whether it failed for a reason that emulation does not show."""
-        return (ratio := trial.ratio(self._cases)) > 1 and ratio > _SURPRISE * self.emulated_ratio(point)
+        return (ratio := trial.ratio(self._cases)) > 1 and ratio > _SURPRISE * self.emulated_ratio(configuration)
 
-    def cost(self, point: Point) -> float:
+    def cost(self, configuration: Configuration) -> float:
         """In the units of `Goal.cost` once anything is timed, and in guessed work before."""
-        candidate = self._space.candidate(point)
+        candidate = self._space.candidate(configuration)
         timed = {other: trial for other, trial in self._results.items() if trial.latency}
         if not timed:
             return candidate.work
         comparable = [
             trial
             for other, trial in timed.items()
-            if not other.guarded or _kind_of_engine(other) == _kind_of_engine(point)
+            if not other.guarded or _kind_of_engine(other) == _kind_of_engine(configuration)
         ]
         # Pins cost time, so it is no faster than any candidate with a subset of its pins.
         floors = [self._goal.cost(trial) for trial in timed.values() if trial.plan.is_within(candidate.plan)]
@@ -74,13 +76,13 @@ class Forecast:
         return float(np.interp(work, works, costs)) * work / min(max(work, works[0]), works[-1])
 
 
-def _kind_of_engine(point: Point) -> tuple[bool, ...]:
+def _kind_of_engine(configuration: Configuration) -> tuple[bool, ...]:
     """A cliff in one kind says nothing about the latency of another."""
-    return point.int8, point.pin_movement, point.bridges
+    return configuration.int8, configuration.pin_movement, configuration.bridges
 
 
-def _ladder(point: Point) -> Point:
-    return replace(point, depth=0, pin_attention=True, pin_movement=True)
+def _ladder(configuration: Configuration) -> Configuration:
+    return replace(configuration, depth=0, pin_attention=True, pin_movement=True)
 
 
 def _bounded(ratio: float) -> float:

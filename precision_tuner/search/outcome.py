@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from precision_tuner.accuracy.cases import Case
 from precision_tuner.analysis.findings import Findings
 from precision_tuner.search.choice import Goal
-from precision_tuner.search.trial import Trial
+from precision_tuner.trials.trial import Trial
 
 
 @dataclass(frozen=True)

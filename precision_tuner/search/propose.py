@@ -4,12 +4,12 @@ import math
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
-from precision_tuner.plan import Plan, Precision
+from precision_tuner.formats.plan import Plan, Precision
 from precision_tuner.search.choice import ACCURACY_TIE, LATENCY_TIE, Goal
 from precision_tuner.search.cliffs import cliff
 from precision_tuner.search.forecast import Forecast
-from precision_tuner.search.space import Point, Space
-from precision_tuner.search.trial import Trial, Tried
+from precision_tuner.search.space import Configuration, Space
+from precision_tuner.trials.trial import Trial, Tried
 
 LIKELY_TO_PASS = 0.7  # an emulated ratio below which no ranking is made until an engine fails
 _HOPELESS = 2.5
@@ -26,52 +26,58 @@ class Proposer:
         self._goal = goal
         self._cases = cases
         self._trials = trials
-        self._asked: dict[Point, Plan] = {}  # several points may share a plan
-        self._deferred: list[Point] = []
+        self._asked: dict[Configuration, Plan] = {}  # several configurations may share a plan
+        self._deferred: list[Configuration] = []
         self._explored = 0
         self._fruitless = 0
         self._last_winner: Trial | None = None
         self.cliffs: dict[Plan, str] = {}
 
     @property
-    def results(self) -> dict[Point, Trial]:
-        return {point: self._trials[plan] for point, plan in self._asked.items() if plan in self._trials}
+    def results(self) -> dict[Configuration, Trial]:
+        return {
+            configuration: self._trials[plan] for configuration, plan in self._asked.items() if plan in self._trials
+        }
 
-    def seeds(self, *, screen: bool) -> list[Point]:
+    def seeds(self, *, screen: bool) -> list[Configuration]:
         """Each precision as it is, and with what the analysis requires.
 
         If `screen` finds fp16 hopeless even so, its plain build waits, since it would hold up those that can win.
         """
-        points = [*map(Point, self.space.precisions), *map(self.space.root, self.space.halves)]
+        configurations = [*map(Configuration, self.space.precisions), *map(self.space.root, self.space.halves)]
         root = self.space.root("fp16")
-        if root in points and self.space.fuses_without_need(root):
-            points.append(replace(root, rewrites=False))
-        is_screened = screen and root in points and self._is_open(root)
+        if root in configurations and self.space.fuses_without_need(root):
+            configurations.append(replace(root, rewrites=False))
+        is_screened = screen and root in configurations and self._is_open(root)
         if is_screened and _HOPELESS < self.space.sensitivity(root).ratio < math.inf:
-            self._deferred = [Point("fp16")]
-            points = [point for point in points if point.base != "fp16"]
-        return self._ask(points)
+            self._deferred = [Configuration("fp16")]
+            configurations = [configuration for configuration in configurations if configuration.base != "fp16"]
+        return self._ask(configurations)
 
-    def again(self, earlier: Iterable[Tried]) -> list[Point]:
+    def again(self, earlier: Iterable[Tried]) -> list[Configuration]:
         """Of the parameters that an earlier run tried, those that still give the plan with that fingerprint."""
-        points = [(Point(**parameters), plan) for parameters, plan in earlier if parameters]
-        return self._ask(point for point, plan in points if self.space.candidate(point).plan.fingerprint() == plan)
+        configurations = [(Configuration(**parameters), plan) for parameters, plan in earlier if parameters]
+        return self._ask(
+            configuration
+            for configuration, plan in configurations
+            if self.space.candidate(configuration).plan.fingerprint() == plan
+        )
 
     def has_deferred(self, plan: Plan) -> bool:
-        return any(self.space.candidate(point).plan == plan for point in self._deferred)
+        return any(self.space.candidate(configuration).plan == plan for configuration in self._deferred)
 
     def not_worth_waiting_for(self, passing: Trial) -> set[Plan]:
         """The half-precision builds under way whose expected gain over an engine that passes is too small."""
         forecast, work = self._forecast(), passing.candidate.work
         return {
             plan
-            for point, plan in self._asked.items()
-            if plan not in self._trials and point.guarded and point.base == passing.plan.default
-            if point.depth > 0 and not point.int8
-            if forecast.chance(point) * (1 - self.space.candidate(point).work / work) < _WORTH_A_BATCH
+            for configuration, plan in self._asked.items()
+            if plan not in self._trials and configuration.guarded and configuration.base == passing.plan.default
+            if configuration.depth > 0 and not configuration.int8
+            if forecast.chance(configuration) * (1 - self.space.candidate(configuration).work / work) < _WORTH_A_BATCH
         }
 
-    def while_building(self, size: int, winner: Trial | None) -> list[Point]:
+    def while_building(self, size: int, winner: Trial | None) -> list[Configuration]:
         """Up to `size` candidates that are likely to be needed whatever comes of the builds under way."""
         forecast, roots = self._forecast(), self.space.roots()
         if not roots or size <= 0:
@@ -86,7 +92,7 @@ class Proposer:
         batch = self._most_promising(self._rungs(roots, forecast), forecast, size, winner)
         return self._ask([*batch, *(self._deferred if self._builds("fp16") else [])], most=size)
 
-    def next_batch(self, size: int) -> list[Point]:
+    def next_batch(self, size: int) -> list[Configuration]:
         """Up to `size` untried candidates that might win. Empty when the search is over."""
         forecast, results = self._forecast(), self.results
         winner = self._goal.choose(self._trials.values(), self._cases)
@@ -97,8 +103,8 @@ class Proposer:
         if self._goal.objective == "accurate" and winner is not None:
             return self._ask(self._more_accurate(winner, forecast))
 
-        def might_win(point: Point) -> bool:
-            cost = forecast.cost(point)
+        def might_win(configuration: Configuration) -> bool:
+            cost = forecast.cost(configuration)
             in_time = self._goal.target_ms is None or cost <= self._goal.target_ms * LATENCY_TIE
             return in_time and (winner is None or cost * LATENCY_TIE < self._goal.cost(winner))
 
@@ -106,8 +112,8 @@ class Proposer:
         if winner is not None and winner.latency is None and winner.plan.is_half:
             halves = [winner.plan.default]  # guessed work is too rough to prefer one half precision to the other
         roots = [*(root for root in self.space.roots() if root.base in halves), *self._remedies(forecast, halves)]
-        points = filter(might_win, self._rungs(filter(might_win, roots), forecast))
-        batch = self._most_promising(points, forecast, size, winner)
+        configurations = filter(might_win, self._rungs(filter(might_win, roots), forecast))
+        batch = self._most_promising(configurations, forecast, size, winner)
         if not batch and not (winner and winner.plan.is_half):
             return self._explore(size, results, forecast, filter(might_win, roots))
         return self._ask(batch)
@@ -118,25 +124,25 @@ class Proposer:
     def _builds(self, precision: str) -> bool:
         return any(trial.plan.default == precision and not trial.failure for trial in self._trials.values())
 
-    def _remedies(self, forecast: Forecast, halves: list[Precision]) -> list[Point]:
+    def _remedies(self, forecast: Forecast, halves: list[Precision]) -> list[Configuration]:
         """Further ladders, each the nearest to one that went wrong."""
         results, roots = self.results, []
-        for point, trial in results.items():
-            root = replace(point, depth=0, pin_attention=True)
-            if not point.guarded or point.base not in halves or point.int8 or trial.stopped:
+        for configuration, trial in results.items():
+            root = replace(configuration, depth=0, pin_attention=True)
+            if not configuration.guarded or configuration.base not in halves or configuration.int8 or trial.stopped:
                 continue
-            if forecast.was_surprised_by(point, trial):
+            if forecast.was_surprised_by(configuration, trial):
                 roots += [replace(root, rewrites=False), replace(root, bridges=True)]
-            if reason := cliff(point, results, self._goal, forecast):
+            if reason := cliff(configuration, results, self._goal, forecast):
                 self.cliffs[trial.plan] = reason
                 roots.append(replace(root, pin_movement=False, bridges=False))
-            if trial.ratio(self._cases) > 1 and point.depth > 0 and "tf32" not in self.space.precisions:
+            if trial.ratio(self._cases) > 1 and configuration.depth > 0 and "tf32" not in self.space.precisions:
                 roots.append(replace(root, allow_tf32=False))
-        if (tf32 := results.get(Point("tf32"))) and not tf32.failure and tf32.ratio(self._cases) > 1:
+        if (tf32 := results.get(Configuration("tf32"))) and not tf32.failure and tf32.ratio(self._cases) > 1:
             roots += [replace(self.space.root(half), allow_tf32=False) for half in halves]
         return list(dict.fromkeys(roots))
 
-    def _rungs(self, roots: Iterable[Point], forecast: Forecast) -> list[Point]:
+    def _rungs(self, roots: Iterable[Configuration], forecast: Forecast) -> list[Configuration]:
         """A root that is untried and likely to pass needs no ranking."""
         return [
             rung
@@ -147,81 +153,100 @@ class Proposer:
         ]
 
     def _most_promising(
-        self, points: Iterable[Point], forecast: Forecast, size: int, winner: Trial | None
-    ) -> list[Point]:
+        self, configurations: Iterable[Configuration], forecast: Forecast, size: int, winner: Trial | None
+    ) -> list[Configuration]:
         """Greedily, those that most lower the expected latency of the fastest one that passes."""
-        by_plan = {self.space.candidate(point).plan: point for point in reversed(list(points)) if self._is_open(point)}
+        by_plan = {
+            self.space.candidate(configuration).plan: configuration
+            for configuration in reversed(list(configurations))
+            if self._is_open(configuration)
+        }
         if not by_plan:
             return []
         results = self.results
-        pending = [point for point in self._asked if point not in results or not results[point].latency]
+        pending = [
+            configuration
+            for configuration in self._asked
+            if configuration not in results or not results[configuration].latency
+        ]
 
-        def chance(point: Point) -> float:
-            if point in results:
-                return results[point].qualifies(self._cases)
-            return forecast.chance(point) if point.guarded else point.base not in self.space.halves
+        def chance(configuration: Configuration) -> float:
+            if configuration in results:
+                return results[configuration].qualifies(self._cases)
+            return (
+                forecast.chance(configuration) if configuration.guarded else configuration.base not in self.space.halves
+            )
 
-        odds = {point: (forecast.cost(point), chance(point)) for point in [*reversed(by_plan.values()), *pending]}
+        odds = {
+            configuration: (forecast.cost(configuration), chance(configuration))
+            for configuration in [*reversed(by_plan.values()), *pending]
+        }
         if winner is not None and winner.plan.is_half:
-            odds = {point: pair for point, pair in odds.items() if pair[1] >= _LONG_SHOT or point in pending}
+            odds = {
+                configuration: pair
+                for configuration, pair in odds.items()
+                if pair[1] >= _LONG_SHOT or configuration in pending
+            }
         fallback = self._goal.cost(winner) if winner else 10 * max(cost for cost, _ in odds.values())
 
-        def expected(batch: list[Point]) -> float:
+        def expected(batch: list[Configuration]) -> float:
             latency = fallback
-            for cost, share in sorted((odds[point] for point in [*pending, *batch]), reverse=True):
+            for cost, share in sorted((odds[configuration] for configuration in [*pending, *batch]), reverse=True):
                 latency += share * min(0, cost - latency)
             return latency
 
-        batch: list[Point] = []
-        while len(batch) < size and (left := [point for point in odds if point not in (*pending, *batch)]):
-            best = min(left, key=lambda point: expected([*batch, point]))
+        batch: list[Configuration] = []
+        while len(batch) < size and (
+            left := [configuration for configuration in odds if configuration not in (*pending, *batch)]
+        ):
+            best = min(left, key=lambda configuration: expected([*batch, configuration]))
             if expected([*batch, best]) > expected(batch) * (1 - _WORTH_A_WORKER):
                 break
             batch.append(best)
         return batch if expected(batch) <= expected([]) * (1 - min(0.5, _WORTH_A_BATCH * 2**self._fruitless)) else []
 
-    def _more_accurate(self, winner: Trial, forecast: Forecast) -> list[Point]:
+    def _more_accurate(self, winner: Trial, forecast: Forecast) -> list[Configuration]:
         """With the target met, the rung that should gain most within it."""
         if not winner.plan.is_half or winner.ratio(self._cases) == 0:
             return []
         target, root = self._goal.target_ms, self.space.root(winner.plan.default)
-        points = [
-            point
-            for point in self.space.ladder(root)
-            if self._is_open(point)
-            and (target is None or forecast.cost(point) <= target)
-            and forecast.ratio(point) * ACCURACY_TIE < winner.ratio(self._cases)
+        configurations = [
+            configuration
+            for configuration in self.space.ladder(root)
+            if self._is_open(configuration)
+            and (target is None or forecast.cost(configuration) <= target)
+            and forecast.ratio(configuration) * ACCURACY_TIE < winner.ratio(self._cases)
         ]
-        tried = sum(point.depth > 0 for point in self.results)
-        return sorted(points, key=forecast.ratio)[: tried < _MOST_EXPLORED]
+        tried = sum(configuration.depth > 0 for configuration in self.results)
+        return sorted(configurations, key=forecast.ratio)[: tried < _MOST_EXPLORED]
 
     def _explore(
-        self, size: int, results: dict[Point, Trial], forecast: Forecast, roots: Iterable[Point]
-    ) -> list[Point]:
+        self, size: int, results: dict[Configuration, Trial], forecast: Forecast, roots: Iterable[Configuration]
+    ) -> list[Configuration]:
         surprising = {
-            point.base
-            for point, trial in results.items()
-            if point.guarded and not trial.failure and forecast.was_surprised_by(point, trial)
+            configuration.base
+            for configuration, trial in results.items()
+            if configuration.guarded and not trial.failure and forecast.was_surprised_by(configuration, trial)
         }
         root = next((root for root in roots if root.base in surprising and not root.int8), None)
         if root is None or self._explored >= _MOST_EXPLORED:
             return []
         from precision_tuner.search.explore import suggestions  # Optuna takes half a second to import
 
-        points = suggestions(self.space, root, results, self._goal, self._cases)
-        batch = self._ask(points, most=min(size, _MOST_EXPLORED - self._explored))
+        configurations = suggestions(self.space, root, results, self._goal, self._cases)
+        batch = self._ask(configurations, most=min(size, _MOST_EXPLORED - self._explored))
         self._explored += len(batch)
         return batch
 
-    def _is_open(self, point: Point) -> bool:
-        plan = self.space.candidate(point).plan
+    def _is_open(self, configuration: Configuration) -> bool:
+        plan = self.space.candidate(configuration).plan
         return plan not in self._trials and plan not in self._asked.values()
 
-    def _ask(self, points: Iterable[Point], most: int | None = None) -> list[Point]:
+    def _ask(self, configurations: Iterable[Configuration], most: int | None = None) -> list[Configuration]:
         """Those that need a build. Equal plans are built once."""
-        new: list[Point] = []
-        for point in points:
+        new: list[Configuration] = []
+        for configuration in configurations:
             if len(new) != most:
-                new += [point] * self._is_open(point)
-                self._asked[point] = self.space.candidate(point).plan
+                new += [configuration] * self._is_open(configuration)
+                self._asked[configuration] = self.space.candidate(configuration).plan
         return new

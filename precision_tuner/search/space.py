@@ -6,17 +6,18 @@ from dataclasses import asdict, dataclass, replace
 from precision_tuner.analysis.findings import Findings
 from precision_tuner.analysis.rankings import Rankings
 from precision_tuner.analysis.sensitivity import Culprit, Sensitivity
+from precision_tuner.formats.plan import RANGE_GUARDS, PinGroup, Plan, Precision
 from precision_tuner.graph.model import MOVEMENT_OPS, has_products
-from precision_tuner.graph.operators import half_on_request
 from precision_tuner.graph.regions import ATTENTION
-from precision_tuner.plan import RANGE_GUARDS, PinGroup, Plan, Precision
-from precision_tuner.search.offer import Offer
-from precision_tuner.search.trial import Candidate
-from precision_tuner.search.wishes import Wishes, with_int8_only_in
+from precision_tuner.lowering.int8 import with_int8_only_in
+from precision_tuner.lowering.operators import half_on_request
+from precision_tuner.search.available import AvailablePrecisions
+from precision_tuner.search.user_constraints import UserConstraints
+from precision_tuner.trials.trial import Candidate
 
 
 @dataclass(frozen=True)
-class Point:
+class Configuration:
     base: Precision
     guarded: bool = False  # with safe masks and the pins that the ranges require
     rewrites: bool = True  # norms are fused, and overflowing products rescaled
@@ -31,61 +32,67 @@ class Point:
 
 
 class Space:
-    def __init__(self, findings: Findings, rankings: Rankings, offer: Offer, wishes: Wishes) -> None:
+    def __init__(
+        self, findings: Findings, rankings: Rankings, available: AvailablePrecisions, constraints: UserConstraints
+    ) -> None:
         self.findings = findings
-        self.precisions = offer.precisions
-        self.halves = offer.halves
+        self.precisions = available.precisions
+        self.halves = available.halves
         self._rankings = rankings
-        self._offer = offer
-        self._wishes = wishes
-        self._gaps = offer.gaps
-        self._candidates: dict[Point, Candidate] = {}
+        self._available = available
+        self._constraints = constraints
+        self._gaps = available.gaps
+        self._candidates: dict[Configuration, Candidate] = {}
 
-    def root(self, half: Precision) -> Point:
+    def root(self, half: Precision) -> Configuration:
         """Under builder constraints a pinned Transpose can cost a whole fused region, so bridges are a last resort."""
-        return Point(half, guarded=True, bridges=self._offer.lowering != "builder-constraints")
+        return Configuration(half, guarded=True, bridges=self._available.lowering != "builder-constraints")
 
-    def roots(self) -> list[Point]:
+    def roots(self) -> list[Configuration]:
         """The foot of each ladder, whose rungs go ever deeper along a ranking."""
         roots = list(map(self.root, self.halves))
         if "fp16" in self.halves:
             fp16 = self.root("fp16")
-            if self._offer.lowering == "typed-graph" and self.sensitivity(fp16).drifts:
+            if self._available.lowering == "typed-graph" and self.sensitivity(fp16).drifts:
                 roots.append(replace(fp16, accumulate=True))  # elsewhere it costs as much as a pin, or is the default
-            if self._offer.mixes_bf16:
+            if self._available.mixes_bf16:
                 roots.append(replace(fp16, bf16_for_range=True))
-            if self._offer.mixes_int8 and self._rankings.in_int8(self.findings).regions:
+            if self._available.mixes_int8 and self._rankings.in_int8(self.findings).regions:
                 roots.append(replace(fp16, int8=True))
         return roots
 
-    def fuses_without_need(self, root: Point) -> bool:
+    def fuses_without_need(self, root: Configuration) -> bool:
         """Whether the plain precision lacks guards, none of them in a norm. Fused norms can be the slower form."""
-        missing, norms = self.candidate(Point(root.base)).missing_guards, self.findings.fusable
+        missing, norms = self.candidate(Configuration(root.base)).missing_guards, self.findings.fusable
         return bool(missing and norms) and all(norms.isdisjoint(group.nodes) for group in missing)
 
-    def ladder(self, root: Point) -> list[Point]:
+    def ladder(self, root: Configuration) -> list[Configuration]:
         depths = range(len(self.sensitivity(root).ranking) + (not root.int8))
         rungs = [replace(root, depth=depth) for depth in depths]
         return rungs if root.int8 else rungs + [replace(rung, pin_attention=False) for rung in rungs]
 
-    def sensitivity(self, point: Point) -> Sensitivity:
+    def sensitivity(self, configuration: Configuration) -> Sensitivity:
         return (
-            self._rankings.in_int8(self.findings) if point.int8 else self._rankings.in_half(self.findings, point.base)
+            self._rankings.in_int8(self.findings)
+            if configuration.int8
+            else self._rankings.in_half(self.findings, configuration.base)
         )
 
-    def culprits(self, point: Point) -> list[Culprit]:
-        """Those that the point takes out of its lowest precision."""
-        ranked = self.sensitivity(point).ranking[: point.depth] if point.depth else []
-        return [culprit for culprit in ranked if point.pin_attention or culprit.kind != ATTENTION]
+    def culprits(self, configuration: Configuration) -> list[Culprit]:
+        """Those that the configuration takes out of its lowest precision."""
+        ranked = self.sensitivity(configuration).ranking[: configuration.depth] if configuration.depth else []
+        return [culprit for culprit in ranked if configuration.pin_attention or culprit.kind != ATTENTION]
 
-    def candidate(self, point: Point) -> Candidate:
-        if point not in self._candidates:
-            kept = self._wishes.kept  # so that the policy still lists them
-            found = Candidate(point.base, Plan(point.base, frozenset().union(*(one.nodes for one in kept))), kept)
-            if point.base in self.halves:
-                found = self._in_int8(point) if point.int8 else self._in_half(point)
-            self._candidates[point] = replace(self.assessed(found), parameters=asdict(point))
-        return self._candidates[point]
+    def candidate(self, configuration: Configuration) -> Candidate:
+        if configuration not in self._candidates:
+            kept = self._constraints.kept  # so that the policy still lists them
+            found = Candidate(
+                configuration.base, Plan(configuration.base, frozenset().union(*(one.nodes for one in kept))), kept
+            )
+            if configuration.base in self.halves:
+                found = self._in_int8(configuration) if configuration.int8 else self._in_half(configuration)
+            self._candidates[configuration] = replace(self.assessed(found), parameters=asdict(configuration))
+        return self._candidates[configuration]
 
     def assessed(self, candidate: Candidate) -> Candidate:
         missing = tuple(self.findings.missing_guards(candidate.plan))
@@ -115,23 +122,25 @@ class Space:
         """Without a half precision there is nothing to weigh, and no need to measure shapes."""
         return self.findings.costs.of_plan(plan) if self.halves else 1 + (not plan.uses_tf32)
 
-    def _in_half(self, point: Point) -> Candidate:
+    def _in_half(self, configuration: Configuration) -> Candidate:
         findings, nodes = self.findings, self.findings.model.nodes
-        named = [("", self._gaps[point.base])] if point.base in self._gaps else []
-        named.append(("your pins", self._wishes.always_fp32))
-        named += [("your pins", group) for group in self._wishes.kept]
-        plan, rescaling = Plan(point.base), None
-        if point.guarded:
-            guards = findings.guards(point.base, rewrites=point.rewrites)
+        named = [("", self._gaps[configuration.base])] if configuration.base in self._gaps else []
+        named.append(("your pins", self._constraints.always_fp32))
+        named += [("your pins", group) for group in self._constraints.kept]
+        plan, rescaling = Plan(configuration.base), None
+        if configuration.guarded:
+            guards = findings.guards(configuration.base, rewrites=configuration.rewrites)
             plan, rescaling = guards.plan, guards.rescaling
-            named += [("bf16 products", group) for group in self._in_bf16(guards.groups) if point.bf16_for_range]
+            named += [
+                ("bf16 products", group) for group in self._in_bf16(guards.groups) if configuration.bf16_for_range
+            ]
             named += [("range pins", group) for group in guards.groups]
-            named += [("rounding pins", group) for group in self._rounding_pins(point, guards.plan.pinned)]
+            named += [("rounding pins", group) for group in self._rounding_pins(configuration, guards.plan.pinned)]
 
-        taken = {name for name in nodes if not point.pin_movement and nodes[name].op_type in MOVEMENT_OPS}
+        taken = {name for name in nodes if not configuration.pin_movement and nodes[name].op_type in MOVEMENT_OPS}
         kept = [group for part, group in named if part != "rounding pins" and group.guard in (None, *RANGE_GUARDS)]
         taken = taken.difference(*(group.nodes for group in kept))
-        groups, parts = [], [str(point.base)]
+        groups, parts = [], [str(configuration.base)]
         for part, group in named:
             if added := group.nodes - taken:
                 taken |= added
@@ -148,20 +157,23 @@ class Space:
             in_bf16=in_bf16,
             also_half=plan.also_half - pinned,
             early_sines=frozenset(filter(self._may_round_sine, plan.early_sines)),
-            allow_tf32=(point.allow_tf32 and not self._wishes.forbids_tf32)
+            allow_tf32=(configuration.allow_tf32 and not self._constraints.forbids_tf32)
             or not any(has_products(nodes[name]) for name in pinned),
             rescaled=rescaling.factors if rescaling else frozenset(),
-            accumulated=findings.accumulable - pinned if point.accumulate else frozenset(),
+            accumulated=findings.accumulable - pinned if configuration.accumulate else frozenset(),
         )
         label = _label(parts, plan)
-        if self._offer.lowering != "builder-constraints" and half_on_request(findings.model) - pinned - plan.also_half:
+        if (
+            self._available.lowering != "builder-constraints"
+            and half_on_request(findings.model) - pinned - plan.also_half
+        ):
             label += ", bodies and Q/DQ left in fp32"
         return Candidate(label, plan, tuple(groups), rescaling if plan.rescaled else None)
 
     def _may_round_sine(self, sine: str) -> bool:
         model = self.findings.model
         readers = model.consumers(model.nodes[sine].output[0])
-        return self._wishes.always_fp32.nodes.isdisjoint([sine, *(reader.name for reader in readers)])
+        return self._constraints.always_fp32.nodes.isdisjoint([sine, *(reader.name for reader in readers)])
 
     def _in_bf16(self, groups: Sequence[PinGroup]) -> list[PinGroup]:
         """bf16 has fp32's range at fp16's speed, which only a product gains much from."""
@@ -169,9 +181,9 @@ class Space:
         products -= self._gaps["bf16"].nodes if "bf16" in self._gaps else set()
         return [PinGroup(group.nodes & products, group.why, "bf16") for group in groups if group.guard in RANGE_GUARDS]
 
-    def _rounding_pins(self, point: Point, required: frozenset[str]) -> list[PinGroup]:
+    def _rounding_pins(self, configuration: Configuration, required: frozenset[str]) -> list[PinGroup]:
         by_kind: dict[str, list[Culprit]] = {}
-        for culprit in self.culprits(point):
+        for culprit in self.culprits(configuration):
             by_kind.setdefault(culprit.kind, []).append(culprit)
         groups = [
             PinGroup(
@@ -181,15 +193,15 @@ class Space:
             )
             for kind, culprits in by_kind.items()
         ]
-        if groups and point.bridges:
+        if groups and configuration.bridges:
             bridges = self.findings.regions.bridges(required.union(*(group.nodes for group in groups)))
             groups.append(PinGroup(bridges, "rounding: these carry values between fp32 nodes"))
         return groups
 
-    def _in_int8(self, point: Point) -> Candidate:
-        floats = self.candidate(self.root(point.base))
-        sensitive = self.culprits(point)
-        nodes = self.sensitivity(point).plan.in_int8.difference(*(culprit.nodes for culprit in sensitive))
+    def _in_int8(self, configuration: Configuration) -> Candidate:
+        floats = self.candidate(self.root(configuration.base))
+        sensitive = self.culprits(configuration)
+        nodes = self.sensitivity(configuration).plan.in_int8.difference(*(culprit.nodes for culprit in sensitive))
         why = "calibrated on the samples"
         if sensitive:
             share = sum(culprit.share for culprit in sensitive)

@@ -6,22 +6,23 @@ from functools import cached_property
 from pathlib import Path
 from typing import ClassVar
 
-from precision_tuner import cuda
-from precision_tuner.backends.protocol import Environment
+from precision_tuner.backends.protocol import Environment, precisions_lacking
 from precision_tuner.backends.tensorrt.builder import Builder
 from precision_tuner.backends.tensorrt.library import Library, import_tensorrt
 from precision_tuner.backends.tensorrt.runner import EngineRunner
 from precision_tuner.backends.tensorrt.timing_cache import shared_timings
-from precision_tuner.errors import MachineError, is_out_of_memory, summary
-from precision_tuner.files import sha256
+from precision_tuner.formats.plan import Plan, Precision
 from precision_tuner.graph.model import Model
-from precision_tuner.plan import Plan, Precision
 from precision_tuner.samples.shapes import Profile
+from precision_tuner.system import cuda
+from precision_tuner.system.errors import MachineError, is_out_of_memory, summary
+from precision_tuner.system.files import sha256
 
 
 class TensorRTBackend:
     name: ClassVar[str] = "tensorrt"
     uses_gpu: ClassVar[bool] = True
+    builds_engines: ClassVar[bool] = True
     runs_int8: ClassVar[bool] = True
     sums_in_half: ClassVar[bool] = True
 
@@ -35,7 +36,7 @@ class TensorRTBackend:
         device = cuda.device()
         with self._starting():
             cuda.stream()
-        lacks = dict(device.lacks)
+        lacks = precisions_lacking(device)
         if not library.has_bf16:
             lacks["bf16"] = f"{library.title} has no bf16"
         versions = {library.trt.__name__: library.trt.__version__, "cuda_driver": device.cuda_driver}

@@ -3,13 +3,15 @@
 from dataclasses import dataclass
 from typing import Any
 
-from precision_tuner.backends.tensorrt.constraints import can_insist_on_half, constrain, layers_of, weakly_typed_graph
+from precision_tuner.backends.tensorrt.constraints import constrain, layers_of
 from precision_tuner.backends.tensorrt.library import Library, for_input
-from precision_tuner.errors import InputError, summary
+from precision_tuner.formats.plan import Plan
 from precision_tuner.graph.model import Model
-from precision_tuner.graph.retype import typed_graph
-from precision_tuner.plan import Plan
+from precision_tuner.lowering.constrained import constrained_graph
+from precision_tuner.lowering.layers import can_insist_on_half
+from precision_tuner.lowering.typed import typed_graph
 from precision_tuner.samples.shapes import Profile
+from precision_tuner.system.errors import InputError, summary
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,7 @@ class Builder:
         library, trt = self._library, self._library.trt
         library.problems()
         weakly_typed = library.lowering == "builder-constraints"
-        lowered, plan = weakly_typed_graph(model, plan) if weakly_typed else (typed_graph(model, plan), plan)
+        lowered, plan = constrained_graph(model, plan) if weakly_typed else (typed_graph(model, plan), plan)
         insist = insist and weakly_typed and can_insist_on_half(lowered, plan)
         network, parser = self._parse(lowered)
 

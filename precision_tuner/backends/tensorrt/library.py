@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from precision_tuner.backends.protocol import Lowering
-from precision_tuner.errors import InputError, MachineError, summary
+from precision_tuner.system.errors import InputError, MachineError, summary
 
 Value = TypeVar("Value")
 _OLDEST = (8, 6)

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from precision_tuner import cuda
 from precision_tuner.backends import timing
 from precision_tuner.backends.protocol import EngineLayers, Latency
 from precision_tuner.backends.tensorrt.inspector import count_layers
 from precision_tuner.backends.tensorrt.library import Library, for_input
 from precision_tuner.graph.model import Array, Tensors
+from precision_tuner.system import cuda
 
 # trt.nptype fails on NumPy 2 in older releases.
 _NUMPY_TYPES = {

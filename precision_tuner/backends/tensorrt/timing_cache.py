@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from precision_tuner.backends.tensorrt.library import Library
-from precision_tuner.files import Workspace
-from precision_tuner.plan import Plan
+from precision_tuner.formats.plan import Plan
+from precision_tuner.system.files import Workspace
 
 
 @contextmanager

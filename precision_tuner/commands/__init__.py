@@ -1,0 +1,1 @@
+"""The public functions, and the settings and files that they share."""

@@ -1,0 +1,119 @@
+"""Build a stored policy, or load an engine, and score it on the samples: the work behind `verify` and `build`."""
+
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from precision_tuner.accuracy.cases import Reference
+from precision_tuner.accuracy.reference import make_reference
+from precision_tuner.analysis.findings import Findings
+from precision_tuner.backends.fp32_engine import stand_in_from
+from precision_tuner.backends.protocol import Backend
+from precision_tuner.commands.settings import over_policy, require_values, stated_profile, with_options
+from precision_tuner.diagnosis.cause import Cause
+from precision_tuner.diagnosis.explain import Explanation
+from precision_tuner.diagnosis.precision import Emulator
+from precision_tuner.formats.job import Job, read_job
+from precision_tuner.formats.plan import PinGroup
+from precision_tuner.policies.evidence import RunContext
+from precision_tuner.policies.paths import relative_to_policy
+from precision_tuner.policies.stored import PluginPaths, StoredPolicy
+from precision_tuner.policies.warm_start import user_constraints
+from precision_tuner.samples.load import load_samples
+from precision_tuner.samples.script import is_script
+from precision_tuner.system.errors import InputError
+from precision_tuner.trials.clock import Clock
+from precision_tuner.trials.evaluator import Evaluator, Progress
+from precision_tuner.trials.trial import Candidate, Trial
+
+
+@dataclass(frozen=True)
+class Checked:
+    context: RunContext
+    trial: Trial
+    causes: list[Cause]  # of a gate failure
+    notes: list[str]
+
+    @property
+    def failures(self) -> list[str]:
+        """Each output that fails, with its worst case."""
+        if self.trial.failure:
+            return [f"it could not be built and run: {self.trial.failure}"]
+        found = [(check, case) for case, checks in self.trial.checks.items() for check in checks if check.ratio > 1]
+        worst = {check.output: f"{check}, on {case}" for check, case in sorted(found, key=lambda pair: pair[0].ratio)}
+        return [*(worst[name] for name in sorted(worst)), *self.missing_guards]
+
+    @property
+    def missing_guards(self) -> list[str]:
+        return [
+            f"the policy lacks the {group.guard} guard at {len(group.nodes)} node(s), such as {min(group.nodes)}"
+            f" ({group.why}). Add it with `tune --from`, or waive it under `accuracy`"
+            for group in self.trial.candidate.missing_guards
+        ]
+
+
+def job_for(
+    stored: StoredPolicy, job_file: str | Path | None, data: str | Path | None, plugins: PluginPaths, **tolerances: Any
+) -> Job:
+    """What to check against: the policy's own record, unless a job file or an option says otherwise."""
+    require_values(job=job_file)
+    job = read_job(Path(job_file)) if job_file else Job(model=str(stored.source))
+    _require_rules(stored, job)
+    job = over_policy(with_options(job, {"data": data} | tolerances), stored.document, stored.path)
+    samples = job.data or stored.recorded_data
+    if samples and not job.data and is_script(samples):
+        raise InputError(
+            f"The samples of {stored.path} come from the script {samples}, and a policy never runs code. If you trust"
+            " it, name it with --data, or in a job for --job."
+        )
+    if samples is None or not (job.data or samples.exists()):
+        where = f"The samples are not at {samples}" if samples else f"{stored.path} names no samples"
+        raise InputError(
+            f"{where}, so nothing can be checked. Give them with --data; `tune build` also takes --unchecked."
+        )
+    return job.model_copy(update={"data": samples, "plugins": stored.plugins_from(plugins or job.plugins)})
+
+
+def _require_rules(stored: StoredPolicy, job: Job) -> None:
+    constraints, plan = user_constraints(job.model_copy(update={"start_from": None}), stored.model), stored.plan
+    broken = {name for name in constraints.always_fp32.nodes if plan.precision_of(name) != "fp32"}
+    if broken := broken | (constraints.never_int8 & plan.in_int8):
+        raise InputError(
+            f"{stored.path} breaks the job's always_fp32 or never_int8 at node {min(broken)!r}. Tune with it again."
+        )
+
+
+def check(stored: StoredPolicy, job: Job, backend: Backend, engine: Path | None, progress: Progress) -> Checked:
+    model, plan = stored.model, stored.plan
+    profile = stated_profile(job, model, stored.stated_profile)
+    samples = load_samples(model, job, profile)
+    with closing(Evaluator(backend, model, Clock(job.build_time_limit), 1, progress, builds=not engine)) as evaluator:
+        progress(f"{stored.source}: fp32 reference on {len(samples.by_name)} sample(s)")
+        reference = make_reference(model, samples.by_name, profile, job.accuracy, stand_in_from(backend))
+        environment = evaluator.environment
+        evaluator.submit(Candidate(engine.name if engine else stored.path.name, plan), reference, engine=engine)
+        missing = _missing_guards(stored, reference, samples.sha256)
+        (trial,) = evaluator.collect(reference.timed_case)
+    trial.candidate = replace(trial.candidate, missing_guards=missing)
+    if trial.model_at_fault:
+        raise InputError(trial.failure)
+    emulator = Emulator(model, reference, backend, progress)
+    causes = [] if trial.failure else Explanation(emulator, [trial]).causes
+    assert job.data is not None
+    data = relative_to_policy(job.data, stored.path), samples.sha256
+    context = RunContext(backend.name, environment, reference, "verified" if backend.uses_gpu else "emulated", *data)
+    return Checked(context, trial, causes, list(samples.notes))
+
+
+def _missing_guards(stored: StoredPolicy, reference: Reference, data_sha256: str | None) -> tuple[PinGroup, ...]:
+    """Headroom is measured from the policy's own samples. Others may be the louder inputs that it is there for."""
+    evidence, document = stored.evidence, stored.document
+    has_own_data = not (evidence.data and evidence.data.sha256) or evidence.data.sha256 == data_sha256
+    is_as_tuned = evidence.policy_sha256 == document.digest and evidence.status != "synthetic" and has_own_data
+    is_as_tuned &= not stored.model_change and stored.stated_profile == reference.profile
+    if is_as_tuned and reference.gate.limits.waive == document.gate.waive:
+        return ()  # its search has worked this out
+    searched = [case for case in reference.cases if case.role == "search"]
+    findings = Findings.of(stored.model, reference, searched, [] if has_own_data else ["headroom"])
+    return tuple(findings.missing_guards(stored.plan))

@@ -1,0 +1,196 @@
+"""`tune`: from a model and samples to a policy."""
+
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from precision_tuner.accuracy.cases import Reference
+from precision_tuner.accuracy.reference import make_reference
+from precision_tuner.backends.fp32_engine import stand_in_from
+from precision_tuner.backends.machine import parallel_builds
+from precision_tuner.backends.protocol import Backend
+from precision_tuner.backends.select import select_backend, take_own_backend
+from precision_tuner.commands.inputs import data_and_code
+from precision_tuner.commands.outputs import require_free
+from precision_tuner.commands.settings import load_job, over_policy, require_values, stated_profile
+from precision_tuner.commands.tune_outputs import PolicyOwner, earlier_policies, is_in_place, tune_destinations
+from precision_tuner.diagnosis.cause import Cause
+from precision_tuner.diagnosis.explain import Explanation
+from precision_tuner.diagnosis.precision import Emulator
+from precision_tuner.formats.job import Job
+from precision_tuner.formats.policy import Policy, Status, read_policy
+from precision_tuner.graph.load import load_model
+from precision_tuner.graph.model import Model
+from precision_tuner.graph.source import fetch
+from precision_tuner.policies.evidence import RunContext
+from precision_tuner.policies.paths import interrupted_path, policy_home, relative_to_policy
+from precision_tuner.policies.record import record
+from precision_tuner.policies.stored import recorded_profile
+from precision_tuner.policies.warm_start import user_constraints
+from precision_tuner.reports.html import write_report
+from precision_tuner.samples.load import load_samples
+from precision_tuner.samples.shapes import Profile
+from precision_tuner.search.loop import run_search
+from precision_tuner.search.outcome import Outcome
+from precision_tuner.search.user_constraints import search_digest
+from precision_tuner.system import cache
+from precision_tuner.system.files import working_folder
+from precision_tuner.system.interrupts import safe_interrupts
+from precision_tuner.trials.clock import Clock
+from precision_tuner.trials.evaluator import Evaluator, Progress
+from precision_tuner.trials.study import Study
+from precision_tuner.trials.study_key import StudyKey
+
+_FIRST_BATCH = {"fp16": 4, "bf16": 2, "best": 4}  # other precisions have one candidate
+_MANY_CONVOLUTIONS = 16
+_MOST_WORKERS = 6  # builds take turns on the GPU, so more gain little
+
+
+@dataclass(frozen=True)
+class TuneResult:
+    context: RunContext
+    outcome: Outcome
+    policy: Policy | None = None  # None when no candidate meets the goals
+    written: list[Path] = field(default_factory=list)
+    findings: list[Cause] = field(default_factory=list)  # what is wrong with the plain precisions, if nothing wins
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C, after the best policy found until then was written."""
+
+    def __init__(self, result: TuneResult) -> None:
+        super().__init__()
+        self.result = result
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    """How a job is run on this machine, which has no say in its result."""
+
+    force: bool = False
+    fresh: bool = False
+    storage: str | None = None
+    backend: Backend | None = None  # the caller's own, in place of the job's
+    jobs_here: int = 1  # that share the cores and memory
+
+    @property
+    def database_files(self) -> list[Path]:
+        scheme, _, path = str(self.storage).partition(":///")
+        return [Path(path)] if scheme.startswith("sqlite") else []
+
+    def require_usable(self) -> None:
+        cache.size_cap()
+        if self.storage is not None:
+            from precision_tuner.trials import database  # Optuna takes a second to import
+
+            with database.connected(database.parse(str(self.storage))):
+                pass
+
+
+@safe_interrupts
+def tune(
+    source: str | Path | None = None,
+    *,
+    force: bool = False,
+    fresh: bool = False,
+    storage: str | None = None,
+    progress: Progress = lambda _: None,
+    **options: Any,
+) -> TuneResult:
+    """Tune a model or run a job file, and write the winning policy.
+
+    `options` are keys of the job file, or `atol` and `rtol`, and override it. `force` replaces outputs that this
+    job did not write. Trials are kept in the database at the URL `storage`, or in the cache, and reused unless `fresh`.
+    """
+    require_values(storage=storage)
+    run_options = RunOptions(force, fresh, storage, take_own_backend(options))
+    return run_job(load_job(source, options), run_options, progress)
+
+
+def run_job(job: Job, run_options: RunOptions, progress: Progress) -> TuneResult:
+    clock = Clock.of(job)
+    run_options.require_usable()
+    with working_folder() as folder:
+        model, model_files = load_model(source := fetch(job.model), folder)
+        stated, (job, profile) = job, _settled(job, model)
+        constraints, samples = user_constraints(job, model), load_samples(model, job, profile)
+        backend, notes = select_backend(stated, run_options.backend), list(samples.notes)
+        if job.target_latency and not backend.uses_gpu:
+            notes.append(f"emulation measures no latency, so the target from {job.start_from} is not used")
+            job = job.model_copy(update={"target_latency": None})
+        status: Status = "synthetic" if not job.data else "verified" if backend.uses_gpu else "emulated"
+        inputs = [source, *model_files.weight_files, *data_and_code(job), *run_options.database_files]
+
+        def require_room(job: Job) -> None:
+            policy = PolicyOwner(job, model, model_files, status, constraints.keeps_edits).destination
+            outputs = tune_destinations(job, policy, with_engine=backend.uses_gpu)
+            require_free(outputs, [*inputs, *earlier_policies(job)], force=run_options.force)
+
+        require_room(job)
+        for note in notes:
+            progress(note)
+        constraints = replace(constraints, notes=[*constraints.notes, *notes])
+        data = relative_to_policy(job.data, job.policy_path) if job.data else None, samples.sha256
+
+        workers = _workers(job, backend, model, run_options.jobs_here)
+        with ExitStack() as studies, closing(Evaluator(backend, model, clock, workers, progress)) as evaluator:
+            progress(f"{job.model}: {len(model.nodes)} nodes; fp32 reference on {len(samples.by_name)} sample(s)")
+            reference = make_reference(model, samples.by_name, profile, job.accuracy, stand_in_from(backend))
+
+            def open_study() -> Study:
+                key = StudyKey.of(job, model_files, search_digest(job, constraints), evaluator, reference)
+                return studies.enter_context(
+                    closing(Study(key, run_options.storage, model.files, fresh=run_options.fresh))
+                )
+
+            outcome = run_search(job, constraints, evaluator, reference, open_study)
+            context = RunContext(backend.name, evaluator.environment, reference, status, *data)
+            if (winner := outcome.winner) is None:
+                result = TuneResult(context, outcome, findings=_explain(evaluator, reference, outcome))
+            else:  # written before the workers end, which takes long enough to be interrupted
+                if outcome.interrupted and job.policy_path.exists():  # which may well be better
+                    job = job.model_copy(update={"output": interrupted_path(job.policy_path)})
+                require_room(job)  # someone may have written or edited it since
+                is_edited = constraints.keeps_edits and is_in_place(
+                    job
+                )  # or else the edits are still where they were made
+                recorded = record(job, model, model_files, context, outcome, winner, is_edited=is_edited)
+                result = TuneResult(context, outcome, *recorded)
+        if job.report:
+            write_report(context, outcome, result.policy, job.model, job.report)
+            result.written.append(job.report)
+    if outcome.interrupted:
+        raise Interrupted(result)
+    return result
+
+
+def _settled(job: Job, model: Model) -> tuple[Job, Profile]:
+    """Over the policy that it starts from, with those of its shapes that the model still takes."""
+    job = job.model_copy(update={"output": policy_home(job.policy_path)})
+    if job.start_from is None:
+        return job, stated_profile(job, model)
+    policy = read_policy(job.start_from)
+    recorded = recorded_profile(policy, job.start_from, model)
+    low, usual, high = (
+        {name: shape for name, shape in shapes.items() if model.inputs[name].accepts(shape)}
+        for shapes in recorded.parts().values()
+    )
+    profile = stated_profile(job, model, Profile(low, usual, high, recorded.values))
+    return over_policy(job, policy, job.start_from), profile
+
+
+def _explain(evaluator: Evaluator, reference: Reference, outcome: Outcome) -> list[Cause]:
+    emulator = Emulator(evaluator.model, reference, evaluator.backend, evaluator.progress)
+    plain = [trial for trial in outcome.trials if trial.is_plain and not (trial.failure and evaluator.clock.expired)]
+    return Explanation(emulator, plain, evaluator if evaluator.backend.uses_gpu else None).causes
+
+
+def _workers(job: Job, backend: Backend, model: Model, jobs_here: int) -> int:
+    """Emulation uses every core in one process. Builds get a process each, up to the size of a first batch."""
+    if job.workers or not backend.uses_gpu:
+        return job.workers or 1
+    if sum(node.op_type == "Conv" for node in model.nodes.values()) >= _MANY_CONVOLUTIONS:
+        return 1  # their builds mostly time kernels, so they would queue for the GPU and share no timings
+    first_batch = sum(_FIRST_BATCH.get(precision, 1) for precision in job.precisions)
+    return min(first_batch, _MOST_WORKERS, parallel_builds(model.weight_bytes, jobs_here))

@@ -1,0 +1,168 @@
+"""`tune verify`: whether a policy still holds."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from precision_tuner.accuracy.custom import as_recorded
+from precision_tuner.backends.protocol import Backend
+from precision_tuner.backends.select import backend_named
+from precision_tuner.commands.check import Checked, check, job_for
+from precision_tuner.commands.inputs import policy_inputs
+from precision_tuner.commands.outputs import require_free
+from precision_tuner.commands.settings import require_values
+from precision_tuner.formats.job import Job
+from precision_tuner.policies.paths import engine_destination, engine_path
+from precision_tuner.policies.record import promote as record_promotion
+from precision_tuner.policies.stored import PluginPaths, StoredPolicy
+from precision_tuner.reports.verification import VerifyResult, junit_destination, write_junit
+from precision_tuner.search.choice import Goal
+from precision_tuner.system.destinations import Destination
+from precision_tuner.system.errors import InputError
+from precision_tuner.system.files import sha256, working_folder
+from precision_tuner.system.interrupts import safe_interrupts
+from precision_tuner.trials.evaluator import Progress
+
+
+@safe_interrupts
+def verify(
+    policy: str | Path,
+    *,
+    backend: str | Backend | None = None,
+    engine: str | Path | None = None,
+    data: str | Path | None = None,
+    job: str | Path | None = None,
+    plugins: PluginPaths = None,
+    latency_tolerance: float = 10,
+    atol: Any = None,
+    rtol: Any = None,
+    promote: bool = False,
+    junit: str | Path | None = None,
+    force: bool = False,
+    progress: Progress = lambda _: None,
+) -> VerifyResult:
+    """Rebuild a policy's engine, or load `engine`, and score and time it again.
+
+    `latency_tolerance` is in percent. With `promote`, a pass is recorded in the policy as its new evidence.
+    """
+    require_values(backend=backend, engine=engine, junit=junit)
+    outputs = [junit_destination(Path(junit), Path(policy))] if junit else []
+    for earlier in outputs:
+        earlier.remove_earlier()
+    if not latency_tolerance >= 0:
+        raise InputError(f"--latency-tolerance: {latency_tolerance} is not a percentage. Write it like 10.")
+    with working_folder() as folder:
+        stored = StoredPolicy.open(policy, folder)
+        settings = job_for(stored, job, data, plugins, atol=atol, rtol=rtol)
+        inputs = policy_inputs(stored, settings, job, engine)
+        if promote:
+            outputs += [Destination("--promote", stored.path, lambda _: None), engine_destination(stored.path)]
+        require_free(outputs, inputs + ([] if promote else [stored.path, engine_path(stored.path)]), force=force)
+        usual = "onnxruntime" if stored.evidence.backend == "onnxruntime" and not engine else "tensorrt"
+        without_a_gpu = "pass `--backend emulate` to check what can be checked without one"
+        chosen = backend_named(backend or usual, without_a_gpu, settings.plugins)
+        _require_possible(chosen, engine, promote)
+        checked = check(stored, settings, chosen, Path(engine).resolve() if engine else None, progress)
+
+        goal, latency = Goal.of(settings), checked.trial.latency
+        why_not_judged = _why_latency_is_not_judged(stored, checked, goal)
+        slow = [] if why_not_judged or not latency else list(_slowdowns(stored, checked, goal, latency_tolerance))
+        if promote and why_not_judged:  # the new evidence is for this GPU, and holds the target
+            slow = list(goal.missed_target(checked.trial))
+        notes = [*checked.notes, *filter(None, [why_not_judged])]
+        if checked.trial.gpu_was_busy:
+            notes.append("another process was using the GPU, so the latency may be too high")
+        changes = list(_changes(stored, checked, settings, engine))
+        failures = [*checked.failures, *([] if promote or engine else _replaced_engine(stored))]
+        is_promoted = promote and not failures and not slow
+        written = record_promotion(stored, checked.context, checked.trial, goal) if is_promoted else []
+    result = VerifyResult(
+        stored.path,
+        chosen.name,
+        checked.context.environment.gpu,
+        failures,
+        slow,
+        checked.causes,
+        changes,
+        notes,
+        checked.trial.checks,
+        latency,
+        latency is not None and not why_not_judged,
+        written,
+    )
+    if junit:
+        write_junit(result, Path(junit), Path(policy))
+    return result
+
+
+def _replaced_engine(stored: StoredPolicy) -> Iterator[str]:
+    """It is the file that gets shipped, and a rebuild says nothing about it."""
+    file, recorded = stored.measured_engine, stored.evidence.engine
+    if file and recorded and file.is_file() and sha256(file) != recorded.sha256:
+        yield f"{file} is not the engine that was measured. Restore it, or replace it with --promote --force"
+
+
+def _require_possible(backend: Backend, engine: str | Path | None, promote: bool) -> None:
+    if engine and not backend.builds_engines:
+        raise InputError(f"Only TensorRT can run --engine. Drop `--backend {backend.name}`, or the engine.")
+    if engine and not Path(engine).is_file():
+        raise InputError(f"There is no engine at {engine}. Make one with `tune build`, or drop --engine.")
+    if promote and not backend.uses_gpu:
+        raise InputError("Emulation cannot verify a policy. Run --promote on a GPU.")
+    if promote and engine:
+        raise InputError("A given engine may not follow the policy's rules, so it cannot promote them. Drop --engine.")
+
+
+def _why_latency_is_not_judged(stored: StoredPolicy, checked: Checked, goal: Goal) -> str | None:
+    evidence, context = stored.evidence, checked.context
+    if context.environment.gpu is None:
+        return "emulation checked the rules and their rounding, but no engine and no latency; it is optimistic"
+    if evidence.latency is None:
+        return None if goal.target_ms else "the latency is not judged: the policy records none, and there is no target"
+    if (evidence.gpu, evidence.backend) != (context.environment.gpu, context.backend):
+        return f"the latency is not judged: the policy was timed with {evidence.backend} on {evidence.gpu}"
+    return None
+
+
+def _slowdowns(stored: StoredPolicy, checked: Checked, goal: Goal, tolerance: float) -> Iterator[str]:
+    trial, before = checked.trial, stored.evidence.latency
+    yield from goal.missed_target(checked.trial)
+    is_same_shape = stored.stated_profile.opt == checked.context.profile.opt
+    if (
+        before
+        and trial.latency
+        and is_same_shape
+        and trial.latency.median_ms > before.median_ms * (1 + tolerance / 100)
+    ):
+        yield (
+            f"the median latency rose from {before.median_ms:.4g} to {trial.latency.median_ms:.4g} ms, more than"
+            f" {tolerance:g}%"
+        )
+
+
+def _changes(stored: StoredPolicy, checked: Checked, job: Job, engine: str | Path | None) -> Iterator[str]:
+    evidence, context = stored.evidence, checked.context
+    if stored.model_change:
+        yield stored.model_change
+    if evidence.plan and evidence.plan != checked.trial.plan.fingerprint():
+        yield "the rules were edited, or now select other nodes"
+    if evidence.data and evidence.data.sha256 != context.data_sha256:
+        yield "the samples have changed"
+    if evidence.shapes and stored.stated_profile != context.profile:
+        yield "the shapes have changed"
+    if as_recorded(job.accuracy) != stored.document.gate:
+        yield "the accuracy limits, or a function behind them, have changed"
+    if (evidence.plugins or {}) != context.environment.plugins:
+        yield "the plugins have changed"
+    if engine and evidence.engine and sha256(Path(engine)) != evidence.engine.sha256:
+        yield "the engine is not the one that was measured"
+    if context.environment.gpu is None:
+        return
+    before = {"back end": evidence.backend, "GPU": evidence.gpu, **(evidence.versions or {})}
+    for name, now in {
+        "back end": context.backend,
+        "GPU": context.environment.gpu,
+        **context.environment.versions,
+    }.items():
+        if before.get(name) not in (None, now):
+            yield f"{name}: {before[name]} then, {now} now"

@@ -1,0 +1,1 @@
+"""The job, the policy, the plan and the precisions, as plain values."""

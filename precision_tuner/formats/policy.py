@@ -1,0 +1,148 @@
+"""The policy: which nodes run in which precision, and the evidence for it."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field, PositiveFloat
+
+from precision_tuner.formats.documents import AnyCase, Format, Patterns, Section, read_document
+from precision_tuner.formats.limits import Limits
+from precision_tuner.formats.plan import Precision
+from precision_tuner.system.files import digest_of
+
+EDITED = "edited"
+Status = Literal["verified", "synthetic", "emulated"]
+
+
+class ModelIdentity(Section):
+    path: str
+    sha256: Annotated[str, AnyCase]
+    weights_sha256: Annotated[str, AnyCase] | None = None
+    graph: Annotated[str, AnyCase] | None = None  # a fingerprint without the weights' values
+
+
+class LayerRule(Section):
+    precision: Annotated[Literal["fp32", "bf16", "int8"], AnyCase]
+    nodes: Patterns
+    why: str | None = None
+
+
+def _power_of_two(factor: int) -> int:
+    if not 2 <= factor <= 2**16 or factor.bit_count() != 1:
+        raise ValueError(f"{factor} would change the results. Use a power of two, such as 8")
+    return factor
+
+
+class RescaleRule(Section):
+    by: Annotated[int, AfterValidator(_power_of_two)]
+    nodes: Patterns
+    why: str | None = None
+
+
+class MaskRule(Section):
+    fill: Annotated[float, Field(lt=0)]
+    tensors: Patterns
+    why: str | None = None
+
+
+class PrecisionRules(Section):
+    default: Annotated[Precision, AnyCase]
+    allow_tf32: bool | None = None
+    layers: list[LayerRule] = []  # noqa: RUF012
+    rescale: list[RescaleRule] | None = None
+    masks: MaskRule | None = None
+    fuse_norms: Patterns | None = None
+    fp32_accumulation: Patterns | None = None
+    early_sines: Patterns | None = None
+    also_half: Patterns | None = None
+    int8_ranges: dict[str, PositiveFloat] | None = None
+
+
+class ValueRange(Section):
+    min: list[int]
+    opt: list[int]
+    max: list[int]
+
+
+class DataEvidence(Section):
+    path: str | None = None
+    sha256: str | None = None
+    samples: int
+    held_back: int
+    range_ends: int
+
+
+class LatencyEvidence(Section):
+    median_ms: float
+    p99_ms: float
+    cuda_graph: bool
+    target_ms: float | None = None
+    target_applies_to: Annotated[Literal["median", "p99"], AnyCase] | None = None
+    objective: Annotated[Literal["accurate", "fastest"], AnyCase] | None = None  # where it was not the default
+
+
+class Baseline(Section):
+    passes: bool
+    error_to_limit: float | Literal["infinite"]
+    median_ms: float | None = None
+
+
+class EngineEvidence(Section):
+    path: str
+    sha256: str
+
+
+class Evidence(Section):
+    status: Annotated[Status, AnyCase]
+    backend: str | None = None
+    lowering: str | None = None
+    plan: str | None = None  # the fingerprint of what was measured
+    gpu: str | None = None
+    versions: dict[str, str] | None = None
+    plugins: dict[str, str] | None = None
+    reference: str | None = None
+    shapes: dict[str, dict[str, str]] | None = None
+    shape_values: dict[str, ValueRange] | None = None
+    data: DataEvidence | None = None
+    latency: LatencyEvidence | None = None
+    limits: dict[str, float] | None = None
+    metrics: dict[str, dict[str, float]] | None = None
+    padding_left_out: list[str] | None = None
+    baselines: dict[str, Baseline] | None = None
+    engine: EngineEvidence | None = None
+    notes: list[str] | None = None
+    policy_sha256: str | None = None  # as the search wrote it, or EDITED
+
+
+class Policy(Section):
+    format: Format
+    model: ModelIdentity
+    precision: PrecisionRules
+    accuracy: Limits | None = None  # where the job changed the default gate
+    evidence: Evidence | None = None
+
+    @property
+    def gate(self) -> Limits:
+        recorded = (self.evidence and self.evidence.limits) or {}
+        return self.accuracy or Limits().model_copy(
+            update={f"{rule}_error": recorded[rule] for rule in ("tensor", "row") if rule in recorded}
+        )
+
+    @property
+    def is_verified(self) -> bool:
+        return self.evidence is not None and self.evidence.status == "verified"
+
+    @property
+    def digest(self) -> str:
+        """Of all but the model's identity, which changes when it is moved or retrained."""
+        return digest_of(
+            self.model_dump(exclude_defaults=True, exclude={"model": True, "evidence": {"policy_sha256"}})
+        )[:16]
+
+    def with_digest(self, digest: str | None) -> "Policy":
+        assert self.evidence is not None
+        return self.model_copy(update={"evidence": self.evidence.model_copy(update={"policy_sha256": digest})})
+
+
+def read_policy(path: Path) -> Policy:
+    return read_document(path, Policy)

@@ -1,0 +1,138 @@
+"""What a policy records about the run that produced it."""
+
+import math
+from dataclasses import dataclass
+
+from precision_tuner.accuracy.cases import Reference
+from precision_tuner.backends.protocol import Environment
+from precision_tuner.formats.limits import Limits
+from precision_tuner.formats.plan import PRECISIONS
+from precision_tuner.formats.policy import (
+    Baseline,
+    DataEvidence,
+    EngineEvidence,
+    Evidence,
+    LatencyEvidence,
+    Status,
+    ValueRange,
+)
+from precision_tuner.samples.shapes import Profile, format_shape
+from precision_tuner.search.choice import default_objective
+from precision_tuner.search.outcome import Outcome
+from precision_tuner.system.version import __version__
+from precision_tuner.trials.trial import Trial
+
+
+@dataclass(frozen=True)
+class RunContext:
+    """Where and on what the trials ran."""
+
+    backend: str
+    environment: Environment
+    reference: Reference
+    status: Status
+    data_path: str | None
+    data_sha256: str | None
+
+    @property
+    def profile(self) -> Profile:
+        return self.reference.profile
+
+    @property
+    def standing(self) -> str:
+        """One sentence on how far the result can be trusted."""
+        made_up = "made-up data" if self.status == "synthetic" else "your data"
+        if self.environment.gpu is None:
+            remedy = "on a GPU with --data" if self.status == "synthetic" else "on a GPU"
+            return (
+                f"DRAFT ({self.status}): scored by emulation on {made_up}, not by an engine. Tune {remedy} to verify."
+            )
+        where = f"{self.backend} on {self.environment.gpu}"
+        if self.status == "synthetic":
+            return f"DRAFT (synthetic): measured with {where}, but on made-up data. Tune with --data to verify."
+        return f"Verified with {where}."
+
+
+def gather_evidence(context: RunContext, outcome: Outcome, winner: Trial, engine: EngineEvidence | None) -> Evidence:
+    reference, environment = context.reference, context.environment
+    range_ends = sum(case.role == "range end" for case in reference.cases)
+    parts = context.profile.parts()
+    return Evidence(
+        status=context.status,
+        backend=context.backend,
+        lowering=environment.lowering,
+        plan=winner.plan.fingerprint(),
+        gpu=environment.gpu,
+        versions={"precision-tuner": __version__} | environment.versions,
+        plugins=environment.plugins or None,
+        reference=reference.source,
+        shapes={name: {part: format_shape(parts[part][name]) for part in parts} for name in context.profile.opt},
+        shape_values={
+            name: ValueRange(min=list(low), opt=list(usual), max=list(high))
+            for name, (low, usual, high) in context.profile.values.items()
+        }
+        or None,
+        data=DataEvidence(
+            path=context.data_path,
+            sha256=context.data_sha256,
+            samples=sum(case.is_sample for case in reference.cases),
+            held_back=sum(case.role == "held back" and case.is_sample for case in outcome.unseen),
+            range_ends=range_ends,
+        ),
+        latency=_latency(outcome, winner),
+        limits=_limits_applied(reference.gate.limits, winner) or None,
+        metrics=_metrics(winner),
+        padding_left_out=list(reference.gate.padded_axes) or None,
+        baselines={
+            trial.plan.default: _baseline(trial)
+            for trial in sorted(outcome.trials, key=lambda trial: PRECISIONS.index(trial.plan.default))
+            if not trial.failure and trial.is_plain
+        }
+        or None,
+        engine=engine,
+        notes=outcome.risks or None,
+    )
+
+
+def _latency(outcome: Outcome, winner: Trial) -> LatencyEvidence | None:
+    if winner.latency is None:
+        return None
+    goal = outcome.goal
+    return LatencyEvidence(
+        median_ms=_rounded(winner.latency.median_ms, 4),
+        p99_ms=_rounded(winner.latency.p99_ms, 4),
+        cuda_graph=winner.latency.cuda_graph,
+        target_ms=goal.target_ms,
+        target_applies_to=None if goal.target_ms is None and goal.statistic == "median" else goal.statistic,
+        objective=None if goal.objective == default_objective(goal.target_ms) else goal.objective,
+    )
+
+
+def _limits_applied(limits: Limits, trial: Trial) -> dict[str, float]:
+    """Not those that a job's own metrics replaced."""
+    rules = {check.rule for checks in trial.checks.values() for check in checks if not limits.of(check.output).metrics}
+    general = {"tensor": limits.tensor_error, "row": limits.row_error}
+    return {rule: limit for rule, limit in general.items() if any(one.startswith(rule) for one in rules)}
+
+
+def _metrics(trial: Trial) -> dict[str, dict[str, float]]:
+    """For each output, the checks applied and the worst error that each found."""
+    metrics: dict[str, dict[str, float]] = {}
+    for checks in trial.checks.values():
+        for check in checks:
+            errors = metrics.setdefault(check.output, {})
+            errors[check.rule] = max(errors.get(check.rule, 0), _rounded(check.error, 2))
+    return metrics
+
+
+def _baseline(trial: Trial) -> Baseline:
+    ratio = trial.ratio()
+    return Baseline(
+        passes=trial.qualifies(),
+        error_to_limit=_rounded(ratio, 2) if math.isfinite(ratio) else "infinite",
+        median_ms=_rounded(trial.latency.median_ms, 4) if trial.latency else None,
+    )
+
+
+def _rounded(value: float, digits: int) -> float:
+    return float(f"{value:.{digits}g}")

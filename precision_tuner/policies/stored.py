@@ -1,0 +1,135 @@
+"""A stored policy with its model, as `build`, `export` and `verify` start from."""
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from pydantic import TypeAdapter, ValidationError
+
+from precision_tuner.formats.job import Shape
+from precision_tuner.formats.locations import resolve_source
+from precision_tuner.formats.plan import Plan
+from precision_tuner.formats.policy import Evidence, Policy, read_policy
+from precision_tuner.graph.load import ModelFiles, load_model
+from precision_tuner.graph.model import Model
+from precision_tuner.graph.source import fetch
+from precision_tuner.policies.paths import policy_home
+from precision_tuner.policies.rules import resolve_rules
+from precision_tuner.samples.shapes import Profile, stated_sizes
+from precision_tuner.system.errors import InputError
+
+PluginPaths = Sequence[str | Path] | str | Path | None
+
+
+@dataclass(frozen=True)
+class StoredPolicy:
+    path: Path
+    document: Policy
+    source: Path  # the model's file
+    model: Model
+    files: ModelFiles
+
+    @classmethod
+    def open(cls, policy: str | Path, folder: Path) -> "StoredPolicy":
+        """`folder` takes the working files."""
+        if not isinstance(policy, str | os.PathLike):
+            raise InputError(f"Give the path of a policy file, not a {type(policy).__name__}.")
+        path = policy_home(Path(policy))
+        if path.suffix.lower() == ".onnx":
+            raise InputError(f"{path} is a model. Run `tune` on it first, and give the policy that it writes.")
+        document = read_policy(path)
+        source = fetch(resolve_source(document.model.path, path.parent), f"Correct `model.path` in {path}.")
+        return cls(path, document, source, *load_model(source, folder))
+
+    @property
+    def evidence(self) -> Evidence:
+        return self.document.evidence or Evidence(status="synthetic")
+
+    @cached_property
+    def plan(self) -> Plan:
+        return resolve_rules(self.document.precision, self.model)
+
+    @property
+    def model_change(self) -> str | None:
+        recorded, files = self.document.model, self.files
+        if (files.sha256, files.weights_sha256) == (recorded.sha256, recorded.weights_sha256):
+            return None
+        if recorded.graph is None:
+            return "the model's file has changed"
+        if recorded.graph == self.model.fingerprint:
+            return "the model's file has changed, but its graph is the same, as after retraining"
+        return "the model's graph has changed, so the rules may miss new nodes"
+
+    def require_same_model(self) -> None:
+        if self.model_change:
+            raise InputError(
+                f"{self.source} has changed since {self.path} was made. Check the policy against it with"
+                " `tune verify --promote`, tune it again, or restore the model."
+            )
+
+    @property
+    def stated_profile(self) -> Profile:
+        return recorded_profile(self.document, self.path, self.model)
+
+    @property
+    def dynamic_profile(self) -> Profile:
+        """For the inputs whose shapes vary, which a build without samples must be told."""
+        profile, inputs = self.stated_profile, self.model.inputs
+        dynamic = [name for name, spec in inputs.items() if any(isinstance(dim, str) for dim in spec.dims)]
+        if missing := [name for name in dynamic if name not in profile.opt]:
+            raise InputError(
+                f"{self.path} records no shapes for the dynamic input {missing[0]!r}. Add its min, opt and max under"
+                " evidence.shapes, or tune again."
+            )
+        for part, shapes in profile.parts().items():
+            stated_sizes(inputs, shapes, part)
+        if missing := [name for name, spec in inputs.items() if spec.holds_shape and name not in profile.values]:
+            raise InputError(f"{self.path} records no values for the shape input {missing[0]!r}. Tune again.")
+        low, usual, high = ({name: shapes[name] for name in dynamic} for shapes in profile.parts().values())
+        return Profile(low, usual, high, profile.values)
+
+    def plugins_from(self, given: PluginPaths) -> tuple[Path, ...]:
+        """Those that the user names."""
+        if (names := self.evidence.plugins) and not given:
+            raise InputError(
+                f"{self.path} was made with the plugins in {', '.join(names)}, and a policy never loads code. Give"
+                " them with --plugins."
+            )
+        return tuple(map(Path, [given] if isinstance(given, str | os.PathLike) else given or ()))
+
+    def beside(self, suffix: str) -> Path:
+        return self.path.with_name(self.path.stem.removesuffix(".policy") + suffix)
+
+    @property
+    def measured_engine(self) -> Path | None:
+        return self.path.parent / self.evidence.engine.path if self.evidence.engine else None
+
+    @property
+    def recorded_data(self) -> Path | None:
+        return self.path.parent / self.evidence.data.path if self.evidence.data and self.evidence.data.path else None
+
+
+def recorded_profile(policy: Policy, path: Path, model: Model) -> Profile:
+    """The shapes of the inputs that the model still has."""
+    recorded = {
+        name: parts
+        for name, parts in ((policy.evidence and policy.evidence.shapes) or {}).items()
+        if name in model.inputs
+    }
+    values = {
+        name: (tuple(ends.min), tuple(ends.opt), tuple(ends.max))
+        for name, ends in ((policy.evidence and policy.evidence.shape_values) or {}).items()
+        if name in model.inputs and model.inputs[name].holds_shape
+        if {len(ends.min), len(ends.opt), len(ends.max)} == {math.prod(map(int, model.inputs[name].dims))}
+    }
+    try:
+        parse = TypeAdapter(Shape).validate_python
+        low, usual, high = ({name: parse(recorded[name][part]) for name in recorded} for part in ("min", "opt", "max"))
+        return Profile(low, usual, high, values)
+    except (KeyError, ValidationError) as error:
+        raise InputError(
+            f"{path}: evidence.shapes needs a min, opt and max for each input, written like 1x3x224x224."
+        ) from error

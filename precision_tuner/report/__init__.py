@@ -1,1 +1,0 @@
-"""Show progress and results, and record the evidence."""

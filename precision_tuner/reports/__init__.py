@@ -1,0 +1,1 @@
+"""Results as HTML, JUnit, JSON and text."""

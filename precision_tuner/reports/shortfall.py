@@ -1,0 +1,38 @@
+"""Why a search has no winner."""
+
+from collections.abc import Iterator
+
+from precision_tuner.samples.probes import PROBE_GUARDS
+from precision_tuner.search.choice import Goal
+from precision_tuner.search.outcome import Outcome
+from precision_tuner.trials.trial import Trial
+
+
+def closest_lines(outcome: Outcome) -> Iterator[str]:
+    for trial in outcome.goal.closest(outcome.trials):
+        yield f"Closest: {trial.candidate.label}, which {' and '.join(_shortfalls(trial, outcome.goal))}."
+
+
+def _shortfalls(trial: Trial, goal: Goal) -> Iterator[str]:
+    if trial.ratio() > 1:
+        case, check = trial.worst_case()
+        yield f"fails the gate on {case} ({check})"
+    elif not trial.qualifies():
+        yield trial.verdict
+    if not goal.meets_target(trial):
+        yield f"takes {goal.cost(trial):.3f} ms against a target of {goal.target_ms:g} ms"
+
+
+def remedy(outcome: Outcome) -> str:
+    trials = [trial for trial in outcome.trials if not trial.failure]
+    if not trials:
+        return "Nothing finished in time. Raise --time-limit."
+    if any(trial.qualifies() for trial in trials):
+        return "Raise --target-latency, or tune for smaller opt shapes."
+    for trial in filter(lambda trial: trial.plan.default == "fp32", trials):
+        if trial.ratio(trial.checks.keys() - PROBE_GUARDS) <= 1:
+            guard = PROBE_GUARDS[trial.worst_case()[0]]
+            return f"Even true fp32 fails that probe. If no such input can occur, set `accuracy: {{waive: {guard}}}`."
+    if any(trial.plan.default == "fp32" for trial in trials):
+        return "Even true fp32 fails, so pins cannot help. Try another TensorRT version."
+    return "Add fp32 to --precisions."

@@ -1,0 +1,106 @@
+"""What `verify` found, as text, JSON and JUnit."""
+
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from xml.etree import ElementTree
+
+from precision_tuner.accuracy.checks import Check, worst
+from precision_tuner.backends.protocol import Latency
+from precision_tuner.diagnosis.cause import Cause
+from precision_tuner.system.destinations import Destination
+from precision_tuner.system.errors import printable
+from precision_tuner.system.files import staged
+
+
+@dataclass(frozen=True)
+class VerifyResult:
+    policy: Path
+    backend: str
+    gpu: str | None  # None under emulation, where no engine is checked
+    accuracy_failures: list[str]
+    latency_failures: list[str]
+    causes: list[Cause]
+    changes: list[str]  # since the policy was made
+    notes: list[str]
+    checks: dict[str, list[Check]]  # by case
+    latency: Latency | None
+    latency_is_judged: bool
+    written: list[Path]
+
+    @property
+    def passed(self) -> bool:
+        return not self.accuracy_failures and not self.latency_failures
+
+
+def verify_lines(result: VerifyResult) -> Iterator[str]:
+    for name, check in _worst_by_output(result).items():
+        size = f"{check.ratio:.3g}x of the limit" if math.isfinite(check.ratio) else "beyond any limit"
+        yield f"{name}: {size} at worst ({check.rule}), over {len(result.checks)} case(s)"
+    if result.latency:
+        yield f"Latency: {result.latency.median_ms:.3f} ms median, {result.latency.p99_ms:.3f} ms p99"
+    yield from (f"Changed: {change}." for change in result.changes)
+    yield from (f"Note: {note}." for note in result.notes)
+    yield from (f"Fails: {failure}." for failure in [*result.accuracy_failures, *result.latency_failures])
+    yield from (f"Likely cause: {cause}" for cause in result.causes)
+    yield from (f"Wrote {path}" for path in result.written)
+    where = f"with {result.backend} on {result.gpu}" if result.gpu else "under emulation" + " only" * result.passed
+    yield f"{result.policy} {'passes' if result.passed else 'FAILS'} {where}."
+
+
+def verify_json(result: VerifyResult) -> str:
+    outputs = {
+        name: {"rule": check.rule, "error_to_limit": check.ratio if math.isfinite(check.ratio) else None}
+        for name, check in _worst_by_output(result).items()
+    }
+    fields = {key: value for key, value in asdict(result).items() if key != "checks"}
+    return json.dumps({"passed": result.passed, **fields, "outputs": outputs}, indent=2, default=str)
+
+
+def write_junit(result: VerifyResult, path: Path, policy: Path) -> None:
+    """A test for each output, and one for the latency."""
+    tests: dict[str, tuple[str, str] | None] = (
+        {} if result.checks else {"build": ("failure", result.accuracy_failures[0])}
+    )
+    for name, check in _worst_by_output(result).items():
+        tests[f"accuracy of {name}"] = (
+            ("failure", " ".join(map(str, [f"{check}.", *result.causes]))) if check.ratio > 1 else None
+        )
+    if result.accuracy_failures and not any(tests.values()):  # a missing guard, or a replaced engine
+        tests["policy"] = ("failure", "; ".join(result.accuracy_failures))
+    if result.latency_failures:
+        tests["latency"] = ("failure", "; ".join(result.latency_failures))
+    else:
+        tests["latency"] = None if result.latency_is_judged else ("skipped", "; ".join(result.notes))
+    kinds = [outcome[0] for outcome in tests.values() if outcome]
+    counts = {"tests": len(tests), "failures": kinds.count("failure"), "skipped": kinds.count("skipped")}
+    title = printable(f"{policy.name} ({result.backend})")
+    suite = ElementTree.Element("testsuite", {key: str(count) for key, count in counts.items()}, name=title)
+    for name, outcome in tests.items():
+        test = ElementTree.SubElement(suite, "testcase", classname=title, name=printable(name))
+        if outcome:
+            ElementTree.SubElement(test, outcome[0], message=printable(outcome[1]))
+    ElementTree.SubElement(suite, "system-out").text = "\n".join(map(printable, verify_lines(result)))
+    with staged(path) as stand_in:
+        ElementTree.ElementTree(suite).write(stand_in, "utf-8", xml_declaration=True)
+
+
+def junit_destination(path: Path, policy: Path) -> Destination:
+    def is_ours(file: Path) -> bool:
+        try:
+            suite = ElementTree.parse(file).getroot()
+        except (ElementTree.ParseError, LookupError, ValueError):  # the last two for an encoding
+            return False
+        names = suite.get("name", "").rpartition(" (")[0], suite.find("testcase[@name='latency']") is not None
+        return suite.tag == "testsuite" and names == (printable(policy.name), True)
+
+    return Destination.recognised("--junit", path, is_ours, f"an earlier result for {policy.name}", ".xml")
+
+
+def _worst_by_output(result: VerifyResult) -> dict[str, Check]:
+    by_output: dict[str, list[Check]] = {}
+    for check in (check for checks in result.checks.values() for check in checks):
+        by_output.setdefault(check.output, []).append(check)
+    return {name: worst(checks) for name, checks in by_output.items()}

@@ -1,0 +1,60 @@
+"""What is left of the job's precisions on this back end, GPU and data."""
+
+from dataclasses import dataclass
+
+from precision_tuner.accuracy.cases import Reference
+from precision_tuner.backends.protocol import Lowering
+from precision_tuner.formats.job import Job
+from precision_tuner.formats.plan import HALF_PRECISIONS, PinGroup, Precision
+from precision_tuner.graph.foreign import foreign_nodes
+from precision_tuner.system.errors import InputError
+from precision_tuner.trials.evaluator import Evaluator
+
+
+@dataclass(frozen=True)
+class AvailablePrecisions:
+    lowering: Lowering
+    precisions: list[Precision]
+    gaps: dict[Precision, PinGroup]  # the nodes that the back end cannot run in each half precision
+    mixes_bf16: bool
+    mixes_int8: bool
+    notes: list[str]
+
+    @property
+    def halves(self) -> list[Precision]:
+        return [precision for precision in self.precisions if precision in HALF_PRECISIONS]
+
+
+def why_no_int8(job: Job, evaluator: Evaluator) -> str | None:
+    if not evaluator.backend.runs_int8:
+        return f"the {evaluator.backend.name} back end only simulates it"
+    return None if job.data else "it is calibrated on real samples only, so pass --data"
+
+
+def available_precisions(
+    job: Job, evaluator: Evaluator, reference: Reference, *, forbids_tf32: bool
+) -> AvailablePrecisions:
+    environment, best = evaluator.environment, "best" in job.precisions
+    lacks = environment.lacks | ({"tf32": "your pins hold a matrix product to true fp32"} if forbids_tf32 else {})
+    notes = [f"{name} skipped: {lacks[name]}" for name in job.float_precisions if name in lacks]
+    precisions = [name for name in job.float_precisions if name not in lacks]
+    if not precisions:
+        raise InputError(f"No precision is left to try ({'; '.join(notes)}). Add fp16 or fp32 to --precisions.")
+    if no_int8 := best and why_no_int8(job, evaluator):
+        notes.append(f"INT8 skipped: {no_int8}")
+
+    gaps, model = {}, evaluator.model
+    plugins = frozenset(node.name for node in foreign_nodes(model) if reference.plugin_free).intersection(
+        model.float_nodes
+    )
+    for precision in filter(HALF_PRECISIONS.__contains__, precisions):
+        if plugins:
+            gaps[precision] = PinGroup(plugins, "what happens inside a plugin cannot be measured")
+        elif nodes := evaluator.nodes_without_kernel(precision):
+            operators = ", ".join(sorted({model.nodes[name].op_type for name in nodes}))
+            why = f"{evaluator.backend.name} has no {precision} kernel for {operators}"
+            gaps[precision] = PinGroup(nodes, why)
+            notes.append(f"{why}: those nodes stay in fp32")
+    return AvailablePrecisions(
+        environment.lowering, precisions, gaps, best and "bf16" in precisions, best and not no_int8, notes
+    )

@@ -1,0 +1,1 @@
+"""Errors, files, locks, child processes, the cache and the CUDA driver."""

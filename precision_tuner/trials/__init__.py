@@ -1,0 +1,1 @@
+"""Evaluate a plan in a worker, and store the result."""

@@ -1,0 +1,195 @@
+"""Keep each trial as it finishes, and recall it for the same model, data, gate, GPU and versions."""
+
+import math
+import os
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+
+from pydantic import BaseModel, Field, ValidationError
+
+from precision_tuner.accuracy.checks import Check
+from precision_tuner.backends.protocol import EngineLayers, Latency
+from precision_tuner.formats.plan import Plan
+from precision_tuner.system import cache
+from precision_tuner.system.errors import MachineError, printable
+from precision_tuner.system.files import Workspace, digest_of
+from precision_tuner.trials.study_key import StudyKey
+from precision_tuner.trials.trial import Candidate, Trial, Tried
+
+if TYPE_CHECKING:
+    from precision_tuner.trials.store import TrialStore
+
+STUDY_FORMAT = 1
+Result = TypeVar("Result")
+
+
+class _Record(BaseModel):
+    """A trial's user attributes."""
+
+    plan: str
+    search: str
+    checks: Annotated[dict[str, Annotated[list[Check], Field(min_length=1)]], Field(min_length=1)]
+    layers: EngineLayers | None
+    engine: Annotated[str, Field(pattern="^[0-9a-f]{64}$")] | None
+    latency: Latency | None = None
+    gpu_was_busy: bool = False
+
+
+class Study:
+    """A fault of the storage ends the keeping, with a note, and not the search."""
+
+    def __init__(self, key: StudyKey, url: str | None, files: Workspace, *, fresh: bool) -> None:
+        self._key, self._files = key, files
+        self.notes: list[str] = []
+        self.location: str | None = None  # for optuna-dashboard
+        self.is_finished = False  # whether this very search ran to its end, so that nothing more is built
+        self._records: dict[str, list[tuple[int, _Record]]] = {}  # by plan
+        self.earlier: list[Tried] = []  # by this very search
+        self._untimed: dict[Plan, tuple[int, str | None]] = {}  # with their entry and engine
+        self._store: TrialStore | None = None
+        self._connection = ExitStack()
+        self._thread = ThreadPoolExecutor(1)
+        digest = digest_of(STUDY_FORMAT, key.identity)
+        self.name = f"{printable(key.name)[:80]}-{digest[:16]}"
+        location = url or cache.path_of(digest, "db")
+        is_new = not url and not os.path.exists(location)  # noqa: PTH110 (it never raises)
+        self._opened = self._thread.submit(self._open, location, fresh, is_new)
+        if not is_new:  # else the first builds need not wait for Optuna to load
+            self._opened.result()
+
+    def close(self) -> None:
+        self._thread.submit(self._connection.close)
+        self._thread.shutdown()
+
+    def _open(self, location: str | Path, fresh: bool, is_new: bool) -> None:
+        from precision_tuner.trials import database
+        from precision_tuner.trials.store import TrialStore
+
+        url = database.parse(location)
+        self.location = database.shown(url)
+        try:
+            if isinstance(location, Path):
+                cache.make_room_for(location)
+                location.touch()
+            storage = self._connection.enter_context(database.connected(url))
+            self._store = TrialStore(storage, self.name, {"format": STUDY_FORMAT} | self._key.identity, fresh=fresh)
+            if not is_new:
+                self._read(self._store)
+        except (*database.FAULTS, MachineError) as error:
+            self._give_up(error)
+
+    def _read(self, store: "TrialStore") -> None:
+        for entry in store.entries():
+            with suppress(ValidationError):  # such as one that was added in the dashboard
+                record = _Record.model_validate(entry.attributes)
+                self._records.setdefault(record.plan, []).append((entry.id, record))
+                if record.search == self._key.search:
+                    self.earlier.append((entry.parameters, record.plan))
+        if tried := store.tried_by_finished(self._key.search):  # with those that it recalled from other searches
+            self.is_finished, self.earlier = True, tried
+
+    def _write(self, action: "Callable[[TrialStore], Result]") -> Result | None:
+        def attempt() -> Result | None:
+            from precision_tuner.trials import database
+
+            try:
+                return action(self._store) if self._store else None
+            except database.FAULTS as error:
+                self._give_up(error)
+                return None
+
+        self._opened.result()
+        return self._thread.submit(attempt).result()
+
+    def _give_up(self, error: Exception) -> None:
+        from precision_tuner.trials import database
+
+        self.notes.append(
+            f"not all trials could be kept in {self.location} ({database.reason(error)}), so another run would repeat"
+            " them; repair or remove it, or choose another with --storage or PRECISION_TUNER_CACHE"
+        )
+        self._store = self.location = None
+
+    def recall(self, candidate: Candidate) -> Trial | None:
+        """One that still needs timing comes with its engine, or not at all."""
+        if (found := self._best_record(candidate)) is None:
+            return None
+        entry, record = found
+        trial = _trial(candidate, record)
+        if self._key.is_timed and (record.latency is None or record.gpu_was_busy):
+            trial.built = self.engine_of(candidate)
+            if trial.built:
+                trial.latency, trial.gpu_was_busy = None, False
+            if record.latency is None:
+                if trial.built is None:
+                    return None
+                self._untimed[trial.plan] = entry, record.engine
+        return trial
+
+    def engine_of(self, candidate: Candidate) -> Path | None:
+        found = self._best_record(candidate)
+        digest = found and found[1].engine
+        return cache.fetch_engine(digest, self._files.new_file(".engine")) if digest else None
+
+    def _best_record(self, candidate: Candidate) -> tuple[int, _Record] | None:
+        """Of several builds, the fastest that passes. An engine that has ever failed never counts as passing."""
+        records = self._records.get(candidate.plan.fingerprint(), [])
+        failing = [found for found in records if _trial(candidate, found[1]).ratio() > 1]
+        wrong_engines = {record.engine for _, record in failing}
+
+        def rank(found: tuple[int, _Record]) -> tuple[bool, float, int]:
+            entry, record = found
+            return record.gpu_was_busy, record.latency.median_ms if record.latency else math.inf, -entry
+
+        return min(
+            [found for found in records if found[1].engine not in wrong_engines] or failing, key=rank, default=None
+        )
+
+    def keep(self, trial: Trial) -> None:
+        """A failure to build or run is shown in the study but never recalled, since it may have been the machine's."""
+        if trial.stopped or (trial.was_loaded and trial.ratio() <= 1):
+            return
+        if trial.latency is None or trial.plan not in self._untimed:
+            self._add(trial)
+        if trial.latency is not None and (waiting := self._untimed.pop(trial.plan, None)):
+            entry, engine = waiting
+            timing = {"latency": asdict(trial.latency), "gpu_was_busy": trial.gpu_was_busy}
+            value = trial.latency.median_ms
+            self._write(lambda store: store.complete(entry, timing, value))
+            if engine and trial.ratio() > 1 and not trial.gpu_was_busy:
+                cache.drop_engine(engine)
+
+    def _add(self, trial: Trial) -> None:
+        candidate = trial.candidate
+        attributes: dict[str, Any] = {"candidate": candidate.label, "verdict": trial.verdict}
+        attributes |= {"plan": trial.plan.fingerprint(), "search": self._key.search}
+        if trial.failure:
+            self._write(lambda store: store.add(candidate.parameters, attributes, None, None))
+            return
+        engine = cache.keep_engine(trial.built_engine) if trial.built_engine else None
+        checks = {case: list(map(asdict, found)) for case, found in trial.checks.items()}
+        attributes |= {"checks": checks, "layers": trial.layers and asdict(trial.layers), "engine": engine}
+        value = None if self._key.is_timed else trial.ratio()
+        entry = self._write(lambda store: store.add(candidate.parameters, attributes, trial.ratio(), value))
+        if entry is not None and self._key.is_timed:
+            self._untimed[trial.plan] = entry, engine
+
+    def finish(self, trials: Iterable[Trial]) -> None:
+        tried = [(trial.candidate.parameters, trial.plan.fingerprint()) for trial in trials if not trial.failure]
+        self._write(lambda store: store.finish(self._key.search, tried))
+
+
+def _trial(candidate: Candidate, record: _Record) -> Trial:
+    return Trial(
+        candidate,
+        checks=record.checks,
+        layers=record.layers,
+        latency=record.latency,
+        latency_under_load=record.latency,
+        gpu_was_busy=record.gpu_was_busy,
+        is_recalled=True,
+    )

@@ -1,0 +1,253 @@
+"""One conformance suite for every back end that this machine has."""
+
+import hashlib
+from functools import cache
+
+import numpy as np
+import onnx
+import pytest
+from field_faults import ROTARY, decoder
+from graphs import (
+    AWKWARD,
+    BRANCHING,
+    BUCKETS,
+    CLASSIFIER,
+    FAULTS,
+    HEALTHY,
+    WEIGHT,
+    Example,
+    evaluate,
+    load,
+    normal,
+    parse,
+    relative_error,
+)
+from kinds import KINDS, PLUGIN, SHAPE_INPUT
+
+from precision_tuner import MachineError, tune
+from precision_tuner.accuracy.checks import worst
+from precision_tuner.accuracy.reference import make_reference
+from precision_tuner.analysis.findings import Findings
+from precision_tuner.backends.select import BACKENDS
+from precision_tuner.formats.limits import Limits
+from precision_tuner.formats.plan import Plan
+from precision_tuner.graph.regions import Regions
+from precision_tuner.samples.shapes import Profile, settle_profile
+
+
+@cache
+def started(name):
+    backend = BACKENDS[name]()
+    try:
+        return backend, backend.start()
+    except MachineError as error:
+        if "not installed" in str(error) or "no CUDA provider" in str(error):
+            pytest.skip(str(error))
+        raise
+
+
+@pytest.fixture(
+    params=[pytest.param(name, marks=[pytest.mark.gpu] * backend.uses_gpu) for name, backend in BACKENDS.items()]
+)
+def backend(request):
+    return started(request.param)[0]
+
+
+def profile_of(model, samples):
+    return settle_profile(model.inputs, Profile({}, {}, {}), dict(enumerate(samples)))
+
+
+def runner_for(backend, model, plan, samples):
+    if reason := started(backend.name)[1].lacks.get(plan.default):
+        pytest.skip(reason)
+    return backend.load(backend.build(model, plan, profile_of(model, samples)), plan)
+
+
+def assert_matches(runner, proto, samples, tolerance):
+    for sample in samples:
+        actual = runner.run(sample)
+        for name, expected in evaluate(proto, sample).items():
+            assert actual[name].shape == expected.shape, name
+            if expected.dtype.kind == "f" and expected.size:
+                assert relative_error(actual[name], expected) <= tolerance, name
+            else:
+                np.testing.assert_array_equal(actual[name], expected, name)
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("tf32", 3e-3), ("fp16", 5e-3), ("bf16", 3e-2)])
+def test_each_precision_is_as_accurate_as_it_should_be_at_every_batch_size(backend, tmp_path, precision, tolerance):
+    runner = runner_for(backend, load(HEALTHY.model, tmp_path), Plan(precision), HEALTHY.samples())
+    assert_matches(runner, HEALTHY.model, HEALTHY.samples(), tolerance)
+
+
+def test_fp32_means_tf32_off_and_half_precision_is_really_used(backend, tmp_path):
+    proto = parse("(float[2048,1024] x) => (float[2048,1024] y) { y = MatMul(x, w) }", w=normal(1024, 1024))
+    model, sample = load(proto, tmp_path), {"x": normal(2048, 1024, seed=1)}
+    expected = evaluate(proto, sample)["y"]
+
+    def error(precision):
+        return relative_error(runner_for(backend, model, Plan(precision), [sample]).run(sample)["y"], expected)
+
+    assert error("fp32") < 1e-5
+    assert 1e-4 < error("fp16") < 1e-2
+    assert 1e-4 < error("tf32") < 1e-2
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_proposed_pins_cure_each_fault(backend, tmp_path, fault):
+    example = FAULTS[fault]
+    model, samples = load(example.model, tmp_path), example.samples()
+    reference = make_reference(model, dict(enumerate(samples)), profile_of(model, samples), Limits())
+    findings = Findings.of(model, reference, reference.cases)
+    pinned = frozenset().union(*(group.nodes for group in findings.required_pins("fp16")))
+    runner = runner_for(backend, model, Plan("fp16", pinned, True, findings.masks), samples)
+    assert_matches(runner, example.model, samples, 1e-2)
+    for case in reference.cases:
+        inputs, expected = case.load()
+        assert worst(reference.gate.check(inputs, expected, runner.run(inputs))).ratio <= 1
+
+
+def test_a_rescaled_product_stays_in_fp16_without_overflowing(backend, tmp_path):
+    example = FAULTS["convolutions grow the signal"]
+    plan = Plan("fp16", frozenset({"y"}), rescaled=frozenset({("third", 64)}))
+    runner = runner_for(backend, load(example.model, tmp_path), plan, example.samples())
+    assert_matches(runner, example.model, example.samples(), 5e-3)
+
+
+def test_a_fused_norm_needs_no_pin_for_its_squares(backend, tmp_path):
+    example = FAULTS["layer norm squares an outlier"]
+    plan = Plan("fp16", fused=frozenset(example.culprits))
+    runner = runner_for(backend, load(example.model, tmp_path), plan, example.samples())
+    assert_matches(runner, example.model, example.samples(), 5e-3)
+
+
+def test_a_product_asked_to_sum_in_fp32_does(backend, tmp_path):
+    proto = parse("(float[512,8192] x) => (float[512,512] y) { y = MatMul(x, w) }", w=normal(8192, 512, scale=0.01))
+    samples = [{"x": normal(512, 8192, seed=1)}]
+    plan = Plan("fp16", allow_tf32=True, accumulated=frozenset({"y"}))
+    assert_matches(runner_for(backend, load(proto, tmp_path), plan, samples), proto, samples, 6e-4)
+
+
+def test_int8_layers_use_the_policys_ranges(backend, tmp_path):
+    model, sample = load(CLASSIFIER.model, tmp_path), CLASSIFIER.make_inputs(0)
+    expected = evaluate(CLASSIFIER.model, sample)["logits"]
+
+    def error(limit):
+        ranges = frozenset({("a", limit), ("b", limit)})
+        plan = Plan("fp16", in_int8=frozenset({"inner", "outer", "joined"}), int8_ranges=ranges)
+        return relative_error(runner_for(backend, model, plan, [sample]).run(sample)["logits"], expected)
+
+    assert error(10.0) < 0.02
+    assert error(0.5) > 0.2
+
+
+def test_only_an_engine_is_inspected(backend, tmp_path):
+    layers = runner_for(backend, load(HEALTHY.model, tmp_path), Plan("fp32"), HEALTHY.samples()).layers()
+    assert (layers.total > 0, layers.reduced) == (True, 0) if backend.name == "tensorrt" else layers is None
+
+
+def test_pinned_index_arithmetic_on_constants_is_exact_at_whole_numbers(backend, tmp_path):
+    model = load(BUCKETS.model, tmp_path)
+    runner = runner_for(backend, model, Plan("fp16", Regions(model).index_arithmetic), BUCKETS.samples())
+    assert_matches(runner, BUCKETS.model, BUCKETS.samples(), 5e-3)
+
+
+def test_a_pinned_node_keeps_its_broadcast_constant_in_fp32(backend, tmp_path):
+    proto = parse(
+        """(float[2048,1024] x, float[4,8,64] z) => (float[2048,1024] y, float[4,8,64] scaled) {
+            y = MatMul(x, w)  scaled = Div(z, divisor) }""",
+        w=normal(1024, 1024),
+        divisor=2.7725887,
+    )
+    sample = {"x": normal(2048, 1024), "z": normal(4, 8, 64)}
+    runner = runner_for(backend, load(proto, tmp_path), Plan("fp16", frozenset({"scaled"})), [sample])
+    assert relative_error(runner.run(sample)["scaled"], evaluate(proto, sample)["scaled"]) < 1e-6
+
+
+@pytest.mark.parametrize("example", [AWKWARD, BRANCHING], ids=["awkward", "branching"])
+def test_pinning_every_node_builds_and_gives_fp32_answers(backend, tmp_path, example):
+    model = load(example.model, tmp_path)
+    runner = runner_for(backend, model, Plan("fp16", frozenset(model.float_nodes)), example.samples())
+    assert_matches(runner, example.model, example.samples(), 1e-5)
+
+
+def test_output_shapes_may_depend_on_the_data_and_be_empty(backend, tmp_path):
+    proto = parse("(float[64] x) => (int64[1,K] found) { above = Greater(x, one) found = NonZero(above) }", one=1.0)
+    samples = [{"x": normal(64)}, {"x": np.zeros(64, np.float32)}, {"x": np.full(64, 2, np.float32)}]
+    if "tensorrt_rtx" in started(backend.name)[1].versions:
+        pytest.skip("TensorRT-RTX has no NonZero")
+    runner = runner_for(backend, load(proto, tmp_path), Plan("fp32"), samples)
+    assert_matches(runner, proto, samples, 0)
+    assert (runner.time(samples[0], 0.1) is not None) == backend.uses_gpu
+
+
+def test_an_input_may_also_be_an_output(backend, tmp_path):
+    proto = parse("(float[N,64] x) => (float[N,64] y, float[N,64] x) { y = Relu(x) }")
+    runner = runner_for(backend, load(proto, tmp_path), Plan("fp32"), HEALTHY.samples())
+    assert_matches(runner, proto, HEALTHY.samples(), 0)
+
+
+def test_inputs_may_be_empty(backend, tmp_path):
+    proto = parse(
+        "(float[P,64] past, float[1,64] new) => (float[T,64] y) { all = Concat<axis=0>(past, new) y = MatMul(all, w) }",
+        w=WEIGHT,
+    )
+    samples = [{"past": normal(length, 64), "new": normal(1, 64, seed=1)} for length in (0, 5)]
+    assert_matches(runner_for(backend, load(proto, tmp_path), Plan("fp32"), samples), proto, samples, 1e-5)
+
+
+def test_only_a_gpu_back_end_reports_latency_and_timing_leaves_the_answers_alone(backend, tmp_path):
+    samples = HEALTHY.samples()
+    runner = runner_for(backend, load(HEALTHY.model, tmp_path), Plan("fp16"), samples)
+    latency = runner.time(samples[0], 0.1)
+    if backend.uses_gpu:
+        assert 0 < latency.median_ms <= latency.p99_ms
+        assert latency.cuda_graph
+    else:
+        assert latency is None
+    assert_matches(runner, HEALTHY.model, samples, 5e-3)
+
+
+def test_a_whole_run_records_what_it_measured(backend, tmp_path):
+    example = FAULTS["layer norm squares an outlier"]
+    model, data = example.save(tmp_path)
+    result = tune(model, data=data, backend=backend.name, precisions="fp16")
+    evidence = result.policy.evidence
+    assert evidence.status == ("verified" if backend.uses_gpu else "emulated")
+    assert (evidence.latency is not None) == (evidence.gpu is not None) == backend.uses_gpu
+    assert (evidence.engine is not None) == (backend.name == "tensorrt")
+    if evidence.engine:
+        engine = tmp_path / evidence.engine.path
+        assert hashlib.sha256(engine.read_bytes()).hexdigest() == evidence.engine.sha256
+        assert_matches(backend.load(engine, result.outcome.winner.plan), example.model, [example.make_inputs(50)], 1e-2)
+
+
+@pytest.mark.parametrize(
+    "example",
+    [SHAPE_INPUT, ROTARY, decoder("float16"), *map(KINDS.get, ["If", "Loop", "scalars, booleans and integers"])],
+    ids=["shape input", "rotary", "cache", "If", "Loop", "scalars"],
+)
+def test_an_unusual_model_passes_twice_with_the_pins_that_it_needs(backend, tmp_path, example):
+    model = load(example.model, tmp_path)
+    samples = {seed: {name: np.asarray(one) for name, one in example.make_inputs(seed).items()} for seed in range(4)}
+    reference = make_reference(model, samples, Profile({}, {}, {}), Limits())
+    plan = Findings.of(model, reference, reference.cases).guards("fp16").plan
+    checks = reference.score(backend.load(backend.build(model, plan, reference.profile), plan).run, runs=2)
+    assert worst(check for found in checks.values() for check in found).ratio <= 1
+
+
+@pytest.mark.gpu
+def test_tensorrt_is_its_own_reference_where_onnx_runtime_lacks_an_operator(tmp_path):
+    """Its parser goes by an operator's name, whatever the domain."""
+    started("tensorrt")
+    proto = onnx.ModelProto.FromString(PLUGIN.model.SerializeToString())
+    proto.graph.node[1].op_type, proto.graph.node[1].domain = "Neg", "com.example"
+    model, data = Example(proto, PLUGIN.make_inputs).save(tmp_path)
+    result = tune(model, data=data, precisions="fp16")
+    assert result.policy.evidence.reference.startswith("the fp32 engine")
+    assert result.policy.is_verified
+
+
+def test_made_up_data_never_earns_verified(backend, tmp_path):
+    model, _ = HEALTHY.save(tmp_path)
+    assert tune(model, backend=backend.name, precisions="fp32").policy.evidence.status == "synthetic"
