@@ -3,11 +3,11 @@
 from collections.abc import Callable
 
 import numpy as np
-from cuda import NAN_FILL
 
 from precision_tuner.accuracy.checks import Check, worst_of_each_rule
 from precision_tuner.accuracy.gate import Gate
 from precision_tuner.graph.model import Array, Tensors
+from precision_tuner.system.cuda import NAN_FILL
 
 FILLS = (NAN_FILL, 0x5A)  # outputs start as these bytes, since either alone may be the right integer or boolean
 UNWRITTEN, UNSTABLE = "written", "repeatable"

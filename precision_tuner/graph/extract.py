@@ -1,4 +1,4 @@
-"""PluginFreeReference some nodes out of a model, as a model of their own for one sample."""
+"""Cut some nodes out of a model, as a model of their own for one sample."""
 
 from collections.abc import Sequence
 
