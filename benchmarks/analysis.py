@@ -74,7 +74,7 @@ def report(argument, folder):
     with timed("retype"):
         typed_graph(findings.model, guards.plan)
     with timed("write and resolve the policy's patterns"):
-        resolve_rules(rules_for(guards.plan, guards.groups, guards.rescaling, findings.model), findings.model)
+        resolve_rules(rules_for(guards.plan, guards.groups, findings.model), findings.model)
     if argument.isdigit():
         with timed("sensitivity ranking"):
             _ = Rankings(findings.model, [], True, lambda: False).in_half(findings, "fp16").ranking

@@ -22,7 +22,7 @@ from precision_tuner.backends.worker import Worker
 from precision_tuner.commands.settings import load_job, stated_profile
 from precision_tuner.formats.plan import Plan
 from precision_tuner.graph.load import load_model
-from precision_tuner.rewrites.fused_norms import decomposed_norms
+from precision_tuner.rewrites.fused_norms import FUSE_NORMS, decomposed_norms
 from precision_tuner.samples.load import load_samples
 
 HOUR = 3600
@@ -89,7 +89,9 @@ def autocast(benchmark, folder):
             and model.producers[node.input[0]].name in pinned
         ):
             pinned.add(name)
-    plan = Plan("fp16", frozenset(pinned), True, fused=frozenset().union(*(norm.nodes for norm in norms)))
+    plan = Plan(
+        "fp16", frozenset(pinned), True, rewrites=FUSE_NORMS.on(frozenset().union(*(norm.nodes for norm in norms)))
+    )
     build(plan, benchmark, folder)
 
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Protocol
 
 from precision_tuner.graph import sessions
-from precision_tuner.graph.editor import with_outputs
+from precision_tuner.graph.extract import with_outputs
 from precision_tuner.graph.foreign import blamed_node
 from precision_tuner.graph.model import Model, Tensors
 from precision_tuner.samples.shapes import Profile

@@ -7,9 +7,10 @@ from collections.abc import Iterator
 import numpy as np
 from onnx import NodeProto
 
-from precision_tuner.analysis.hazards import FP16_MAX, describe, nodes_touching, short_number
+from precision_tuner.analysis.hazards import describe, nodes_touching, short_number
 from precision_tuner.analysis.ranges import Ranges, divisors
 from precision_tuner.formats.plan import PinGroup
+from precision_tuner.formats.precisions import FP16_MAX
 from precision_tuner.graph.model import MOVEMENT_OPS, Model, attribute
 from precision_tuner.graph.regions import Regions, is_square
 from precision_tuner.samples.probes import LOUDER

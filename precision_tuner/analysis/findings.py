@@ -13,10 +13,11 @@ from precision_tuner.accuracy.fp32 import Fp32Runner
 from precision_tuner.accuracy.gate import Gate
 from precision_tuner.analysis.costs import Costs
 from precision_tuner.analysis.exposure import absorbed_epsilon_pins, epsilon_pins, headroom_pins
-from precision_tuner.analysis.hazards import FP16_MAX, overflow_pins, reach_of, rescaling, underflow_pins
+from precision_tuner.analysis.hazards import overflow_pins, reach_of, rescaling, underflow_pins
 from precision_tuner.analysis.ranges import Ranges, measure_ranges
 from precision_tuner.analysis.saturation import saturation_pins
-from precision_tuner.formats.plan import RANGE_GUARDS, Guard, PinGroup, Plan, Precision, Rescaling
+from precision_tuner.formats.plan import RANGE_GUARDS, Edit, Guard, PinGroup, Plan, nodes_of
+from precision_tuner.formats.precisions import FP16_MAX, NUMBER_TYPES, Precision
 from precision_tuner.graph.loops import open_ended_loops
 from precision_tuner.graph.masks import carried_by_masks, find_masks
 from precision_tuner.graph.model import MOVEMENT_OPS, Model, Tensors
@@ -24,15 +25,16 @@ from precision_tuner.graph.regions import Regions
 from precision_tuner.graph.sessions import side_by_side
 from precision_tuner.lowering.int8 import quantized_products
 from precision_tuner.lowering.operators import half_on_request
-from precision_tuner.rewrites.early_sines import late_sines
-from precision_tuner.rewrites.fp32_sums import matrix_products
-from precision_tuner.rewrites.fused_norms import decomposed_norms
-from precision_tuner.rewrites.masks import soften_masks
-from precision_tuner.rewrites.table import rewritten
+from precision_tuner.lowering.types import nodes_without_half
+from precision_tuner.rewrites.early_sines import EARLY_SINES
+from precision_tuner.rewrites.fused_norms import FUSE_NORMS, decomposed_norms
+from precision_tuner.rewrites.masks import SAFE_MASKS
+from precision_tuner.rewrites.rescale import RESCALE
+from precision_tuner.rewrites.rewrite import Rewrite
+from precision_tuner.rewrites.table import REWRITES, rewritten
 from precision_tuner.samples.probes import louder, loudness
 from precision_tuner.system.errors import InputError
 
-EXACT_UP_TO = {"fp16": 2048, "bf16": 256}
 # A rewrite must be all but invisible in fp32: this share of the gate's limits.
 _UNCHANGED = 0.01
 
@@ -43,7 +45,6 @@ class Guards:
 
     plan: Plan
     groups: list[PinGroup]
-    rescaling: Rescaling | None
 
 
 @dataclass
@@ -56,6 +57,7 @@ class Findings:
     all_cases: list[Case]  # for the ranges, where no case may hide a fault
     waived: Collection[Guard]
     _required: dict[tuple[Precision, frozenset[str]], list[PinGroup]] = field(default_factory=dict)
+    _exact: dict[Rewrite, frozenset[Edit]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, model: Model, reference: Reference, cases: list[Case], waived: Collection[Guard] = ()) -> "Findings":
@@ -81,7 +83,7 @@ class Findings:
     def steered_by(self, cases: list[Case]) -> "Findings":
         """All that is worked out so far still holds, unless one of these cases changes with the masks."""
         own = [case for case in self.all_cases if case.name in {one.name for one in cases}]
-        if self.masks and not self._is_unchanged_by(Plan("fp32", masks=self.masks), [*set(own) - set(self.cases)]):
+        if self.masks and not self._is_unchanged_by(SAFE_MASKS.on(self.masks), [*set(own) - set(self.cases)]):
             return Findings(self.model, self.gate, own, self.all_cases, self.waived)
         steered = copy(self)
         steered.cases = own
@@ -107,32 +109,24 @@ class Findings:
         cases = list(dict.fromkeys([*self.cases, *(case for case in self.all_cases if case.role == "probe")]))
         accepted: frozenset[str] = frozenset()
         for _, names in sorted(by_value.items(), reverse=True):
-            if self._is_unchanged_by(Plan("fp32", masks=accepted | names), cases + self._loud_case):
+            if self._is_unchanged_by(SAFE_MASKS.on(accepted | names), cases + self._loud_case):
                 accepted |= names
         return accepted
 
+    def wherever_exact(self, rewrite: Rewrite) -> frozenset[Edit]:
+        """Edits for all that a rewrite finds, or none if they change the fp32 outputs."""
+        if rewrite not in self._exact:
+            edits = rescaling(self.model, self._ranges) if rewrite is RESCALE else rewrite.on(rewrite.find(self.model))
+            self._exact[rewrite] = edits if edits and self._is_unchanged_by(edits, self.cases[:1]) else frozenset()
+        return self._exact[rewrite]
+
     @cached_property
     def fusable(self) -> frozenset[str]:
-        """The nodes of the decomposed layer norms, if fusing them leaves the fp32 outputs as they are."""
-        nodes = frozenset(name for norm in decomposed_norms(self.model) for name in norm.nodes)
-        return nodes if nodes and self._is_unchanged_by(Plan("fp32", fused=nodes), self.cases[:1]) else frozenset()
+        return frozenset(edit.target for edit in self.wherever_exact(FUSE_NORMS))
 
-    @cached_property
-    def accumulable(self) -> frozenset[str]:
-        nodes = frozenset(matrix_products(self.model))
-        is_exact = nodes and self._is_unchanged_by(Plan("fp32", accumulated=nodes), self.cases[:1])
-        return nodes if is_exact else frozenset()
-
-    @cached_property
-    def rescaling(self) -> Rescaling | None:
-        """For fp16."""
-        found = rescaling(self.model, self._ranges)
-        is_exact = found and self._is_unchanged_by(Plan("fp32", rescaled=found.factors), self.cases[:1])
-        return found if is_exact else None
-
-    def _is_unchanged_by(self, rewrites: Plan, cases: list[Case]) -> bool:
+    def _is_unchanged_by(self, edits: frozenset[Edit], cases: list[Case]) -> bool:
         try:
-            runner = Fp32Runner(rewritten(self.model, rewrites)[0])
+            runner = Fp32Runner(rewritten(self.model, Plan("fp32", rewrites=edits))[0])
         except InputError:
             return False
         gate = self.gate.for_rewrites
@@ -140,7 +134,7 @@ class Findings:
 
     @cached_property
     def _ranges(self) -> Ranges:
-        softened = soften_masks(self.model, Plan("fp32", masks=self.masks))
+        softened = rewritten(self.model, Plan("fp32", rewrites=SAFE_MASKS.on(self.masks)))[0]
         loaders = [partial(getattr, case, "inputs") for case in self.all_cases]
         ranges = measure_ranges(softened, loaders, self.under_huge_fills, self._loudest_made_louder)
         bounded = self.masks & self.model.inputs.keys()  # before anything reads them
@@ -203,7 +197,7 @@ class Findings:
             yield from headroom_pins(model, regions, ranges)
             yield from epsilon_pins(model, regions, fused)
             yield from underflow_pins(model, regions, ranges)
-        why = f"index arithmetic: {precision} counts exactly only to {EXACT_UP_TO[precision]}"
+        why = f"index arithmetic: {precision} counts exactly only to {NUMBER_TYPES[precision].exact_up_to}"
         yield PinGroup(regions.index_arithmetic, why, guard="indices")
         yield from absorbed_epsilon_pins(model, regions)
         yield from saturation_pins(model, ranges)
@@ -214,45 +208,40 @@ class Findings:
             )
 
     def guards(self, precision: Precision, *, rewrites: bool = True) -> Guards:
-        fused = self.fusable if rewrites else frozenset()
-        rescaled = self.rescaling if rewrites and precision == "fp16" else None
-        spared = rescaled.nodes if rescaled else frozenset()
-        groups = [replace(group, nodes=group.nodes - spared) for group in self.required_pins(precision, fused)]
-        pinned = frozenset().union(*(group.nodes for group in groups))
-        factors = rescaled.factors if rescaled else frozenset()
-        also_half = half_on_request(self.model) - pinned if rewrites else frozenset()
-        plan = Plan(precision, pinned, True, self.masks, rescaled=factors, fused=fused, also_half=also_half)
-        return Guards(
-            replace(plan, early_sines=self._early_sines(pinned) if rewrites else frozenset()), groups, rescaled
-        )
-
-    def _early_sines(self, pinned: frozenset[str]) -> frozenset[str]:
-        """The pinned ones whose readers may round them."""
-        model = self.model
-        return frozenset(
+        """Safe masks are no choice. Other `rewrites` spare pins, and are left out where an engine gets them wrong."""
+        used = [one for one in REWRITES if rewrites and (one.is_automatic or (one, precision) == (RESCALE, "fp16"))]
+        plan = Plan(precision, rewrites=SAFE_MASKS.on(self.masks).union(*map(self.wherever_exact, used)))
+        required = self.required_pins(precision, FUSE_NORMS.targets(plan))
+        groups = [replace(group, nodes=group.nodes - RESCALE.targets(plan)) for group in required]
+        plan = replace(plan, pinned=nodes_of(groups), allow_tf32=True)
+        if not rewrites:
+            return Guards(plan, groups)
+        model, pinned = self.model, plan.pinned
+        sines = EARLY_SINES.on(  # the pinned ones whose readers may round them
             name
-            for name in late_sines(model) & pinned
+            for name in pinned.intersection(EARLY_SINES.find(model))
             if not any(reader.name in pinned for reader in model.consumers(model.nodes[name].output[0]))
         )
+        return Guards(replace(plan, rewrites=plan.rewrites | sines, also_half=half_on_request(model) - pinned), groups)
 
     def missing_guards(self, plan: Plan) -> list[PinGroup]:
         """What a plan leaves exposed. It cannot win with any, however well it does on the samples."""
         if not plan.is_half:
             return []
         missing = []
-        for group in self.required_pins(plan.default, plan.fused):
+        for group in self.required_pins(plan.default, FUSE_NORMS.targets(plan)):
             exposed = group.nodes - plan.pinned
             exposed -= self._in_range(plan) if group.guard in RANGE_GUARDS else self._seen_by_the_gate
-            if group.guard and exposed and (exposed := exposed - self.costs.without_half(plan.default)):
+            if group.guard and exposed and (exposed := exposed - nodes_without_half(self.model, plan.default)):
                 missing.append(replace(group, nodes=exposed))
         return missing
 
     def _in_range(self, plan: Plan) -> frozenset[str]:
         """The nodes that bf16 or enough rescaling spares a pin."""
         limit = FP16_MAX * (2 if "headroom" in self.waived else 1)  # `reach_of` includes some
-        results = {name: self.model.nodes[name].output[0] for name, _ in plan.rescaled}
+        reach = {name: reach_of(self._ranges, self.model.nodes[name].output[0]) for name in RESCALE.targets(plan)}
         return plan.in_bf16 | {
-            name for name, by in plan.rescaled if reach_of(self._ranges, results[name]) <= by * limit
+            name for name, edit in plan.edits(RESCALE.key).items() if reach[name] <= edit.amount * limit
         }
 
     @cached_property

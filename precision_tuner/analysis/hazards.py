@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterable
 
 from precision_tuner.analysis.ranges import Ranges, divisors
-from precision_tuner.formats.plan import PinGroup, Rescaling
+from precision_tuner.formats.plan import Edit, PinGroup
+from precision_tuner.formats.precisions import FP16_MAX
 from precision_tuner.graph.model import COMPARISON_OPS, Model
 from precision_tuner.graph.regions import Regions
-from precision_tuner.rewrites.rescale import can_rescale
+from precision_tuner.rewrites.rescale import RESCALE
 
-FP16_MAX = 65504
 _OVERFLOW_RISK = FP16_MAX / 2  # headroom for inputs beyond the samples
 _LARGEST_RESCALING = 64  # more would push ordinary weights toward underflow
 FP16_LEAST_NORMAL = 2.0**-14
@@ -53,21 +53,20 @@ def reach_of(ranges: Ranges, tensor: str) -> float:
     return max(FP16_MAX / _OVERFLOW_RISK * ranges.peak.get(tensor, 0), ranges.loud.get(tensor, 0))
 
 
-def rescaling(model: Model, ranges: Ranges) -> Rescaling | None:
-    """The products of in-range values that can avoid a pin, since only their result overflows."""
+def rescaling(model: Model, ranges: Ranges) -> frozenset[Edit]:
+    """For the products of in-range values that can avoid a pin, since only their result overflows."""
     results = {
         node.name: node.output[0]
-        for node in model.float_nodes.values()
-        if can_rescale(model, node)
-        and FP16_MAX < reach_of(ranges, node.output[0]) <= _LARGEST_RESCALING * FP16_MAX
+        for node in map(model.nodes.__getitem__, RESCALE.find(model))
+        if FP16_MAX < reach_of(ranges, node.output[0]) <= _LARGEST_RESCALING * FP16_MAX
         and all(reach_of(ranges, name) <= FP16_MAX for name in node.input)
     }
     if not results:
-        return None
+        return frozenset()
     peak = max(ranges.peak[result] for result in results.values())
     factor = 2 ** math.ceil(math.log2(max(reach_of(ranges, result) for result in results.values()) / FP16_MAX))
     why = f"the result reaches {short_number(peak)}, so it is computed smaller and restored in fp32"
-    return Rescaling(frozenset(results), factor, why)
+    return RESCALE.on(results, factor, why)
 
 
 def underflow_pins(model: Model, regions: Regions, ranges: Ranges) -> list[PinGroup]:

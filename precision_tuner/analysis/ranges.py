@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from functools import reduce
 
 import numpy as np
-import onnx
-from onnx import NodeProto, TensorProto
+import onnx_graphsurgeon as gs
+from onnx import TensorProto
 
 from precision_tuner.accuracy.fp32 import Fp32Runner
-from precision_tuner.graph.editor import Editor
-from precision_tuner.graph.model import RESHAPING_OPS, Array, Model, Tensors, subgraphs
+from precision_tuner.graph.model import RESHAPING_OPS, Array, Model, Tensors
 from precision_tuner.graph.sessions import side_by_side
+from precision_tuner.graph.surgery import Surgery
 from precision_tuner.samples.probes import LOUDER
 
 _SAME_VALUES = RESHAPING_OPS | {"Cast", "Transpose"}
@@ -132,51 +132,44 @@ class _Probes:
 
 
 def _add_probes(model: Model, watched: set[str], masked: Collection[str]) -> tuple[Model, _Probes]:
-    editor, probes = Editor(model), _Probes()
-    zero = editor.add_constant("zero", np.array(0, np.float32))
-    infinity = editor.add_constant("infinity", np.array(np.inf, np.float32))
+    surgery, probes = Surgery(model), _Probes()
+    add, zero, infinity = surgery.add, surgery.constant("zero", 0), surgery.constant("infinity", np.inf)
 
-    def probe(op: str, tensor: str, **attributes: int) -> str:
-        editor.expose(output := editor.add(op, [tensor], None, **attributes))
-        return output
+    def probe(op: str, tensor: gs.Tensor) -> str:
+        return surgery.expose(add(op, tensor, keepdims=0))
 
-    for node in model.nodes.values():
-        copy = editor.keep(node)
-        if node.name in model.float_nodes and subgraphs(node):
-            probes.inside[node.name] = _probe_bodies(editor, copy, zero)
-            editor.expose(probes.inside[node.name])
-        for tensor in filter(model.is_float, node.output):
-            probes.shape[tensor] = probe("Shape", tensor)
-            if node.op_type in _SAME_VALUES and model.is_float(node.input[0]) and tensor not in watched:
-                probes.aliases[tensor] = node.input[0]
+    for node in surgery.nodes.values():
+        if node.name in model.float_nodes and any(node.subgraphs()):
+            probes.inside[node.name] = surgery.expose(_probe_bodies(surgery, node, zero))
+        for name, tensor in [(one.name, one) for one in node.outputs if model.is_float(one.name)]:
+            probes.shape[name] = surgery.expose(add("Shape", tensor))
+            if node.op in _SAME_VALUES and model.is_float(node.inputs[0].name) and name not in watched:
+                probes.aliases[name] = node.inputs[0].name
                 continue
+            # Two huge fills add up to -inf, which would hide one alone.
+            finite = add("Where", add("Less", add("Abs", tensor), infinity), tensor, zero) if name in masked else tensor
             # Two reductions, since the -inf of a mask would hide the peak of an absolute value.
-            finite = tensor
-            if tensor in masked:  # two huge fills add up to -inf, which would hide one alone
-                finite = editor.add(
-                    "Where", [editor.add("Less", [editor.add("Abs", [tensor]), infinity]), tensor, zero]
-                )
-            probes.peak[tensor] = [probe(op, finite, keepdims=0) for op in ("ReduceMax", "ReduceMin")]
-            if tensor in watched:
-                magnitude = editor.add("Abs", [tensor])
-                above_zero = editor.add("Where", [editor.add("Greater", [magnitude, zero]), magnitude, infinity])
-                probes.least[tensor] = probe("ReduceMin", above_zero, keepdims=0)
-    return editor.finish(), probes
+            probes.peak[name] = [probe("ReduceMax", finite), probe("ReduceMin", finite)]
+            if name in watched:
+                size = add("Abs", tensor)
+                probes.least[name] = probe("ReduceMin", add("Where", add("Greater", size, zero), size, infinity))
+    return surgery.finish(), probes
 
 
-def _probe_bodies(editor: Editor, node: NodeProto, zero: str) -> str:
+def _probe_bodies(surgery: Surgery, node: gs.Node, zero: gs.Tensor) -> gs.Tensor:
     """Give the node one more output, which holds the largest magnitude in each run of a body."""
-    for body in subgraphs(node):
-        with editor.inside(body):
-            peak = editor.add("Identity", [zero])
-            for inner in body.node:
-                copy, watched = editor.keep(inner), list(filter(editor.model.is_float, inner.output))
-                watched += [_probe_bodies(editor, copy, zero)] if subgraphs(inner) else []
-                for tensor in watched:
-                    peak = editor.add("Max", [editor.add("ReduceMax", [editor.add("Abs", [tensor])], keepdims=0), peak])
-            body.output.append(onnx.helper.make_tensor_value_info(peak, TensorProto.FLOAT, []))
-    for entry in node.attribute:
-        if entry.name in ("scan_output_axes", "scan_output_directions"):
-            entry.ints.append(0)
-    node.output.append(editor.names.fresh(f"{node.name}/peak"))
-    return node.output[-1]
+    for body in node.subgraphs():
+        with surgery.inside(body):
+            watched = [
+                tensor for inner in body.nodes for tensor in inner.outputs if surgery.model.is_float(tensor.name)
+            ]
+            watched += [_probe_bodies(surgery, inner, zero) for inner in body.nodes if any(inner.subgraphs())]
+            peak = surgery.add("Identity", zero)
+            for tensor in watched:
+                peak = surgery.add("Max", surgery.add("ReduceMax", surgery.add("Abs", tensor), keepdims=0), peak)
+        peak.dtype, peak.shape = TensorProto.FLOAT, []
+        body.outputs.append(peak)
+    for name in node.attrs.keys() & {"scan_output_axes", "scan_output_directions"}:
+        node.attrs[name].append(0)
+    node.outputs.append(surgery.variable(f"{node.name}/peak"))
+    return node.outputs[-1]

@@ -8,10 +8,11 @@ from precision_tuner.accuracy.cases import Case
 from precision_tuner.analysis.calibration import calibrate
 from precision_tuner.analysis.findings import Findings
 from precision_tuner.analysis.sensitivity import Sensitivity
-from precision_tuner.formats.plan import Precision
+from precision_tuner.formats.precisions import Precision
 from precision_tuner.graph.model import Model
 from precision_tuner.graph.regions import Region
 from precision_tuner.lowering.int8 import int8_inputs, int8_layers
+from precision_tuner.rewrites.rescale import beyond_fp16
 
 
 @dataclass
@@ -25,7 +26,7 @@ class Rankings:
 
     def in_half(self, findings: Findings, precision: Precision) -> Sensitivity:
         if (key := (precision, *findings.cases)) not in self._known:
-            plan = findings.guards(precision).plan
+            plan = replace(findings.guards(precision).plan, allow_tf32=False)  # an engine shows what TF32 adds
             regions = findings.regions.within(self.model.nodes.keys() - plan.pinned)
             self._known[key] = Sensitivity(findings, plan, regions, self.sums_in_half, self.out_of_time)
         return self._known[key]
@@ -34,14 +35,14 @@ class Rankings:
         """Of the layers that need no pin or rescaling, and whose inputs could be calibrated."""
         if (key := ("int8", *findings.cases)) not in self._known:
             plan = findings.guards("fp16").plan
-            in_float = plan.beyond_fp16 | self.never_int8
+            in_float = beyond_fp16(plan) | self.never_int8
             regions = [
                 Region("layers", frozenset(layer))
                 for layer in int8_layers(self.model)
                 if in_float.isdisjoint(layer) and self._int8_ranges.keys() >= set(layer.values())
             ]
             nodes = frozenset(name for region in regions for name in region.nodes)
-            plan = replace(plan, in_int8=nodes, int8_ranges=self.int8_ranges(nodes))
+            plan = replace(plan, default="fp32", allow_tf32=False, in_int8=nodes, int8_ranges=self.int8_ranges(nodes))
             self._known[key] = Sensitivity(findings, plan, regions, self.sums_in_half, self.out_of_time)
         return self._known[key]
 

@@ -14,14 +14,13 @@ from precision_tuner.accuracy.checks import Check, worst
 from precision_tuner.accuracy.fp32 import Fp32Runner
 from precision_tuner.accuracy.gate import Gate
 from precision_tuner.analysis.findings import Findings
-from precision_tuner.formats.plan import Plan
-from precision_tuner.graph.editor import with_outputs
+from precision_tuner.formats.plan import Plan, nodes_of
+from precision_tuner.graph.extract import with_outputs
 from precision_tuner.graph.model import Tensors
 from precision_tuner.graph.regions import Region
 from precision_tuner.graph.sessions import side_by_side
 from precision_tuner.lowering.switched import SwitchedGraph, switched_graph
-from precision_tuner.lowering.typed import raise_for_half
-from precision_tuner.rewrites.table import rewritten
+from precision_tuner.rewrites.fp32_sums import FP32_SUMS
 from precision_tuner.system.errors import InputError
 
 _MOST_SPLITS = 16
@@ -93,7 +92,7 @@ class Sensitivity:
         culprits = [
             Culprit(
                 self.regions[group[0]].kind,
-                frozenset().union(*(self.regions[index].nodes for index in group)),
+                nodes_of(self.regions[index] for index in group),
                 square / total if total else 1 / len(squares),
             )
             for group, square in squares.items()
@@ -142,9 +141,10 @@ class Sensitivity:
         """None for a model that cannot take this precision's opset, which its build reports."""
         terms = self.findings.costs.terms if self.drifts else {}
         drifts = {name: math.sqrt(1 + count / _TERMS_PER_ROUNDING) - 1 for name, count in terms.items()}
+        # The pins behind fp32 sums would keep their products from rounding at all.
+        plan = replace(self.plan, rewrites=self.plan.rewrites - FP32_SUMS.on(FP32_SUMS.targets(self.plan)))
         try:
-            model, plan = raise_for_half(*rewritten(with_outputs(self.findings.model, self._scores), self.plan))
-            graph = switched_graph(model, plan, self.regions, drifts)
+            graph = switched_graph(with_outputs(self.findings.model, self._scores), plan, self.regions, drifts)
             return graph, Fp32Runner(graph.model, fold=False)
         except InputError:
             return None

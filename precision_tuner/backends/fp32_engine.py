@@ -11,7 +11,7 @@ from precision_tuner.backends.protocol import Backend, Runner
 from precision_tuner.backends.worker import Worker
 from precision_tuner.formats.job import BUILD_SECONDS
 from precision_tuner.formats.plan import Plan
-from precision_tuner.graph.editor import with_outputs
+from precision_tuner.graph.extract import with_outputs
 from precision_tuner.graph.foreign import foreign_results
 from precision_tuner.graph.model import Model, Tensors
 from precision_tuner.samples.shapes import Profile

@@ -2,18 +2,17 @@
 
 from collections.abc import Hashable
 from pathlib import Path
-from typing import ClassVar
 
 import onnx
 import onnxruntime
 from onnx import NodeProto, TensorProto
 
 from precision_tuner.backends import timing
-from precision_tuner.backends.protocol import Environment, Latency, precisions_lacking
-from precision_tuner.formats.plan import Plan, Precision
+from precision_tuner.backends.protocol import Backend, Environment, Latency, precisions_lacking
+from precision_tuner.formats.plan import Plan
+from precision_tuner.formats.precisions import NUMBER_TYPES, Precision
 from precision_tuner.graph import sessions
 from precision_tuner.graph.model import Model, Tensors
-from precision_tuner.lowering.operators import ELEMENT_TYPES
 from precision_tuner.lowering.typed import typed_graph
 from precision_tuner.samples.shapes import Profile
 from precision_tuner.system import cuda
@@ -55,12 +54,9 @@ def _time_session(
     return timing.measure(lambda: session.run_with_iobinding(binding, options), seconds, cuda_graph=cuda_graph)
 
 
-class OnnxRuntimeBackend:
-    name: ClassVar[str] = "onnxruntime"
-    uses_gpu: ClassVar[bool] = True
-    builds_engines: ClassVar[bool] = False
-    runs_int8: ClassVar[bool] = False
-    sums_in_half: ClassVar[bool] = False
+class OnnxRuntimeBackend(Backend):
+    name = "onnxruntime"
+    runs_int8 = False
 
     def start(self) -> Environment:
         try:
@@ -77,13 +73,10 @@ class OnnxRuntimeBackend:
         versions = {"onnxruntime": sessions.VERSION, "cuda_driver": device.cuda_driver}
         return Environment("typed-graph", versions, device.name, precisions_lacking(device))
 
-    def prepare_to_build(self) -> None:
-        pass
-
     def nodes_without_kernel(self, model: Model, precision: Precision) -> frozenset[str]:
         """Tries each kind of node alone: kernel coverage differs by release, opset and type."""
         typed = typed_graph(model, Plan(precision))
-        half = ELEMENT_TYPES[precision]
+        half = NUMBER_TYPES[precision].element
         lacking: dict[Hashable, bool] = {}
         missing = set()
         for name in model.float_nodes.keys() & typed.nodes.keys():

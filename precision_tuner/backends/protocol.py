@@ -1,15 +1,16 @@
 """What the search needs from a back end."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar, Literal, Protocol, runtime_checkable
+from typing import ClassVar, Protocol
 
-from precision_tuner.formats.plan import Plan, Precision
+from precision_tuner.formats.plan import Plan
+from precision_tuner.formats.precisions import NUMBER_TYPES, PRECISIONS, Precision
 from precision_tuner.graph.model import Model, Tensors
+from precision_tuner.lowering.habits import HABITS, Habits, Lowering
 from precision_tuner.samples.shapes import Profile
 from precision_tuner.system import cuda
-
-Lowering = Literal["typed-graph", "builder-constraints", "emulation"]
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,10 @@ class Environment:
     gpu: str | None = None
     lacks: dict[Precision, str] = field(default_factory=dict)  # with the reason for each
     plugins: dict[str, str] = field(default_factory=dict)  # the name and hash of each library
+
+    @property
+    def habits(self) -> Habits:
+        return HABITS[self.lowering]
 
 
 @dataclass(frozen=True)
@@ -46,30 +51,35 @@ class Runner(Protocol):
     def layers(self) -> EngineLayers | None: ...
 
 
-@runtime_checkable
-class Backend(Protocol):
-    """An instance is pickled to each worker process, and loads its libraries there."""
+class Backend(ABC):
+    """It states what it can do. An instance is pickled to each worker process, and loads its libraries there."""
 
     name: ClassVar[str]
-    uses_gpu: ClassVar[bool]
-    builds_engines: ClassVar[bool]  # which can be kept, loaded again and hold plugins
-    runs_int8: ClassVar[bool]
-    sums_in_half: ClassVar[bool]  # whether an fp16 product may be summed in fp16
+    uses_gpu: ClassVar[bool] = True
+    builds_engines: ClassVar[bool] = False  # which can be kept, loaded again and hold plugins
+    runs_int8: ClassVar[bool] = True
+    sums_in_half: ClassVar[bool] = False  # whether an fp16 product may be summed in fp16
 
+    @abstractmethod
     def start(self) -> Environment:
         """Load the libraries, or raise MachineError. Called once, before anything else."""
 
-    def prepare_to_build(self) -> None:
+    def prepare_to_build(self) -> None:  # noqa: B027
         """Load now what only a build needs, which takes TensorRT ten seconds."""
 
     def nodes_without_kernel(self, model: Model, precision: Precision) -> frozenset[str]:
         """The nodes that the typed graph would give `precision`, but this back end cannot run in it."""
+        return frozenset()
 
+    @abstractmethod
     def build(self, model: Model, plan: Plan, profile: Profile) -> Path:
         """Build among the model's working files, and return the file that `load` takes."""
 
+    @abstractmethod
     def load(self, built: Path, plan: Plan) -> Runner: ...
 
 
 def precisions_lacking(device: cuda.Device) -> dict[Precision, str]:
-    return dict.fromkeys(("tf32", "bf16") if device.major_capability < 8 else (), f"{device.name} is older than Ampere")
+    needs = {name: NUMBER_TYPES[name].gpu_generation for name in PRECISIONS}
+    reason = "{} has a compute capability below {}.0"
+    return {name: reason.format(device.name, least) for name, least in needs.items() if device.major_capability < least}

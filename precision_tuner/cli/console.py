@@ -14,6 +14,7 @@ from rich.text import Text
 from precision_tuner.commands.tune import TuneResult
 from precision_tuner.diagnosis.cause import finding_lines
 from precision_tuner.formats.policy import PrecisionRules
+from precision_tuner.policies.rules import change_lines
 from precision_tuner.reports.shortfall import closest_lines, remedy
 from precision_tuner.samples.shapes import Profile, format_shape
 from precision_tuner.search.choice import Goal
@@ -140,15 +141,4 @@ def _rule_lines(rules: PrecisionRules, winner: Trial) -> Iterator[str]:
         yield from (f"      {pattern}" for pattern in rule.nodes[:_PATTERNS_SHOWN])
         if rest := rule.nodes[_PATTERNS_SHOWN:]:
             yield f"      and {len(rest)} more pattern(s) in the policy"
-    for rescale in rules.rescale or []:
-        yield f"  {len(winner.plan.rescaled)} product(s) rescaled by {rescale.by}: {rescale.why}"
-    if rules.fuse_norms:
-        yield f"  {len(winner.plan.fused)} node(s) of decomposed norms fused into LayerNormalization"
-    if rules.fp32_accumulation:
-        yield f"  {len(winner.plan.accumulated)} product(s) summed in fp32"
-    if rules.early_sines:
-        yield f"  {len(winner.plan.early_sines)} sine(s) taken before their angles are moved"
-    if rules.also_half:
-        yield f"  {len(winner.plan.also_half)} If, Loop, Scan or Q/DQ node(s) in {rules.default} too"
-    if rules.masks:
-        yield f"  {len(winner.plan.masks)} mask fill(s) set to {rules.masks.fill:g}"
+    yield from (f"  {line}" for line in change_lines(winner.plan))

@@ -22,7 +22,8 @@ from precision_tuner.diagnosis.cause import Cause
 from precision_tuner.diagnosis.explain import Explanation
 from precision_tuner.diagnosis.narrow import Part
 from precision_tuner.diagnosis.precision import Emulator
-from precision_tuner.formats.plan import HALF_PRECISIONS, PRECISIONS, Plan, Precision
+from precision_tuner.formats.plan import Plan
+from precision_tuner.formats.precisions import HALF_PRECISIONS, PRECISIONS, Precision
 from precision_tuner.graph.load import load_model
 from precision_tuner.graph.loops import open_ended_loops
 from precision_tuner.graph.save import save_model

@@ -10,7 +10,7 @@ from precision_tuner.accuracy.stability import UNSTABLE, UNWRITTEN
 from precision_tuner.diagnosis.cause import Cause, figures
 from precision_tuner.diagnosis.narrow import Part, narrow
 from precision_tuner.diagnosis.precision import Emulator, precision_causes
-from precision_tuner.formats.plan import PRECISIONS
+from precision_tuner.formats.precisions import PRECISIONS
 from precision_tuner.lowering.int8 import is_quantized
 from precision_tuner.samples.shapes import shapes_of
 from precision_tuner.trials.evaluator import Evaluator

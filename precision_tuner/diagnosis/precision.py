@@ -17,7 +17,7 @@ from precision_tuner.formats.patterns import patterns_for
 from precision_tuner.formats.plan import Plan
 from precision_tuner.graph.loops import open_ended_loops
 from precision_tuner.graph.model import Model, has_products
-from precision_tuner.lowering.typed import emulated_graph
+from precision_tuner.lowering.emulated import emulated_graph
 
 _MOST_CASES = 4  # of the user's, and as many probes
 _CLEARLY_WORSE = 2

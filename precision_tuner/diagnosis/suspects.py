@@ -3,18 +3,13 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from precision_tuner.analysis.findings import EXACT_UP_TO, Findings
-from precision_tuner.analysis.hazards import (
-    FP16_LEAST_NORMAL,
-    FP16_MAX,
-    describe,
-    overflow_pins,
-    short_number,
-    underflow_pins,
-)
-from precision_tuner.formats.plan import MASK_FILL, Plan
-
-_BF16_MAX = 3.39e38
+from precision_tuner.analysis.findings import Findings
+from precision_tuner.analysis.hazards import FP16_LEAST_NORMAL, describe, overflow_pins, short_number, underflow_pins
+from precision_tuner.formats.plan import MASK_FILL, Plan, nodes_of
+from precision_tuner.formats.precisions import FP16_MAX, NUMBER_TYPES
+from precision_tuner.rewrites.fused_norms import FUSE_NORMS
+from precision_tuner.rewrites.masks import SAFE_MASKS
+from precision_tuner.rewrites.rescale import beyond_fp16
 
 
 @dataclass(frozen=True)
@@ -30,7 +25,7 @@ class Suspect:
 
 def cured(plan: Plan, suspects: Iterable[Suspect]) -> Plan:
     for suspect in suspects:
-        plan = replace(plan, pinned=plan.pinned | suspect.pins, masks=plan.masks | suspect.masks)
+        plan = replace(plan, pinned=plan.pinned | suspect.pins, rewrites=plan.rewrites | SAFE_MASKS.on(suspect.masks))
     return plan
 
 
@@ -42,7 +37,7 @@ def find_suspects(findings: Findings, plan: Plan) -> list[Suspect]:
 class _Survey:
     def __init__(self, findings: Findings, plan: Plan) -> None:
         self._findings, self._plan, self._model = findings, plan, findings.model
-        self._ranges = findings.ranges_outside(plan.fused)
+        self._ranges = findings.ranges_outside(FUSE_NORMS.targets(plan))
         self._fills, self._masked = findings.fills, findings.under_huge_fills
 
     def suspects(self) -> Iterator[Suspect]:
@@ -56,7 +51,7 @@ class _Survey:
     def _pins_for_overflow(self, *, of_masks: bool) -> frozenset[str]:
         ranges = self._ranges.only(lambda name: (name in self._masked) == of_masks)
         groups = overflow_pins(self._model, self._findings.regions, replace(ranges, inside={}) if of_masks else ranges)
-        return frozenset().union(*(group.nodes for group in groups)) - self._plan.beyond_fp16
+        return nodes_of(groups) - beyond_fp16(self._plan)
 
     def _in_order(self, nodes: frozenset[str]) -> list[str]:
         return list(filter(nodes.__contains__, self._model.nodes))
@@ -79,8 +74,10 @@ class _Survey:
 
     def _masks(self) -> Iterator[Suspect]:
         plan, model = self._plan, self._model
-        largest = FP16_MAX / 2 if plan.default == "fp16" else _BF16_MAX
-        fills = {name: size for name, size in self._fills.items() if size > largest and name not in plan.masks}
+        largest = FP16_MAX / 2 if plan.default == "fp16" else NUMBER_TYPES[plan.default].largest
+        fills = {
+            name: size for name, size in self._fills.items() if size > largest and name not in SAFE_MASKS.targets(plan)
+        }
         readers = frozenset(node.name for name in fills for node in model.consumers(name)) - plan.pinned
         if not readers:
             return
@@ -112,15 +109,16 @@ class _Survey:
 
     def _index_arithmetic(self) -> Iterator[Suspect]:
         nodes, half = self._model.nodes, self._plan.default
+        exact = NUMBER_TYPES[half].exact_up_to
         if not (pins := self._findings.regions.index_arithmetic - self._plan.pinned):
             return
         peaks = {name: self._ranges.peak.get(nodes[name].output[0], 0) for name in self._in_order(pins)}
-        name = next((name for name, peak in peaks.items() if peak > EXACT_UP_TO[half]), next(iter(peaks)))
+        name = next((name for name, peak in peaks.items() if peak > exact), next(iter(peaks)))
         kind = "angles" if any(nodes[name].op_type in ("Cos", "Sin") for name in pins) else "positions or lengths"
         peak = max(peaks.values())
         evidence = (
             f"{kind} up to {peak:.5g} are computed in {half}, which has about {3 if half == 'fp16' else 2} digits and"
-            f" counts exactly only to {EXACT_UP_TO[half]}"
+            f" counts exactly only to {exact}"
         )
         fix = f"Keep these {len(pins)} node(s) in fp32, as `tune` does."
         yield Suspect("index arithmetic", name, evidence, fix, peak, pins)

@@ -1,10 +1,16 @@
 """A graph, and the options that build a plan from it in ONNX Runtime's TensorRT provider."""
 
+import json
+
+from precision_tuner.exports.target import EVIDENCE_KEY, SEAL_KEY, Export
 from precision_tuner.formats.plan import Plan
 from precision_tuner.graph.model import Model
 from precision_tuner.lowering.constrained import constrained_graph
+from precision_tuner.lowering.free_layers import own_precisions
 from precision_tuner.lowering.int8 import is_quantized
+from precision_tuner.policies.stored import StoredPolicy
 from precision_tuner.samples.shapes import Profile, shape_list
+from precision_tuner.system.destinations import UNSEALED
 from precision_tuner.system.errors import InputError
 
 _OTHER_ROUTES = (
@@ -12,9 +18,16 @@ _OTHER_ROUTES = (
 )
 
 
+def provider_settings(stored: StoredPolicy, graph_name: str, version: int | None) -> Export:
+    graph, options = provider_options(stored.model, stored.plan, stored.dynamic_profile)
+    standing = "unverified: ONNX Runtime builds an engine of its own, which was not measured"
+    settings = {EVIDENCE_KEY: standing, SEAL_KEY: UNSEALED, "model": graph_name, "provider_options": options}
+    return Export(graph, standing, json.dumps(settings, indent=2) + "\n")
+
+
 def provider_options(model: Model, plan: Plan, profile: Profile) -> tuple[Model, dict[str, str]]:
     graph, plan = constrained_graph(model, plan)
-    if plan.is_half and (own_type := (plan.pinned | plan.in_bf16) & graph.float_nodes.keys()):
+    if own_type := own_precisions(graph, plan):
         raise InputError(
             f"ONNX Runtime's TensorRT provider has no per-layer precision, and this policy sets it for {len(own_type)}"
             f" node(s). {_OTHER_ROUTES}"

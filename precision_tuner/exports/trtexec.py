@@ -1,37 +1,57 @@
 """A graph, and the trtexec options that build a plan from it."""
 
 import re
+import shlex
 from dataclasses import replace
+from typing import Any
 
-from onnx import NodeProto
-
+from precision_tuner.exports.target import EVIDENCE_KEY, Export
 from precision_tuner.formats.plan import Plan
-from precision_tuner.graph.editor import Editor
-from precision_tuner.graph.model import COMPARISON_OPS, MOVEMENT_OPS, RESHAPING_OPS, Model
+from precision_tuner.formats.precisions import HALF_PRECISIONS
+from precision_tuner.graph.model import Model
+from precision_tuner.graph.regions import Regions
+from precision_tuner.graph.surgery import Surgery
 from precision_tuner.lowering.constrained import constrained_graph
+from precision_tuner.lowering.free_layers import (
+    HALF_LAYERS,
+    LAYER_KINDS,
+    can_insist_on_half,
+    is_one_layer,
+    own_precisions,
+)
 from precision_tuner.lowering.int8 import is_quantized
 from precision_tuner.lowering.layers import LayerLinks, layer_constraints
 from precision_tuner.lowering.typed import typed_graph
+from precision_tuner.policies.stored import StoredPolicy
 from precision_tuner.samples.shapes import Profile, shape_list
+from precision_tuner.system.destinations import UNSEALED
 from precision_tuner.system.errors import InputError
 
-_BROADCASTING_OPS = COMPARISON_OPS | {"Add", "Div", "MatMul", "Max", "Min", "Mul", "Pow", "Sub", "Where"}
-# The parser does all their arithmetic in one layer with the node's name. No option can name the layers of others.
-_ONE_LAYER_OPS = _BROADCASTING_OPS | (MOVEMENT_OPS - {"Trilu"}) | {
-    "Abs", "Cast", "Ceil", "Conv", "Cos", "Erf", "Exp", "Floor", "LeakyRelu", "Log", "Neg", "Reciprocal", "ReduceMax",
-    "ReduceMean", "ReduceMin", "ReduceSum", "Relu", "Round", "Sigmoid", "Sin", "Softmax", "Softplus", "Softsign",
-    "Sqrt", "Tanh",
-}  # fmt: skip
+_BROADCASTING_OPS = HALF_LAYERS["ELEMENTWISE"] | {"MatMul", "Where"}
+TRT_VERSIONS = (8, 10, 11)
 _UNSPEAKABLE = re.compile(r"[,*'\x00-\x1f]")  # separators, wildcards and quotes to trtexec
 _LONGEST_ARGUMENT = 2**17 - 1  # on Linux
 _OTHER_ROUTES = "Use `tune build`, or `--trt-version 11` for a typed graph."
+
+
+def trtexec_script(stored: StoredPolicy, graph_name: str, version: int | None) -> Export:
+    """TensorRT 10 takes either lowering, and gets the one that was measured."""
+    measured = (stored.evidence.versions or {}).get("tensorrt", "").partition(".")[0]
+    version = version or next((major for major in TRT_VERSIONS if str(major) == measured), TRT_VERSIONS[-1])
+    weak = version == 8 or (version == 10 and stored.evidence.lowering == "builder-constraints")
+    graph, options = trtexec_options(stored.model, stored.plan, stored.dynamic_profile, version, weak=weak)
+    standing = "unverified: check the engine that trtexec builds with `tune verify --engine`"
+    words = [f"--onnx={graph_name}", f"--saveEngine={stored.beside('.engine').name}", *options]
+    command = " \\\n  ".join(["trtexec", *map(shlex.quote, words), '"$@"'])
+    heading = f"#!/bin/sh\n# For TensorRT {version}. {EVIDENCE_KEY}: {standing}\n# {UNSEALED}"
+    return Export(graph, standing, f'{heading}\ncd -- "$(dirname -- "$0")" || exit\nexec {command}\n')
 
 
 def trtexec_options(model: Model, plan: Plan, profile: Profile, version: int, *, weak: bool) -> tuple[Model, list[str]]:
     if plan.uses_bf16 and version == 8:
         raise InputError("TensorRT 8.6 has no bf16. Pass `--trt-version 10` or 11, or tune again without bf16.")
     if weak:
-        graph, options = _with_constraints(model, plan)
+        graph, options = _with_constraints(*constrained_graph(model, plan))
     else:
         graph, options = typed_graph(model, plan), ["--stronglyTyped"] * (version == 10)
     options += ["--noTF32"] * (not plan.uses_tf32)
@@ -44,21 +64,32 @@ def trtexec_options(model: Model, plan: Plan, profile: Profile, version: int, *,
 
 
 def _with_constraints(model: Model, plan: Plan) -> tuple[Model, list[str]]:
-    graph, plan = _addressable(*constrained_graph(model, plan))
-    options = [f"--{half}" for half in ("fp16", "bf16") if plan.default == half or (half == "bf16" and plan.in_bf16)]
-    options += ["--int8"] * is_quantized(graph)
-    if not plan.is_half:
-        return graph, options
+    flags = [f"--{half}" for half in HALF_PRECISIONS if plan.default == half or (half == "bf16" and plan.in_bf16)]
+    flags += ["--int8"] * is_quantized(model)
+    if not own_precisions(model, plan):
+        return model, flags
+    for short_names in (False, True):
+        graph, lists = _layer_lists(*_addressable(model, plan, short_names))
+        if all(len(option.encode()) <= _LONGEST_ARGUMENT for option in lists):
+            return graph, [*flags, "--precisionConstraints=obey", *lists]
+    raise InputError(f"The layers' precisions do not fit on a command line. {_OTHER_ROUTES}")
+
+
+def _layer_lists(graph: Model, plan: Plan) -> tuple[Model, list[str]]:
+    """The builder's constraints, for the layers that the parser names after a node or a constant."""
     kernels = {name for node in graph.nodes.values() if node.op_type == "Conv" for name in node.input[1:]}  # no layers
     constants = [name for name in graph.constants if graph.is_float(name) and name not in kernels]
     layers = [LayerLinks(name, "CONSTANT", (), (name,)) for name in constants]
     layers += [
-        LayerLinks(name, _kind(node), (*node.input,), (*node.output,)) for name, node in graph.float_nodes.items()
+        LayerLinks(name, LAYER_KINDS.get(node.op_type, ""), (*node.input,), (*node.output,))
+        for name, node in graph.float_nodes.items()
     ]
-    precisions, types = [], []
-    for index, constraint in sorted(layer_constraints(layers, graph, plan, insist=False).items()):
-        layer, node = layers[index], graph.nodes.get(layers[index].name) if layers[index].kind != "CONSTANT" else None
-        if node is not None and not _is_one_layer(node):
+    constraints = layer_constraints(layers, graph, plan, insist=can_insist_on_half(graph, plan))
+    may_be_shapes, precisions, types = Regions(graph).index_arithmetic, [], []
+    for layer, constraint in ((layers[index], constraints[index]) for index in sorted(constraints)):
+        if constraint.precision == plan.default and layer.name in may_be_shapes:
+            continue
+        if constraint.precision != plan.default and layer.inputs and not is_one_layer(node := graph.nodes[layer.name]):
             raise InputError(
                 f"trtexec cannot pin node {node.name!r}: TensorRT builds a {node.op_type} from layers that have no"
                 f" predictable names. {_OTHER_ROUTES}"
@@ -67,47 +98,28 @@ def _with_constraints(model: Model, plan: Plan) -> tuple[Model, list[str]]:
             precisions.append(f"{layer.name}:{constraint.precision}")
         if constraint.binds_outputs and all(map(graph.is_float, layer.outputs)):
             types.append(f"{layer.name}:{'+'.join([constraint.precision] * len(layer.outputs))}")
-    lists = [
-        f"--{flag}={','.join(specs)}"
-        for flag, specs in (("layerPrecisions", precisions), ("layerOutputTypes", types))
-        if specs
-    ]
-    if any(len(option.encode()) > _LONGEST_ARGUMENT for option in lists):
-        raise InputError(f"The pins do not fit on a command line. {_OTHER_ROUTES}")
-    return graph, [*options, "--precisionConstraints=obey", *lists] if lists else options
+    lists = {"layerPrecisions": precisions, "layerOutputTypes": types}
+    return graph, [f"--{flag}={','.join(specs)}" for flag, specs in lists.items() if specs]
 
 
-def _is_one_layer(node: NodeProto) -> bool:
-    return node.op_type in _ONE_LAYER_OPS and (node.op_type not in ("Max", "Min") or len(node.input) == 2)
-
-
-def _kind(node: NodeProto) -> str:
-    is_shuffle = node.op_type in RESHAPING_OPS - {"Identity"} or node.op_type == "Transpose"
-    return "SHUFFLE" if is_shuffle else "CONVOLUTION" if node.op_type == "Conv" else node.op_type
-
-
-def _addressable(model: Model, plan: Plan) -> tuple[Model, Plan]:
-    """Give the nodes with a type of their own names that trtexec can take, and constants of their own.
+def _addressable(model: Model, plan: Plan, short_names: bool) -> tuple[Model, Plan]:
+    """Give the nodes names that trtexec can take, and those with a type of their own constants of their own.
 
     Those have the rank of the other operand, since the layer that would broadcast them has no name.
     """
-    editor, renamed = Editor(model), {}
-    for name, original in model.nodes.items():
-        node = editor.keep(original)
-        if name not in plan.pinned | plan.in_bf16 or name not in model.float_nodes:
-            continue
-        if _UNSPEAKABLE.search(name) or name in model.constants:
-            node.name = editor.names.fresh(_UNSPEAKABLE.sub("_", name))
-        renamed[name] = node.name
-        rank = max(len(model.dims.get(tensor, ())) for tensor in node.input) if node.op_type in _BROADCASTING_OPS else 0
-        for index, tensor in enumerate(original.input):
-            if tensor in model.constants and model.is_float(tensor):
-                values = model.values(tensor)
-                missing = 0 if node.op_type == "MatMul" and values.ndim < 2 else max(0, rank - values.ndim)
-                node.input[index] = editor.add_constant(
-                    f"{node.name}/{index}", values.reshape((1,) * missing + values.shape)
-                )
-    pinned, in_bf16 = (
-        frozenset(renamed[name] for name in part if name in renamed) for part in (plan.pinned, plan.in_bf16)
-    )
-    return editor.finish(), replace(plan, pinned=pinned, in_bf16=in_bf16)
+    surgery, own = Surgery(model), own_precisions(model, plan)
+    for name in model.float_nodes:
+        node = surgery.nodes[name]
+        if short_names or _UNSPEAKABLE.search(name) or name in model.constants:
+            node.name = surgery.names.fresh("n" if short_names else _UNSPEAKABLE.sub("_", name))
+        rank = max(len(model.dims.get(one.name, ())) for one in node.inputs) if node.op in _BROADCASTING_OPS else 0
+        for index, tensor in enumerate(node.inputs if name in own else ()):
+            if tensor.name in model.constants and model.is_float(tensor.name):
+                values = surgery.values(tensor)
+                missing = 0 if node.op == "MatMul" and values.ndim < 2 else max(0, rank - values.ndim)
+                node.inputs[index] = surgery.constant(f"{node.name}/{index}", values[(None,) * missing])
+    parts: dict[str, Any] = {
+        part: frozenset(surgery.nodes[name].name for name in getattr(plan, part) & model.nodes.keys())
+        for part in ("pinned", "in_bf16", "in_int8", "also_half")
+    }
+    return surgery.finish(), replace(plan, **parts)

@@ -13,7 +13,7 @@ from pydantic import BeforeValidator, Field, PositiveInt
 from precision_tuner.formats.documents import FORMAT, AnyCase, Format, Patterns, Section, read_document
 from precision_tuner.formats.limits import Limits
 from precision_tuner.formats.locations import is_on_hub
-from precision_tuner.formats.plan import HALF_PRECISIONS, PRECISIONS, Precision
+from precision_tuner.formats.precisions import HALF_PRECISIONS, PRECISIONS, Precision
 from precision_tuner.system.errors import InputError
 from precision_tuner.system.files import written_in
 

@@ -7,10 +7,11 @@ from pydantic import AfterValidator, Field, PositiveFloat
 
 from precision_tuner.formats.documents import AnyCase, Format, Patterns, Section, read_document
 from precision_tuner.formats.limits import Limits
-from precision_tuner.formats.plan import Precision
+from precision_tuner.formats.precisions import Precision
 from precision_tuner.system.files import digest_of
 
 EDITED = "edited"
+EARLIER_REASON = "kept from the earlier policy"  # for a rule that gives none
 Status = Literal["verified", "synthetic", "emulated"]
 
 

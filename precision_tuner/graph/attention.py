@@ -5,10 +5,12 @@ precision repeats.
 """
 
 import numpy as np
+import onnx_graphsurgeon as gs
+from onnx import NodeProto
 
-from precision_tuner.graph.editor import Editor, add_reduction
 from precision_tuner.graph.masks import LEAST_FILL
-from precision_tuner.graph.model import PRODUCT_OPS, RESHAPING_OPS, Model, Tensors, subgraphs, with_inner_nodes
+from precision_tuner.graph.model import PRODUCT_OPS, RESHAPING_OPS, Model, Tensors, with_inner_nodes
+from precision_tuner.graph.surgery import Surgery
 
 _BEST_SCORE = "precision_tuner/lowest_best_score"
 _MASKING_OPS = frozenset({"Add", "Sub", "Sum", "Where"})
@@ -18,29 +20,29 @@ _AFTER_SOFTMAX = ("Cast", "Dropout", "Identity", "Mul", "Reshape", "Where")
 
 def with_best_scores(model: Model) -> Model:
     """With one more output: the best score of the attention row in which that is lowest."""
-    editor, lowest = Editor(model), []
-    for node in model.nodes.values():
-        editor.keep(node)
-        if node.op_type == "Softmax" and _may_be_masked(model, node.input[0]):
-            weights = model.downstream(node.output, through=_AFTER_SOFTMAX)
-            if any(reader.op_type in PRODUCT_OPS for name in weights for reader in model.consumers(name)):
-                best = add_reduction(editor, "ReduceMax", node.input[0], [-1])
-                lowest.append(editor.add("ReduceMin", [best], keepdims=0))
-        elif any(_hides_attention(one.op_type, bool(subgraphs(node))) for one in with_inner_nodes(node)):
-            lowest.append(editor.add_constant("unseen_scores", np.array(-np.inf, np.float32)))
-    if not lowest:
+    softmaxes = [name for name, node in model.nodes.items() if _is_masked_attention(model, node)]
+    is_hidden = any(
+        one.op_type.endswith("Attention") or (one is not node and one.op_type == "Softmax")
+        for node in model.nodes.values()
+        for one in with_inner_nodes(node)
+    )
+    if not softmaxes and not is_hidden:
         return model
-    editor.expose(editor.add("Min", lowest, _BEST_SCORE))
-    return editor.finish()
+    surgery = Surgery(model)
+    best = [surgery.add_reduction("ReduceMax", surgery.nodes[name].inputs[0], [-1]) for name in softmaxes]
+    lowest = [surgery.add("ReduceMin", scores, keepdims=0) for scores in best]
+    lowest += [surgery.constant("unseen_scores", -np.inf)] if is_hidden else []
+    surgery.expose(surgery.add("Min", *lowest, output=gs.Variable(_BEST_SCORE)))
+    return surgery.finish()
 
 
-def _may_be_masked(model: Model, scores: str) -> bool:
-    steps = model.upstream([scores], lambda node: node.op_type in _MASKING_OPS | _AFTER_A_MASK)
-    return model.is_float(scores) and any(step.op_type in _MASKING_OPS for step in steps)
-
-
-def _hides_attention(op: str, is_in_a_body: bool) -> bool:
-    return op.endswith("Attention") or (is_in_a_body and op == "Softmax")
+def _is_masked_attention(model: Model, node: NodeProto) -> bool:
+    if node.op_type != "Softmax" or not model.is_float(node.input[0]):
+        return False
+    steps = model.upstream(node.input, lambda step: step.op_type in _MASKING_OPS | _AFTER_A_MASK)
+    weights = model.downstream(node.output, through=_AFTER_SOFTMAX)
+    is_attention = any(reader.op_type in PRODUCT_OPS for name in weights for reader in model.consumers(name))
+    return is_attention and any(step.op_type in _MASKING_OPS for step in steps)
 
 
 def has_blind_rows(results: Tensors) -> bool:

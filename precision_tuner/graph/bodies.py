@@ -2,8 +2,8 @@
 
 from onnx import GraphProto, ModelProto, TensorProto
 
-from precision_tuner.graph.editor import Names, all_names
 from precision_tuner.graph.model import attribute, nested_graphs, subgraphs
+from precision_tuner.graph.names import Names, all_names
 from precision_tuner.graph.weights import INLINE_BYTES, byte_size
 
 

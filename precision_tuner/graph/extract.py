@@ -1,11 +1,43 @@
-"""Cut some nodes out of a model, as a model of their own for one sample."""
+"""Change where a model starts and ends."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
+from copy import deepcopy
+from typing import Any
 
 import onnx
+from onnx import GraphProto, ValueInfoProto
 
-from precision_tuner.graph.editor import with_outputs
 from precision_tuner.graph.model import Model, Tensors, tensors_read
+
+
+def with_outputs(model: Model, tensors: Iterable[str]) -> Model:
+    """With more outputs, and without the nodes and constants that no output needs."""
+    proto = deepcopy(model.proto)
+    expose_and_prune(proto.graph, tensors, model)
+    return Model(proto, model.files)
+
+
+def expose_and_prune(graph: GraphProto, tensors: Iterable[str], source: Model) -> None:
+    added = dict.fromkeys(name for name in tensors if name not in source.outputs)
+    for name in added:
+        element = source.types.get(name)
+        graph.output.append(
+            onnx.helper.make_tensor_value_info(name, element, None) if element else ValueInfoProto(name=name)
+        )
+    needed = {value.name for value in graph.output}
+    for index in reversed(range(len(graph.node))):
+        if needed.isdisjoint(graph.node[index].output):
+            del graph.node[index]
+        else:
+            needed.update(tensors_read(graph.node[index]))
+    _keep_only(graph.initializer, needed)
+    _keep_only(graph.value_info, needed - added.keys() - {value.name for value in graph.input})
+
+
+def _keep_only(entries: Any, names: Collection[str]) -> None:
+    for index in reversed(range(len(entries))):
+        if entries[index].name not in names:
+            del entries[index]
 
 
 def read_from_outside(model: Model, nodes: Sequence[str]) -> list[str]:
@@ -27,7 +59,7 @@ def results_of(model: Model, nodes: Sequence[str]) -> list[str]:
 
 
 def extract(model: Model, nodes: Sequence[str], outputs: Sequence[str], fed: Tensors) -> Model:
-    """`fed` holds what they read from outside. Computed integers become constants, since they may be shapes."""
+    """Some nodes as a model for one sample, which `fed` holds. Computed integers may be shapes, so they are fixed."""
     inputs, constants = [], list(model.constants.values())
     for name, values in fed.items():
         is_data = name in model.inputs and not model.inputs[name].holds_shape
@@ -40,8 +72,5 @@ def extract(model: Model, nodes: Sequence[str], outputs: Sequence[str], fed: Ten
     graph = onnx.helper.make_graph([model.nodes[name] for name in nodes], "part", inputs, results, constants)
     proto = onnx.helper.make_model(graph, ir_version=model.proto.ir_version, opset_imports=model.proto.opset_import)
     part = with_outputs(Model(proto, model.files.subset()), [])
-    read = {name for node in part.nodes.values() for name in tensors_read(node)}
-    for index in reversed(range(len(inputs))):
-        if inputs[index].name not in read:
-            del part.proto.graph.input[index]
+    _keep_only(part.proto.graph.input, {name for node in part.nodes.values() for name in tensors_read(node)})
     return Model(part.proto, part.files)

@@ -3,12 +3,21 @@
 import re
 
 import onnx
+import onnx_graphsurgeon as gs
 from onnx import ModelProto, NodeProto, TensorProto
 
 from precision_tuner.graph import sessions
-from precision_tuner.graph.editor import Editor, with_outputs
-from precision_tuner.graph.model import ONNX_DOMAINS, Model, Tensors, nested_graphs, tensors_read, with_inner_nodes
-from precision_tuner.graph.schemas import accepts_float
+from precision_tuner.graph.extract import with_outputs
+from precision_tuner.graph.model import (
+    ONNX_DOMAINS,
+    Model,
+    Tensors,
+    all_nodes,
+    tensors_read,
+    with_inner_nodes,
+)
+from precision_tuner.graph.schemas import accepts_float, schema_type
+from precision_tuner.graph.surgery import Surgery, become
 
 _PLUGIN_DOMAIN = "trt.plugins"  # TensorRT goes by an operator's name alone, but ONNX's own tools need a domain
 
@@ -24,14 +33,14 @@ def _is_foreign(node: NodeProto) -> bool:
 
 def blamed_node(model: Model, error: BaseException | None) -> NodeProto | None:
     """The one that ONNX Runtime names as its reason for not loading the model."""
-    nodes = (node for graph in nested_graphs(model.proto.graph) for node in graph.node if _is_foreign(node))
+    nodes = filter(_is_foreign, all_nodes(model.proto))
     return next((node for node in nodes if re.search(rf"\b{re.escape(node.op_type)}\b", str(error))), None)
 
 
 def declare_domains(proto: ModelProto) -> None:
     """Graphs that were edited by hand often lack the import, without which nothing can be inferred."""
     declared = {*ONNX_DOMAINS, *(entry.domain for entry in proto.opset_import)}
-    used = {node.domain for graph in nested_graphs(proto.graph) for node in graph.node}
+    used = {node.domain for node in all_nodes(proto)}
     proto.opset_import.extend(onnx.helper.make_opsetid(domain, 1) for domain in sorted(used - declared))
 
 
@@ -45,13 +54,13 @@ def with_foreign_types(model: Model) -> Model:
     except Exception as error:
         if blamed_node(model, error) is None:
             return model  # making the reference meets the same fault, and explains it
-        for node in (node for graph in nested_graphs(model.proto.graph) for node in graph.node):
+        for node in all_nodes(model.proto):
             if node.domain in ONNX_DOMAINS and _is_foreign(node):
                 node.domain = _PLUGIN_DOMAIN
         declare_domains(model.proto)
         types = {name: _guessed_type(model, name) for name in untyped}
     else:
-        elements = {f"tensor({name.lower()})": element for name, element in TensorProto.DataType.items()}
+        elements = {schema_type(element): element for element in TensorProto.DataType.values()}
         types = {one.name: elements[one.type] for one in results if one.name in untyped and one.type in elements}
     graph = model.proto.graph
     annotations = [value for value in graph.value_info if value.name not in types]
@@ -76,18 +85,16 @@ def without_foreign_nodes(model: Model, results: Tensors) -> tuple[Model, dict[s
 
     Each leaves an Identity of its name, so that plans for this model fit the whole one.
     """
-    editor, inputs, foreign = Editor(model), {}, {node.name for node in foreign_nodes(model)}
-    for name, node in model.nodes.items():
-        if name not in foreign:
-            editor.keep(node)
-            continue
-        for operand in tensors_read(node):
+    surgery, inputs = Surgery(model), {}
+    for foreign in foreign_nodes(model):
+        for operand in tensors_read(foreign):
             if operand in model.producers and model.is_float(operand):
-                editor.expose(operand)
-        first, *others = filter(None, node.output)
-        for result in (first, *others):
-            wanted = editor.names.fresh(result) if result == first else result
-            inputs[result] = editor.declare_input(wanted, model.types[result], [None] * results[result].ndim)
-        editor.keep(onnx.helper.make_node("Identity", [inputs[first]], [first], name))
-        editor.expose(first)
-    return editor.finish(), inputs
+                surgery.expose(gs.Variable(operand))
+        node = surgery.nodes[foreign.name]
+        first, *others = (tensor for tensor in node.outputs if tensor.name)
+        become(node, "Identity", surgery.variable(first.name))
+        node.outputs = [first]
+        for name, fed in [(first.name, node.inputs[0]), *((other.name, other) for other in others)]:
+            inputs[name] = surgery.add_input(fed, model.types[name], [None] * results[name].ndim).name
+        surgery.expose(first)
+    return surgery.finish(), inputs

@@ -13,9 +13,10 @@ from onnx import GraphProto, ModelProto, TensorProto
 
 from precision_tuner.graph import admit
 from precision_tuner.graph.bodies import hoist_weights, name_tensors_apart
-from precision_tuner.graph.editor import name_nodes, with_outputs
+from precision_tuner.graph.extract import with_outputs
 from precision_tuner.graph.foreign import declare_domains, with_foreign_types
 from precision_tuner.graph.model import ONNX_DOMAINS, Model
+from precision_tuner.graph.names import name_nodes
 from precision_tuner.graph.opset import raise_opset
 from precision_tuner.graph.weights import WeightFile, inlined, read_chunks
 from precision_tuner.graph.widen import widen, widened

@@ -2,11 +2,12 @@
 
 from onnx import NodeProto
 
-from precision_tuner.graph.model import SHAPE_OPS, Model, subgraphs, tensors_read, with_inner_nodes
+from precision_tuner.graph.model import SHAPE_OPS, Model, per_model, subgraphs, tensors_read, with_inner_nodes
 
 _MOST_TRIPS = 10**6  # exporters write the largest integer for "no limit"
 
 
+@per_model
 def open_ended_loops(model: Model) -> frozenset[str]:
     """Those without a limit whose condition is computed from floats, or the nodes that hold one."""
     return frozenset(

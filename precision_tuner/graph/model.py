@@ -3,11 +3,11 @@
 import hashlib
 import json
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 import onnx
@@ -19,6 +19,8 @@ from precision_tuner.system.files import Workspace
 
 Array = NDArray[Any]
 Tensors = dict[str, Array]
+_P = ParamSpec("_P")
+_Result = TypeVar("_Result")
 ONNX_DOMAINS = ("", "ai.onnx")
 
 # Operators that only move or select values, and so round nothing.
@@ -58,6 +60,7 @@ class Model:
     def __init__(self, proto: ModelProto, files: Workspace) -> None:
         self.proto = proto
         self.files = files
+        self.memo: dict[Hashable, Any] = {}  # for `per_model`
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Model, (self.proto, self.files)
@@ -191,6 +194,17 @@ class Model:
         return sum(map(byte_size, self.constants.values()))
 
 
+def per_model(query: Callable[Concatenate[Model, _P], _Result]) -> Callable[Concatenate[Model, _P], _Result]:
+    """Remember a query's answers for as long as the model lives. Callers must not change them."""
+
+    def remembered(model: Model, /, *arguments: _P.args, **options: _P.kwargs) -> _Result:
+        if (key := (query, *arguments, *options.items())) not in model.memo:
+            model.memo[key] = query(model, *arguments, **options)
+        return model.memo[key]
+
+    return remembered
+
+
 def _input_spec(value: ValueInfoProto, decides_a_shape: Callable[[str], bool]) -> InputSpec:
     tensor: TypeProto.Tensor = value.type.tensor_type
     dims = tuple(
@@ -236,3 +250,7 @@ def tensors_read(node: NodeProto) -> list[str]:
         names += [value.name for value in body.output]
         names += [name for inner in body.node for name in tensors_read(inner)]
     return [name for name in names if name]
+
+
+def all_nodes(proto: ModelProto) -> list[NodeProto]:
+    return [node for graph in nested_graphs(proto.graph) for node in graph.node]

@@ -5,8 +5,8 @@ from dataclasses import replace
 import onnx
 
 from precision_tuner.formats.plan import Plan
-from precision_tuner.graph.editor import name_nodes
 from precision_tuner.graph.model import Model
+from precision_tuner.graph.names import name_nodes
 from precision_tuner.system.errors import InputError, summary
 
 
@@ -40,6 +40,3 @@ def raise_with_pins(model: Model, plan: Plan, opset: int, needed_by: str) -> tup
         if neighbour.name not in model.nodes
     }
     return raised, replace(plan, pinned=plan.pinned | helpers)
-
-
-PER_CHANNEL_OPSET = 13

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 import onnx
-from onnx import NodeProto
+from onnx import NodeProto, TensorProto
 
 from precision_tuner.graph.model import ONNX_DOMAINS, Model
 
@@ -19,3 +19,7 @@ def accepts_float(model: Model, node: NodeProto, tensor: str) -> bool:
 
 def type_variable(parameters: Sequence[onnx.defs.OpSchema.FormalParameter], index: int) -> str:
     return parameters[min(index, len(parameters) - 1)].type_str  # the last one may be variadic
+
+
+def schema_type(element: int) -> str:
+    return f"tensor({TensorProto.DataType.Name(element).lower()})"

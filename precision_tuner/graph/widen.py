@@ -4,8 +4,8 @@ import numpy as np
 import onnx
 from onnx import ModelProto, TensorProto
 
-from precision_tuner.graph.editor import Names, all_names
 from precision_tuner.graph.model import Array, nested_graphs
+from precision_tuner.graph.names import Names, all_names
 
 _HALF_TYPES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "stash_type", "softmax_precision")

@@ -1,18 +1,19 @@
 """Write a plan's INT8 layers as QuantizeLinear and DequantizeLinear pairs, in the form that TensorRT fuses."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import ml_dtypes
 import numpy as np
-import onnx
+import onnx_graphsurgeon as gs
 from onnx import NodeProto
 
 from precision_tuner.formats.plan import Plan
-from precision_tuner.graph.editor import Editor
-from precision_tuner.graph.model import PRODUCT_OPS, Array, Model, attribute
-
-HALF_SCALE_OPSET = 19
-INT8_MAX = 127
+from precision_tuner.formats.precisions import INT8, Precision
+from precision_tuner.graph.model import PRODUCT_OPS, Array, Model, attribute, per_model
+from precision_tuner.graph.surgery import Surgery
+from precision_tuner.lowering.operators import numpy_type
+from precision_tuner.rewrites.rescale import RESCALE
 
 
 def is_quantized(model: Model) -> bool:
@@ -36,6 +37,7 @@ def channel_axis(model: Model, node: NodeProto) -> int | None:
     return 0 if node.op_type == "Conv" or attribute(node, "transB") else 1
 
 
+@per_model
 def int8_layers(model: Model) -> list[dict[str, str]]:
     """Each product that can run in INT8, as its nodes and the activation that each reads in INT8.
 
@@ -57,6 +59,7 @@ def int8_layers(model: Model) -> list[dict[str, str]]:
     return list(layers.values())
 
 
+@per_model
 def int8_inputs(model: Model) -> dict[str, str]:
     """The nodes that a policy may put in INT8, each with the activation that then needs a range."""
     return {name: tensor for layer in int8_layers(model) for name, tensor in layer.items()}
@@ -72,51 +75,28 @@ class Operand:
 
 
 def int8_operands(model: Model, plan: Plan) -> dict[str, list[Operand]]:
-    if not plan.in_int8:
-        return {}
+    """By node. Rewrites keep the names of nodes but not of tensors, so `model` is the one that the plan is for."""
     ranges, operands = dict(plan.int8_ranges), {}
-    for name, activation in int8_inputs(model).items():
+    for name, activation in int8_inputs(model).items() if plan.in_int8 else ():
         if name in plan.in_int8:
             node = model.nodes[name]
             operands[name] = [Operand(list(node.input).index(activation), np.array(ranges[activation]))]
             if (axis := channel_axis(model, node)) is not None:
-                weights = np.abs(model.values(node.input[1])) / dict(plan.rescaled).get(name, 1)
+                rescaled = plan.edits(RESCALE.key).get(name)
+                weights = np.abs(model.values(node.input[1])) / (rescaled.amount if rescaled else 1)
                 peaks = weights.max(axis=tuple(other for other in range(weights.ndim) if other != axis))
                 operands[name].append(Operand(1, np.where(peaks > 0, peaks, 1), axis))
     return operands
 
 
-def through_int8(editor: Editor, tensor: str, element_type: int, operand: Operand) -> str:
-    dtype = onnx.helper.tensor_dtype_to_np_dtype(element_type)
-    scales = np.maximum(operand.peaks / INT8_MAX, float(ml_dtypes.finfo(dtype).smallest_subnormal))
-    grid = [
-        editor.add_constant(f"{tensor}/scale", np.asarray(scales, dtype)),
-        editor.add_constant(f"{tensor}/zero_point", np.zeros(operand.peaks.shape, np.int8)),
-    ]
-    whole = editor.add("QuantizeLinear", [tensor, *grid], axis=operand.axis)
-    return editor.add("DequantizeLinear", [whole, *grid], axis=operand.axis)
-
-
-def quantize(lowered: Model, source: Model, plan: Plan) -> Model:
-    """`lowered` is `source` after rewriting and retyping, which keep the names of nodes but not of tensors."""
-    if not (operands := int8_operands(source, plan)):
-        return lowered
-    editor = Editor(lowered)
-    made: dict[tuple[str, int | None], str] = {}
-    for name, node in lowered.nodes.items():
-        inputs = list(node.input)
-        for operand in operands.get(name, []):
-            tensor = inputs[operand.index]
-            if (tensor, operand.axis) not in made:
-                made[tensor, operand.axis] = through_int8(editor, tensor, lowered.types[tensor], operand)
-            inputs[operand.index] = made[tensor, operand.axis]
-        copy = editor.keep(node)
-        copy.input[:] = inputs
-        if name in operands and node.op_type == "Conv" and attribute(node, "kernel_shape") is None:
-            # TensorRT 8.6 does not infer it from weights that come out of a node.
-            kernel_shape = source.constants[source.nodes[name].input[1]].dims[2:]
-            copy.attribute.append(onnx.helper.make_attribute("kernel_shape", kernel_shape))
-    return editor.finish()
+def through_int8(surgery: Surgery, tensor: gs.Tensor, precision: Precision, operand: Operand) -> gs.Tensor:
+    dtype = numpy_type(precision)
+    scales = np.maximum(operand.peaks / INT8.largest, float(ml_dtypes.finfo(dtype).smallest_subnormal))
+    scale = surgery.constant(f"{tensor.name}/scale", scales, dtype)
+    zero_point = surgery.constant(f"{tensor.name}/zero_point", np.zeros_like(scales), np.int8)
+    axis: dict[str, Any] = {} if operand.axis is None else {"axis": operand.axis}
+    whole = surgery.add("QuantizeLinear", tensor, scale, zero_point, **axis)
+    return surgery.add("DequantizeLinear", whole, scale, zero_point, **axis)
 
 
 def with_int8_only_in(plan: Plan, nodes: frozenset[str], model: Model) -> Plan:

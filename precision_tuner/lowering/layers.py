@@ -8,14 +8,10 @@ tensor that a Shuffle reads, leaves only the fp32 version, and asking them for h
 from collections import defaultdict
 from dataclasses import dataclass
 
-from precision_tuner.formats.plan import Plan, Precision
-from precision_tuner.graph.model import MOVEMENT_OPS, Model, with_inner_nodes
-from precision_tuner.lowering.operators import QDQ_OPS, Slots, half_slots
-
-_ALWAYS_HAVE_HALF_KERNELS = frozenset({
-    "ACTIVATION", "CONVOLUTION", "ELEMENTWISE", "MATRIX_MULTIPLY", "NORMALIZATION", "REDUCE", "SHUFFLE", "SOFTMAX",
-    "UNARY",
-})  # fmt: skip
+from precision_tuner.formats.plan import Plan
+from precision_tuner.formats.precisions import Precision
+from precision_tuner.graph.model import MOVEMENT_OPS, Model, all_nodes
+from precision_tuner.lowering.free_layers import HALF_LAYERS, bound_precisions
 
 _WIDEST_FIRST = ("fp32", None, "bf16", "fp16")
 
@@ -34,12 +30,6 @@ class Constraint:
     binds_outputs: bool = True
 
 
-def can_insist_on_half(model: Model, plan: Plan) -> bool:
-    """Whether the unpinned layers can be held to half precision too, which spares the builder the fp32 version."""
-    moves_in_fp32 = any(model.nodes[name].op_type in MOVEMENT_OPS for name in plan.pinned & model.nodes.keys())
-    return bool(plan.pinned) and not (moves_in_fp32 or plan.in_int8 or plan.in_bf16 or plan.accumulated)
-
-
 def layer_constraints(layers: list[LayerLinks], model: Model, plan: Plan, *, insist: bool) -> dict[int, Constraint]:
     """By position. Only with `insist` do the layers in the plan's default precision get one."""
     planned = _planned_precisions(layers, model, plan)
@@ -56,29 +46,27 @@ def layer_constraints(layers: list[LayerLinks], model: Model, plan: Plan, *, ins
 
     free = {index for index, layer in enumerate(layers) if layer.kind == "SHUFFLE" and must_stay_free(index, layer)}
     read_freely = {layers[index].inputs[0] for index in free}
+
+    def binds_outputs(layer: LayerLinks, precision: Precision) -> bool:
+        changes_an_output = precision != "fp32" and not set(layer.outputs).isdisjoint(model.outputs)
+        return not changes_an_output and (layer.kind == "CONSTANT" or read_freely.isdisjoint(layer.outputs))
+
     return {
-        index: Constraint(precision, layers[index].kind == "CONSTANT" or read_freely.isdisjoint(layers[index].outputs))
+        index: Constraint(precision, binds_outputs(layers[index], precision))
         for index, precision in planned.items()
-        if index not in free
-        and (precision != plan.default or (insist and layers[index].kind in _ALWAYS_HAVE_HALF_KERNELS))
+        if index not in free and (precision != plan.default or (insist and layers[index].kind in HALF_LAYERS))
     }
 
 
 def _planned_precisions(layers: list[LayerLinks], model: Model, plan: Plan) -> dict[int, Precision]:
-    """For the layers of each node that is pinned or can run in half precision.
+    """For the layers of each node that `bound_precisions` has.
 
     The parser gives a node's name to one layer, and its output's name to one tensor. Its other layers (constants,
     broadcasts, steps of a composite operator) have unpredictable names, so they follow the layers that they feed.
     """
-    by_layer_name: dict[str, Precision | None] = {}
-    by_tensor_name: dict[str, Precision | None] = {}
-    for outer in model.nodes.values():
-        planned = plan.precision_of(outer.name)
-        has_no_half = planned != "fp32" and (outer.op_type in QDQ_OPS or half_slots(model, outer, planned) == Slots())
-        for node in with_inner_nodes(outer):
-            by_layer_name[node.name] = None if has_no_half else planned
-            by_tensor_name.update(dict.fromkeys(node.output, by_layer_name[node.name]))
-
+    bound, nodes = bound_precisions(model, plan), all_nodes(model.proto)
+    by_layer_name = {node.name: bound.get(node.name) for node in nodes}
+    by_tensor_name = {name: bound.get(node.name) for node in nodes for name in node.output}
     precisions: dict[int, Precision] = {}
     read_in: dict[str, list[Precision | None]] = defaultdict(list)
     for index, layer in reversed(list(enumerate(layers))):

@@ -1,19 +1,21 @@
 """An fp32 graph whose rounding is switched on region by region, so that one session emulates any choice of them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
-from onnx import NodeProto, TensorProto
+import onnx_graphsurgeon as gs
+from onnx import TensorProto
 
 from precision_tuner.formats.plan import Plan
-from precision_tuner.graph.editor import Editor
-from precision_tuner.graph.model import PRODUCT_OPS, Model, has_products, tensors_read
+from precision_tuner.formats.precisions import Precision
+from precision_tuner.graph.model import Model, tensors_read, with_inner_nodes
 from precision_tuner.graph.regions import Region
-from precision_tuner.lowering.int8 import int8_operands, through_int8
-from precision_tuner.lowering.operators import ELEMENT_TYPES, Slots, half_slots
-from precision_tuner.lowering.typed import cast_and_back, round_bodies, round_to_tf32, takes_half
+from precision_tuner.lowering.emulated import Rounder
+from precision_tuner.lowering.int8 import int8_operands
+from precision_tuner.lowering.typed import fits
+from precision_tuner.lowering.types import raise_for_half
+from precision_tuner.rewrites.table import rewritten
 
 
 @dataclass(frozen=True)
@@ -24,96 +26,79 @@ class SwitchedGraph:
 
 
 def switched_graph(model: Model, plan: Plan, regions: Sequence[Region], drifts: Mapping[str, float]) -> SwitchedGraph:
-    """A region that is on runs in INT8 if the plan has INT8 nodes, and in the plan's default precision otherwise.
+    """A region that is on rounds as the emulated graph does, and everything else is exact.
 
     `drifts` says by how many times its own rounding error a product's result is further off when summed in half
     precision.
     """
-    return _Switcher(model, plan, regions, drifts).run()
+    switcher = _Switcher(*raise_for_half(*rewritten(model, plan)), int8_operands(model, plan))
+    return switcher.switched(regions, drifts)
 
 
-class _Switcher:
+class _Switcher(Rounder):
     """Each region becomes an If with a rounded and an exact copy of it, so one that is off costs nothing extra."""
 
-    def __init__(self, model: Model, plan: Plan, regions: Sequence[Region], drifts: Mapping[str, float]) -> None:
-        self._model, self._plan, self._drifts = model, plan, drifts
-        self._editor = Editor(model)
-        self._switches = self._editor.add_input("switches", TensorProto.BOOL, [len(regions)])
-        self._drift = self._editor.add_input("drift", TensorProto.FLOAT, [])
-        self._int8_operands = int8_operands(model, plan)
-        self._region_of = {name: index for index, region in enumerate(regions) for name in region.nodes}
-        self._waiting: dict[int, list[NodeProto]] = {}
-        self._readers: dict[str, set[str]] = {}
-        for node in model.nodes.values():
-            for tensor in tensors_read(node):
-                self._readers.setdefault(tensor, set()).add(node.name)
-
-    def run(self) -> SwitchedGraph:
-        """A region's nodes wait until another node reads one of their results, which may split it in several Ifs."""
-        made_by: dict[str, int] = {}
-        for name, node in self._model.nodes.items():
-            can_round = (
-                name in self._int8_operands
-                or (self._plan.default == "tf32" and has_products(node))
-                or takes_half(self._model, node, self._plan.default)
-            )
-            own = self._region_of.get(name) if can_round else None
-            for tensor in tensors_read(node):
-                if made_by.get(tensor, own) != own:
-                    self._flush(made_by[tensor])
-            if own is None:
-                self._editor.keep(node)
-            else:
-                self._waiting.setdefault(own, []).append(node)
-                made_by |= dict.fromkeys(node.output, own)
-        for region in list(self._waiting):
-            self._flush(region)
-        return SwitchedGraph(self._editor.finish(), self._switches, self._drift)
-
-    def _flush(self, region: int) -> None:
-        editor, nodes = self._editor, self._waiting.pop(region, [])
-        inside = {node.name for node in nodes}
-        results = {
-            tensor: self._model.types[tensor]
-            for node in nodes
-            for tensor in node.output
-            if tensor in self._model.outputs or not inside.issuperset(self._readers.get(tensor, ()))
-        }
-        if results:
-            switch = editor.add("Gather", [self._switches, editor.add_constant("region", np.array(region))])
-            editor.add_if(switch, results, *(partial(self._copy, nodes, rounded=on) for on in (True, False)))
-
-    def _copy(self, nodes: list[NodeProto], *, rounded: bool) -> dict[str, str]:
-        """Add the nodes under new names, and return what their results are now called."""
-        editor = self._editor
-        renamed: dict[str, str] = {}
-        for node in nodes:
-            in_half = rounded and not self._plan.in_int8
-            slots = half_slots(self._model, node, self._plan.default) if in_half else Slots()
-            inputs = [
-                renamed.get(tensor) or (self._round(tensor) if index in slots.inputs else tensor)
-                for index, tensor in enumerate(node.input)
+    def switched(self, regions: Sequence[Region], drifts: Mapping[str, float]) -> SwitchedGraph:
+        surgery, self._drifts = self.surgery, drifts
+        switches = surgery.add_input(surgery.variable("switches"), TensorProto.BOOL, [len(regions)])
+        self._drift = surgery.add_input(surgery.variable("drift"), TensorProto.FLOAT, [])
+        replaced: set[int] = set()
+        for region, nodes in self._stretches(regions):
+            inside = {node.name for node in nodes}
+            results = [
+                tensor
+                for node in nodes
+                for tensor in node.outputs
+                if tensor.name in self.model.outputs or any(reader.name not in inside for reader in tensor.outputs)
             ]
-            for operand in self._int8_operands.get(node.name, []) if rounded else []:
-                inputs[operand.index] = through_int8(editor, inputs[operand.index], TensorProto.FLOAT, operand)
-            if rounded and self._plan.default == "tf32" and node.op_type in PRODUCT_OPS:
-                inputs[:2] = [round_to_tf32(editor, factor) for factor in inputs[:2]]
-            copy = editor.keep(node)
-            if in_half:
-                round_bodies(editor, copy, self._plan)
-            copy.name = editor.names.fresh(node.name)
-            copy.input[:] = inputs
-            copy.output[:] = [tensor and editor.names.fresh(tensor) for tensor in node.output]
-            for index, (tensor, exact) in enumerate(zip(node.output, copy.output, strict=True)):
-                renamed[tensor] = (
-                    self._round(exact, self._drifts.get(node.name, 0)) if index in slots.outputs else exact
-                )
-        return renamed
+            switch = surgery.add("Gather", switches, surgery.constant("region", region, np.int64))
+            on, off = (self._branch(nodes, results, rounded=rounded) for rounded in (True, False))
+            branches = {"then_branch": on, "else_branch": off}
+            surgery.graph.nodes.append(gs.Node("If", nodes[0].name, branches, [switch], results))
+            replaced.update(map(id, nodes))
+        surgery.graph.nodes = [node for node in surgery.graph.nodes if id(node) not in replaced]
+        return SwitchedGraph(surgery.finish(), switches.name, self._drift.name)
 
-    def _round(self, tensor: str, drift: float = 0) -> str:
-        editor = self._editor
-        rounded = cast_and_back(editor, tensor, ELEMENT_TYPES[self._plan.default])
-        if not drift:
+    def _stretches(self, regions: Sequence[Region]) -> Iterator[tuple[int, list[gs.Node]]]:
+        """A region's nodes wait until another node reads one of their results, which may split it in several Ifs."""
+        region_of = {name: index for index, region in enumerate(regions) for name in region.nodes}
+        waiting: dict[int, list[gs.Node]] = {}
+        made_by: dict[str, int] = {}
+        for name, node in self.model.nodes.items():
+            types = [self.types[one.name] for one in with_inner_nodes(node)]
+            own = region_of.get(name) if any(one.precision != "fp32" or one.factors for one in types) else None
+            for source in map(made_by.get, tensors_read(node)):
+                if source != own and source in waiting:
+                    yield source, waiting.pop(source)
+            if own is not None:
+                waiting.setdefault(own, []).append(self.surgery.nodes[name])
+                made_by |= dict.fromkeys(node.output, own)
+        yield from waiting.items()
+
+    def _branch(self, nodes: list[gs.Node], results: list[gs.Tensor], *, rounded: bool) -> gs.Graph:
+        """A copy of the nodes, whose results have new names."""
+        own = {name: gs.Variable(name) for name in {one.name for node in nodes for one in node.inputs + node.outputs}}
+        copies = [
+            node.copy(*([own[one.name] for one in part] for part in (node.inputs, node.outputs)), own) for node in nodes
+        ]
+        branch = gs.Graph(copies, outputs=[own[tensor.name] for tensor in results], name="branch")
+        if rounded:
+            self.retype(branch)
+        for tensor in branch.outputs:
+            tensor.dtype = self.model.types[tensor.name]
+        for name in [tensor.name for node in nodes for tensor in node.outputs if tensor.name]:
+            own[name].name = self.surgery.names.fresh(name)
+        return branch
+
+    def narrow_weights(self, weights: gs.Tensor, precision: Precision) -> gs.Tensor:
+        """Rounding them at each run spares a second copy of the model."""
+        is_in_range = all(fits(chunk, precision) for chunk in self.model.chunks(weights.name))
+        return self.narrow(weights, precision) if is_in_range else super().narrow_weights(weights, precision)
+
+    def write(self, node: gs.Node, result: gs.Tensor, precision: Precision) -> gs.Tensor:
+        """Drift leaves values between the steps of the type, so a node that only moves them rounds them too."""
+        add, rounded = self.surgery.add, self.narrow(result, precision)
+        if not (drift := self._drifts.get(node.name)):
             return rounded
-        times = editor.add("Mul", [self._drift, editor.add_constant("drift", np.array(drift, np.float32))])
-        return editor.add("Add", [rounded, editor.add("Mul", [editor.add("Sub", [rounded, tensor]), times])])
+        times = add("Mul", self._drift, self.surgery.constant("drift", drift))
+        return add("Add", rounded, add("Mul", add("Sub", rounded, result), times))

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from precision_tuner.accuracy.cases import Reference
 from precision_tuner.backends.protocol import Environment
 from precision_tuner.formats.limits import Limits
-from precision_tuner.formats.plan import PRECISIONS
 from precision_tuner.formats.policy import (
     Baseline,
     DataEvidence,
@@ -16,6 +15,7 @@ from precision_tuner.formats.policy import (
     Status,
     ValueRange,
 )
+from precision_tuner.formats.precisions import PRECISIONS
 from precision_tuner.samples.shapes import Profile, format_shape
 from precision_tuner.search.choice import default_objective
 from precision_tuner.search.outcome import Outcome

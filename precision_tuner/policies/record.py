@@ -26,7 +26,7 @@ def record(
 ) -> tuple[Policy, list[Path]]:
     """`is_edited` if it carries on the edits of the policy that the search started from."""
     path = job.policy_path
-    rules = rules_for(winner.plan, winner.candidate.groups, winner.candidate.rescaling, model)
+    rules = rules_for(winner.plan, winner.candidate.groups, model)
     if resolve_rules(rules, model) != winner.plan:
         raise AssertionError("the policy's patterns do not select the nodes that were measured")
     location = job.model if is_on_hub(job.model) else relative_to_policy(Path(job.model), path)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from precision_tuner.formats.job import Job
 from precision_tuner.formats.patterns import select
-from precision_tuner.formats.plan import PinGroup, Rescaling
+from precision_tuner.formats.plan import PinGroup, nodes_of
 from precision_tuner.formats.policy import LayerRule, PrecisionRules, read_policy
 from precision_tuner.graph.model import PRODUCT_OPS, Model
 from precision_tuner.lowering.int8 import with_int8_only_in
@@ -43,7 +43,7 @@ def user_constraints(job: Job, model: Model) -> UserConstraints:
 
 
 def _has_product(model: Model, groups: Iterable[PinGroup]) -> bool:
-    return any(model.nodes[name].op_type in PRODUCT_OPS for group in groups for name in group.nodes)
+    return any(model.nodes[name].op_type in PRODUCT_OPS for name in nodes_of(groups))
 
 
 def _candidate(rules: PrecisionRules, model: Model, job: Job, never_int8: frozenset[str]) -> Candidate:
@@ -52,12 +52,7 @@ def _candidate(rules: PrecisionRules, model: Model, job: Job, never_int8: frozen
         raise InputError("it uses a precision that --precisions leaves out")
     if plan.in_int8 and not job.data:
         raise InputError("INT8 needs --data")
-    if len({factor for _, factor in plan.rescaled}) > 1:
-        raise InputError("it rescales by several factors")
     in_int8 = plan.in_int8 - never_int8
     plan = with_int8_only_in(plan, in_int8, model)
     groups = [replace(group, nodes=group.nodes & in_int8) if group.precision == "int8" else group for group in groups]
-    rescaling = None
-    for rule in (rules.rescale or [])[:1]:
-        rescaling = Rescaling(frozenset(dict(plan.rescaled)), rule.by, rule.why or "kept from the earlier policy")
-    return Candidate(WARM_START, plan, tuple(group for group in groups if group.nodes), rescaling)
+    return Candidate(WARM_START, plan, tuple(group for group in groups if group.nodes))

@@ -9,12 +9,17 @@ from typing import Any
 import jinja2
 from markupsafe import escape
 
-from precision_tuner.analysis.hazards import FP16_MAX, short_number
+from precision_tuner.analysis.hazards import short_number
 from precision_tuner.formats.locations import is_on_hub
 from precision_tuner.formats.plan import PinGroup
 from precision_tuner.formats.policy import Policy
+from precision_tuner.formats.precisions import FP16_MAX
 from precision_tuner.policies.evidence import RunContext
 from precision_tuner.policies.paths import relative_to_policy
+from precision_tuner.policies.rules import change_lines
+from precision_tuner.rewrites.fused_norms import FUSE_NORMS
+from precision_tuner.rewrites.masks import SAFE_MASKS
+from precision_tuner.rewrites.rescale import beyond_fp16
 from precision_tuner.search.outcome import Outcome
 from precision_tuner.system.destinations import Destination
 from precision_tuner.system.errors import printable
@@ -93,6 +98,7 @@ def write_report(context: RunContext, outcome: Outcome, policy: Policy | None, m
         winner=winner,
         rules=rules,
         pins=[(group, rule, *_nearest_without(group, outcome)) for group, rule in groups],
+        changes=list(change_lines(winner.plan)) if winner else [],
         trade_off=_trade_off(outcome),
         ranges=_ranges(outcome),
         box={"left": _LEFT, "right": _RIGHT, "top": _TOP, "bottom": _BOTTOM},
@@ -139,11 +145,12 @@ def _ranges(outcome: Outcome) -> dict[str, Any] | None:
         findings.model.nodes,
         outcome.winner and outcome.winner.plan,
     )
-    bars = []
+    bars, changed = [], FUSE_NORMS.targets(plan) | beyond_fp16(plan) if plan else ()
     for region in findings.regions.partition:
         peak, name = max((peaks.get(tensor, 0), name) for name in region.nodes for tensor in nodes[name].output)
-        is_rewritten = plan and (name in plan.fused or name in dict(plan.rescaled) or name in plan.in_bf16)
-        treatment = "pinned" if plan and plan.precision_of(name) == "fp32" else "rewritten" if is_rewritten else "half"
+        treatment = (
+            "pinned" if plan and plan.precision_of(name) == "fp32" else "rewritten" if name in changed else "half"
+        )
         bars.append(_Bar(region.kind, name, peak, treatment))
     if not bars:
         return None
@@ -162,8 +169,7 @@ def _nearest_without(group: PinGroup, outcome: Outcome) -> tuple[Trial | None, b
     assert outcome.winner is not None
 
     def treated(trial: Trial) -> frozenset[str]:
-        plan = trial.plan
-        return plan.pinned.union(plan.in_bf16, plan.in_int8, plan.fused, plan.masks, dict(plan.rescaled))
+        return beyond_fp16(plan := trial.plan) | plan.in_int8 | FUSE_NORMS.targets(plan) | SAFE_MASKS.targets(plan)
 
     rest, default = treated(outcome.winner) - group.nodes, outcome.winner.plan.default
     others = [
@@ -171,7 +177,7 @@ def _nearest_without(group: PinGroup, outcome: Outcome) -> tuple[Trial | None, b
         for trial in outcome.trials
         if not trial.failure
         and trial.plan.default == default
-        and group.nodes.isdisjoint(treated(trial) - trial.plan.fused)
+        and group.nodes.isdisjoint(treated(trial) - FUSE_NORMS.targets(trial.plan))
     ]
     nearest = min(others, key=lambda trial: len(treated(trial) ^ rest), default=None)
     return nearest, nearest is not None and treated(nearest) - group.nodes == rest

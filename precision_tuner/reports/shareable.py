@@ -18,7 +18,7 @@ from precision_tuner.accuracy.checks import worst
 from precision_tuner.backends.protocol import Environment
 from precision_tuner.diagnosis.cause import Cause, figures
 from precision_tuner.graph import sessions
-from precision_tuner.graph.model import Model, nested_graphs
+from precision_tuner.graph.model import Model, all_nodes
 from precision_tuner.system.destinations import Destination, json_keys
 from precision_tuner.system.files import staged
 from precision_tuner.system.version import __version__
@@ -37,7 +37,7 @@ def write_shareable(
     """Nodes, inputs, outputs and cases go by their positions."""
     cases = [case.name for case in reference.cases]
     versions = {"precision-tuner": __version__, "python": platform.python_version(), "onnx": onnx.__version__}
-    operators = Counter(_operator(node) for graph in nested_graphs(model.proto.graph) for node in graph.node)
+    operators = Counter(map(_operator, all_nodes(model.proto)))
     report = {
         MARK: 1,
         "versions": versions | {"onnxruntime": sessions.VERSION} | environment.versions,

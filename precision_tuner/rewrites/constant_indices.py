@@ -9,15 +9,16 @@ from collections.abc import Collection
 from onnx import ModelProto
 
 from precision_tuner.graph import sessions
-from precision_tuner.graph.editor import Editor, with_outputs
-from precision_tuner.graph.model import Model, tensors_read
+from precision_tuner.graph.extract import with_outputs
+from precision_tuner.graph.model import Model, Tensors, tensors_read
 
 _NOT_CONSTANT = ("Random", "Bernoulli", "Multinomial", "QuantizeLinear")
 
 
-def fold_indices(model: Model, nodes: Collection[str]) -> Model:
+def constant_indices(model: Model, nodes: Collection[str]) -> Tensors:
+    """The values of those results. This goes with a pin, so it has no key and no entry in the table."""
     constant = set(model.constants)
-    foldable = {}
+    foldable = []
     for node in model.nodes.values():
         if constant.issuperset(tensors_read(node)) and not node.op_type.startswith(_NOT_CONSTANT):
             constant.update(node.output)
@@ -28,18 +29,11 @@ def fold_indices(model: Model, nodes: Collection[str]) -> Model:
                 and (node.op_type in ("Cos", "Sin") or not model.is_float(result))
                 and result not in model.outputs
             ):
-                foldable[node.name] = result
+                foldable.append(result)
     if not foldable:
-        return model
+        return {}
 
     bare = ModelProto()
     bare.CopyFrom(model.proto)
     del bare.graph.input[:], bare.graph.output[:]
-    session = sessions.open_session(with_outputs(Model(bare, model.files), foldable.values()).path)
-    editor = Editor(model)
-    for name, values in sessions.run_session(session, {}).items():
-        editor.set_constant(name, values)
-    for node in model.nodes.values():
-        if node.name not in foldable:
-            editor.keep(node)
-    return editor.finish()
+    return sessions.run_session(sessions.open_session(with_outputs(Model(bare, model.files), foldable).path), {})

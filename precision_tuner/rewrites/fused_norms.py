@@ -1,26 +1,23 @@
-"""Turn a layer norm that the exporter spelled out into one LayerNormalization node, and back.
+"""Turn a layer norm that the exporter decomposed into one LayerNormalization node.
 
 That node keeps its statistics in fp32 while its input and output stay in half precision, which no pin can do.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-import numpy as np
 from onnx import NodeProto
 
-from precision_tuner.formats.plan import Plan
-from precision_tuner.graph.editor import Editor
-from precision_tuner.graph.model import Model, attribute
-from precision_tuner.graph.opset import raise_with_pins
+from precision_tuner.formats.patterns import patterns_for, select
+from precision_tuner.formats.plan import Edit
+from precision_tuner.graph.model import Model, attribute, per_model
 from precision_tuner.graph.regions import is_square
-
-_LAYER_NORM_OPSET = 17
+from precision_tuner.graph.surgery import Surgery, become
+from precision_tuner.rewrites.rewrite import Rewrite
 
 
 @dataclass(frozen=True)
 class DecomposedNorm:
-    steps: list[NodeProto]  # in order; the last one gives the result
-    input: str
+    steps: list[NodeProto]  # in order: the first reads the input, and the last gives the result
     epsilon: float
     width: int
     scale: str | None
@@ -35,28 +32,46 @@ class DecomposedNorm:
         return [step.output[0] for step in self.steps[:-1]]
 
 
+@per_model
 def decomposed_norms(model: Model) -> list[DecomposedNorm]:
     """Each norm over the last axis whose intermediate results nothing else reads."""
     found = (_match(model, node) for node in model.float_nodes.values() if node.op_type == "Div")
     return [norm for norm in found if norm is not None]
 
 
-def fuse_norms(model: Model, plan: Plan) -> tuple[Model, Plan]:
-    """The new node takes the name of the norm's last one, and is pinned if any of them is."""
-    if not plan.fused:
-        return model, plan
-    model, plan = raise_with_pins(model, plan, _LAYER_NORM_OPSET, needed_by="Fusing norms")
-    norms = {norm.steps[-1].name: norm for norm in decomposed_norms(model) if norm.nodes <= plan.fused}
-    editor = Editor(model)
-    for name, node in model.nodes.items():
-        if (norm := norms.get(name)) is None:
-            editor.keep(node)
-            continue
-        scale = norm.scale or editor.add_constant(f"{name}/scale", np.ones(norm.width, np.float32))
-        bias = norm.bias or editor.add_constant(f"{name}/bias", np.zeros(norm.width, np.float32))
-        editor.replace(node, "LayerNormalization", [norm.input, scale, bias], axis=-1, epsilon=norm.epsilon)
-    pinned = {name for name, norm in norms.items() if not norm.nodes.isdisjoint(plan.pinned)}
-    return editor.finish(), replace(plan, pinned=plan.pinned | pinned)
+class FuseNorms(Rewrite):
+    key = "fuse_norms"
+    kind = "node of a decomposed layer norm"
+    summary = "node(s) of decomposed norms fused into LayerNormalization"
+    label = "norms fused"
+    opset = 17
+    is_automatic = True
+
+    def find(self, model: Model) -> frozenset[str]:
+        return frozenset(name for norm in decomposed_norms(model) for name in norm.nodes)
+
+    def apply(self, surgery: Surgery, edits: dict[str, Edit], pinned: set[str]) -> None:
+        """The new node takes the name of the norm's last one, and is pinned if any of them is."""
+        for norm in decomposed_norms(surgery.model):
+            if norm.nodes <= edits.keys():
+                first, last = (surgery.nodes[norm.steps[index].name] for index in (0, -1))
+                affine = [
+                    surgery.sources[given] if given else surgery.constant(f"{last.name}/{role}", [neutral] * norm.width)
+                    for role, given, neutral in (("scale", norm.scale, 1), ("bias", norm.bias, 0))
+                ]
+                become(last, "LayerNormalization", first.inputs[0], *affine, axis=-1, epsilon=norm.epsilon)
+                pinned.update([last.name] if norm.nodes & pinned else [])
+
+    def read(self, rule: list[str], model: Model) -> frozenset[Edit]:
+        """Naming one node of a norm selects all of it."""
+        named = select(rule, self.find(model), self.kind)
+        return self.on(name for norm in decomposed_norms(model) if norm.nodes & named for name in norm.nodes)
+
+    def write(self, edits: dict[str, Edit], model: Model) -> list[str]:
+        return patterns_for(edits, model.float_nodes)
+
+
+FUSE_NORMS = FuseNorms()
 
 
 def _match(model: Model, division: NodeProto) -> DecomposedNorm | None:
@@ -86,7 +101,7 @@ def _match(model: Model, division: NodeProto) -> DecomposedNorm | None:
     scale = _take_affine_step(model, steps, "Mul", width)
     width = width or (scale and model.constants[scale].dims[0]) or None
     bias = _take_affine_step(model, steps, "Add", width)
-    norm = DecomposedNorm(steps, source, float(epsilons[0].item()), width or 0, scale, bias)
+    norm = DecomposedNorm(steps, float(epsilons[0].item()), width or 0, scale, bias)
     is_closed = all(
         name not in model.outputs and all(reader.name in norm.nodes for reader in model.consumers(name))
         for name in norm.inner_tensors

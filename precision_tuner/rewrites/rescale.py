@@ -1,37 +1,56 @@
 """Keep a matrix product in fp16 although its result overflows: shrink its weights, and grow the result in fp32."""
 
-import numpy as np
-from onnx import NodeProto
-
-from precision_tuner.formats.plan import Plan
-from precision_tuner.graph.editor import Editor
+from precision_tuner.formats.patterns import patterns_for, select
+from precision_tuner.formats.plan import Edit, Plan
+from precision_tuner.formats.policy import EARLIER_REASON, RescaleRule
 from precision_tuner.graph.model import Model
+from precision_tuner.graph.surgery import Surgery
+from precision_tuner.rewrites.rewrite import Rewrite
 
 _LINEAR_IN_WEIGHTS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
 
 
-def can_rescale(model: Model, node: NodeProto) -> bool:
-    weights = list(filter(None, node.input[1:]))
-    return node.op_type in _LINEAR_IN_WEIGHTS and all(
-        name in model.constants and model.is_float(name) for name in weights
-    )
+class Rescale(Rewrite):
+    """An edit's amount is the factor. It is a power of two, so fp32 results stay exactly as they are."""
 
+    key = "rescale"
+    kind = "matrix product with constant weights"
+    summary = "product(s) rescaled by {edit.amount}: {edit.why}"
+    label = "rescaled"
+    speed = "same"
 
-def rescale_products(model: Model, plan: Plan) -> tuple[Model, Plan]:
-    """Exact in fp32, since each factor is a power of two. The new Mul nodes are pinned."""
-    factors = dict(plan.rescaled)
-    if not factors:
-        return model, plan
-    editor = Editor(model)
-    for original in model.nodes.values():
-        node = editor.keep(original)
-        if node.name not in factors:
-            continue
-        factor = np.array(factors[node.name], np.float32)
-        node.input[1:] = [
-            name and editor.add_constant(f"{name}__rescaled", np.asarray(model.values(name) / factor))
-            for name in node.input[1:]
+    def find(self, model: Model) -> list[str]:
+        return [
+            name
+            for name, node in model.float_nodes.items()
+            if node.op_type in _LINEAR_IN_WEIGHTS
+            and all(one in model.constants and model.is_float(one) for one in filter(None, node.input[1:]))
         ]
-        node.output[0] = editor.names.fresh(f"{original.output[0]}__rescaled")
-        editor.add("Mul", [node.output[0], editor.add_constant(f"{node.name}/factor", factor)], original.output[0])
-    return editor.finish_with_pins(plan)
+
+    def apply(self, surgery: Surgery, edits: dict[str, Edit], pinned: set[str]) -> None:
+        for name, factor in sorted((name, edit.amount) for name, edit in edits.items()):
+            product = surgery.nodes[name]
+            for index, weights in enumerate(product.inputs):
+                if index and weights.name:
+                    smaller = surgery.values(weights) / factor
+                    product.inputs[index] = surgery.constant(f"{weights.name}__rescaled", smaller)
+            pinned.add(surgery.add_after(product, "Mul", surgery.constant(f"{name}/factor", factor)).name)
+
+    def read(self, rule: list[RescaleRule], model: Model) -> frozenset[Edit]:
+        last = {name: one for one in rule for name in select(one.nodes, self.find(model), self.kind)}
+        return frozenset(Edit(self.key, name, one.by, one.why or EARLIER_REASON) for name, one in last.items())
+
+    def write(self, edits: dict[str, Edit], model: Model) -> list[RescaleRule]:
+        groups: dict[tuple[int, str | None], list[str]] = {}
+        for name, edit in sorted(edits.items()):
+            groups.setdefault((int(edit.amount), edit.why), []).append(name)
+        products = self.find(model)
+        return [RescaleRule(by=by, nodes=patterns_for(nodes, products), why=why) for (by, why), nodes in groups.items()]
+
+
+RESCALE = Rescale()
+
+
+def beyond_fp16(plan: Plan) -> frozenset[str]:
+    """The nodes whose values may leave fp16's range."""
+    return plan.pinned | plan.in_bf16 | RESCALE.targets(plan)

@@ -1,17 +1,49 @@
-"""The changes to the fp32 graph that a plan asks for, which every lowering applies first."""
+"""The table of rewrites, in the order in which they are applied."""
 
-from precision_tuner.formats.plan import Plan
+from dataclasses import replace
+
+from precision_tuner.formats.plan import Edit, Plan
+from precision_tuner.formats.precisions import INT8
 from precision_tuner.graph.model import Model
-from precision_tuner.graph.opset import PER_CHANNEL_OPSET, raise_with_pins
-from precision_tuner.rewrites.constant_indices import fold_indices
-from precision_tuner.rewrites.early_sines import take_sines_early
-from precision_tuner.rewrites.fp32_sums import accumulate_in_fp32
-from precision_tuner.rewrites.fused_norms import fuse_norms
-from precision_tuner.rewrites.masks import soften_masks
-from precision_tuner.rewrites.rescale import rescale_products
+from precision_tuner.graph.opset import raise_with_pins
+from precision_tuner.graph.surgery import Surgery
+from precision_tuner.rewrites.constant_indices import constant_indices
+from precision_tuner.rewrites.early_sines import EARLY_SINES
+from precision_tuner.rewrites.fp32_sums import FP32_SUMS
+from precision_tuner.rewrites.fused_norms import FUSE_NORMS
+from precision_tuner.rewrites.masks import SAFE_MASKS
+from precision_tuner.rewrites.rescale import RESCALE
+from precision_tuner.rewrites.rewrite import Rewrite
+
+REWRITES: tuple[Rewrite, ...] = (SAFE_MASKS, RESCALE, FUSE_NORMS, EARLY_SINES, FP32_SUMS)
+
+
+def rewrites_in(plan: Plan) -> dict[Rewrite, dict[str, Edit]]:
+    return {rewrite: edits for rewrite in REWRITES if (edits := plan.edits(rewrite.key))}
 
 
 def rewritten(model: Model, plan: Plan) -> tuple[Model, Plan]:
-    model, plan = fuse_norms(*rescale_products(soften_masks(fold_indices(model, plan.pinned), plan), plan))
-    model, plan = accumulate_in_fp32(*take_sines_early(model, plan))
-    return raise_with_pins(model, plan, PER_CHANNEL_OPSET, needed_by="INT8") if plan.in_int8 else (model, plan)
+    """The fp32 graph that every lowering starts from, and the plan with its pins moved to that graph's nodes."""
+    used, folded = rewrites_in(plan), constant_indices(model, plan.pinned)
+    for rewrite in used:
+        model, plan = raise_with_pins(model, plan, rewrite.opset, needed_by=f"`{rewrite.key}`")
+    if used or folded:
+        surgery, pinned = Surgery(model), set(plan.pinned)
+        for tensor in [one for node in surgery.nodes.values() for one in node.outputs if one.name in folded]:
+            surgery.set_values(tensor, folded[tensor.name])
+        for rewrite, edits in used.items():
+            rewrite.apply(surgery, edits, pinned)
+        model, plan = surgery.finish(), replace(plan, pinned=frozenset(pinned))
+    return raise_with_pins(model, plan, INT8.opset, needed_by="INT8") if plan.in_int8 else (model, plan)
+
+
+def is_within(plan: Plan, other: Plan) -> bool:
+    """Whether `other` is `plan` with at most more fp32 work, and so cannot be faster."""
+    return (
+        (plan.default, plan.in_bf16, plan.in_int8) == (other.default, other.in_bf16, other.in_int8)
+        and plan.pinned <= other.pinned
+        and other.also_half <= plan.also_half
+        and plan.uses_tf32 >= other.uses_tf32
+        and all(one.targets(plan) == one.targets(other) for one in REWRITES if one.speed == "unknown")
+        and all(one.targets(plan) <= one.targets(other) | other.pinned for one in REWRITES if one.speed == "slower")
+    )

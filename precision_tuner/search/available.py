@@ -3,17 +3,18 @@
 from dataclasses import dataclass
 
 from precision_tuner.accuracy.cases import Reference
-from precision_tuner.backends.protocol import Lowering
 from precision_tuner.formats.job import Job
-from precision_tuner.formats.plan import HALF_PRECISIONS, PinGroup, Precision
+from precision_tuner.formats.plan import PinGroup
+from precision_tuner.formats.precisions import HALF_PRECISIONS, Precision
 from precision_tuner.graph.foreign import foreign_nodes
+from precision_tuner.lowering.habits import Habits
 from precision_tuner.system.errors import InputError
 from precision_tuner.trials.evaluator import Evaluator
 
 
 @dataclass(frozen=True)
 class AvailablePrecisions:
-    lowering: Lowering
+    habits: Habits
     precisions: list[Precision]
     gaps: dict[Precision, PinGroup]  # the nodes that the back end cannot run in each half precision
     mixes_bf16: bool
@@ -56,5 +57,5 @@ def available_precisions(
             gaps[precision] = PinGroup(nodes, why)
             notes.append(f"{why}: those nodes stay in fp32")
     return AvailablePrecisions(
-        environment.lowering, precisions, gaps, best and "bf16" in precisions, best and not no_int8, notes
+        environment.habits, precisions, gaps, best and "bf16" in precisions, best and not no_int8, notes
     )

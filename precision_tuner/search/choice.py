@@ -7,6 +7,8 @@ from typing import Literal
 
 from precision_tuner.formats.job import Job
 from precision_tuner.formats.plan import Plan
+from precision_tuner.rewrites.masks import SAFE_MASKS
+from precision_tuner.rewrites.table import is_within, rewrites_in
 from precision_tuner.trials.trial import WARM_START, Trial
 
 ACCURACY_TIE = 2.0
@@ -67,8 +69,8 @@ class Goal:
             key=lambda trial: (
                 trial.candidate.label != WARM_START,  # so that tuning again changes the policy only for a gain
                 len(trial.plan.pinned),
-                len(trial.plan.masks),
-                len(trial.plan.rescaled) + len(trial.plan.fused) + len(trial.plan.accumulated),
+                len(SAFE_MASKS.targets(trial.plan)),
+                sum(len(edits) for rewrite, edits in rewrites_in(trial.plan).items() if rewrite.label),
                 handicapped_cost(trial),
             ),
         )
@@ -84,7 +86,7 @@ class Goal:
             return False
         if self.objective == "fastest":
             has_fallen_back = trial.layers is not None and not trial.layers.reduced
-            return trial.plan.is_half and trial.plan.is_within(plan) and not has_fallen_back
+            return trial.plan.is_half and is_within(trial.plan, plan) and not has_fallen_back
         # Outputs that are only right or wrong make every passing candidate as accurate, and then the faster wins.
         is_graded = any(check.rule == "tensor" for checks in trial.checks.values() for check in checks)
         bound = trial.latency_under_load

@@ -8,6 +8,7 @@ from statistics import NormalDist
 import numpy as np
 
 from precision_tuner.analysis.sensitivity import LARGEST_ERROR
+from precision_tuner.rewrites.table import is_within
 from precision_tuner.search.choice import Goal
 from precision_tuner.search.space import Configuration, Space
 from precision_tuner.trials.trial import Trial
@@ -67,7 +68,7 @@ class Forecast:
             if not other.guarded or _kind_of_engine(other) == _kind_of_engine(configuration)
         ]
         # Pins cost time, so it is no faster than any candidate with a subset of its pins.
-        floors = [self._goal.cost(trial) for trial in timed.values() if trial.plan.is_within(candidate.plan)]
+        floors = [self._goal.cost(trial) for trial in timed.values() if is_within(trial.plan, candidate.plan)]
         return max([*floors, self.interpolated(candidate.work, comparable or list(timed.values()))])
 
     def interpolated(self, work: float, anchors: list[Trial]) -> float:

@@ -249,7 +249,7 @@ class _Search:
         passing = [trial for trial in self._trials.values() if trial.plan.is_half and trial.qualifies(self._names)]
         if (
             self._rebuilt
-            or self._evaluator.environment.lowering != "builder-constraints"
+            or not self._evaluator.environment.habits.is_weakly_typed
             or not passing
             or not all(fell_back(trial, proposer.results, self._goal) for trial in passing)
         ):

@@ -4,7 +4,8 @@ import math
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
-from precision_tuner.formats.plan import Plan, Precision
+from precision_tuner.formats.plan import Plan
+from precision_tuner.formats.precisions import Precision
 from precision_tuner.search.choice import ACCURACY_TIE, LATENCY_TIE, Goal
 from precision_tuner.search.cliffs import cliff
 from precision_tuner.search.forecast import Forecast

@@ -6,11 +6,18 @@ from dataclasses import asdict, dataclass, replace
 from precision_tuner.analysis.findings import Findings
 from precision_tuner.analysis.rankings import Rankings
 from precision_tuner.analysis.sensitivity import Culprit, Sensitivity
-from precision_tuner.formats.plan import RANGE_GUARDS, PinGroup, Plan, Precision
+from precision_tuner.formats.plan import RANGE_GUARDS, Edit, PinGroup, Plan, nodes_of
+from precision_tuner.formats.precisions import Precision
 from precision_tuner.graph.model import MOVEMENT_OPS, has_products
 from precision_tuner.graph.regions import ATTENTION
 from precision_tuner.lowering.int8 import with_int8_only_in
-from precision_tuner.lowering.operators import half_on_request
+from precision_tuner.lowering.operators import QDQ_OPS, half_on_request
+from precision_tuner.rewrites.early_sines import EARLY_SINES
+from precision_tuner.rewrites.fp32_sums import FP32_SUMS
+from precision_tuner.rewrites.fused_norms import FUSE_NORMS
+from precision_tuner.rewrites.masks import SAFE_MASKS
+from precision_tuner.rewrites.rescale import RESCALE
+from precision_tuner.rewrites.table import rewrites_in
 from precision_tuner.search.available import AvailablePrecisions
 from precision_tuner.search.user_constraints import UserConstraints
 from precision_tuner.trials.trial import Candidate
@@ -45,16 +52,15 @@ class Space:
         self._candidates: dict[Configuration, Candidate] = {}
 
     def root(self, half: Precision) -> Configuration:
-        """Under builder constraints a pinned Transpose can cost a whole fused region, so bridges are a last resort."""
-        return Configuration(half, guarded=True, bridges=self._available.lowering != "builder-constraints")
+        return Configuration(half, guarded=True, bridges=not self._available.habits.pinned_moves_are_costly)
 
     def roots(self) -> list[Configuration]:
         """The foot of each ladder, whose rungs go ever deeper along a ranking."""
         roots = list(map(self.root, self.halves))
         if "fp16" in self.halves:
             fp16 = self.root("fp16")
-            if self._available.lowering == "typed-graph" and self.sensitivity(fp16).drifts:
-                roots.append(replace(fp16, accumulate=True))  # elsewhere it costs as much as a pin, or is the default
+            if self._available.habits.fp32_sums_are_cheap and self.sensitivity(fp16).drifts:
+                roots.append(replace(fp16, accumulate=True))
             if self._available.mixes_bf16:
                 roots.append(replace(fp16, bf16_for_range=True))
             if self._available.mixes_int8 and self._rankings.in_int8(self.findings).regions:
@@ -86,9 +92,7 @@ class Space:
     def candidate(self, configuration: Configuration) -> Candidate:
         if configuration not in self._candidates:
             kept = self._constraints.kept  # so that the policy still lists them
-            found = Candidate(
-                configuration.base, Plan(configuration.base, frozenset().union(*(one.nodes for one in kept))), kept
-            )
+            found = Candidate(configuration.base, Plan(configuration.base, nodes_of(kept)), kept)
             if configuration.base in self.halves:
                 found = self._in_int8(configuration) if configuration.int8 else self._in_half(configuration)
             self._candidates[configuration] = replace(self.assessed(found), parameters=asdict(configuration))
@@ -105,9 +109,9 @@ class Space:
         plan = earlier.plan
         if missing := self.findings.missing_guards(plan):
             is_spared = any(not group.nodes.isdisjoint(self.findings.fusable) for group in missing)
-            plan = replace(plan, fused=plan.fused | self.findings.fusable) if is_spared else plan
+            plan = replace(plan, rewrites=plan.rewrites | FUSE_NORMS.on(self.findings.fusable)) if is_spared else plan
             missing = self.findings.missing_guards(plan)
-        added = frozenset().union(*(group.nodes for group in missing))
+        added = nodes_of(missing)
         groups = [replace(group, nodes=kept) for group in earlier.groups if (kept := group.nodes - added)]
         in_int8 = plan.in_int8 - added
         plan = replace(
@@ -127,10 +131,10 @@ class Space:
         named = [("", self._gaps[configuration.base])] if configuration.base in self._gaps else []
         named.append(("your pins", self._constraints.always_fp32))
         named += [("your pins", group) for group in self._constraints.kept]
-        plan, rescaling = Plan(configuration.base), None
+        plan = Plan(configuration.base)
         if configuration.guarded:
             guards = findings.guards(configuration.base, rewrites=configuration.rewrites)
-            plan, rescaling = guards.plan, guards.rescaling
+            plan = guards.plan
             named += [
                 ("bf16 products", group) for group in self._in_bf16(guards.groups) if configuration.bf16_for_range
             ]
@@ -139,7 +143,7 @@ class Space:
 
         taken = {name for name in nodes if not configuration.pin_movement and nodes[name].op_type in MOVEMENT_OPS}
         kept = [group for part, group in named if part != "rounding pins" and group.guard in (None, *RANGE_GUARDS)]
-        taken = taken.difference(*(group.nodes for group in kept))
+        taken = taken - nodes_of(kept)
         groups, parts = [], [str(configuration.base)]
         for part, group in named:
             if added := group.nodes - taken:
@@ -150,30 +154,26 @@ class Space:
             frozenset(name for group in groups if group.precision == precision for name in group.nodes)
             for precision in ("fp32", "bf16")
         )
-        rescaling = replace(rescaling, nodes=rescaling.nodes - pinned) if rescaling else None
+        edits = plan.rewrites | findings.wherever_exact(FP32_SUMS) if configuration.accumulate else plan.rewrites
         plan = replace(
             plan,
             pinned=pinned,
             in_bf16=in_bf16,
             also_half=plan.also_half - pinned,
-            early_sines=frozenset(filter(self._may_round_sine, plan.early_sines)),
+            rewrites=frozenset(edit for edit in edits if self._still_applies(edit, pinned)),
             allow_tf32=(configuration.allow_tf32 and not self._constraints.forbids_tf32)
             or not any(has_products(nodes[name]) for name in pinned),
-            rescaled=rescaling.factors if rescaling else frozenset(),
-            accumulated=findings.accumulable - pinned if configuration.accumulate else frozenset(),
         )
-        label = _label(parts, plan)
-        if (
-            self._available.lowering != "builder-constraints"
-            and half_on_request(findings.model) - pinned - plan.also_half
-        ):
-            label += ", bodies and Q/DQ left in fp32"
-        return Candidate(label, plan, tuple(groups), rescaling if plan.rescaled else None)
+        left = half_on_request(findings.model) - pinned - plan.also_half
+        is_left = any(nodes[name].op_type not in QDQ_OPS or not self._available.habits.is_weakly_typed for name in left)
+        return Candidate(_label(parts, plan) + ", bodies and Q/DQ left in fp32" * is_left, plan, tuple(groups))
 
-    def _may_round_sine(self, sine: str) -> bool:
-        model = self.findings.model
-        readers = model.consumers(model.nodes[sine].output[0])
-        return self._constraints.always_fp32.nodes.isdisjoint([sine, *(reader.name for reader in readers)])
+    def _still_applies(self, edit: Edit, pinned: frozenset[str]) -> bool:
+        """A pin replaces a product's rewrite, and the user's pins keep a sine's result from being rounded."""
+        if edit.key == EARLY_SINES.key:
+            readers = self.findings.model.consumers(self.findings.model.nodes[edit.target].output[0])
+            return self._constraints.always_fp32.nodes.isdisjoint([edit.target, *(one.name for one in readers)])
+        return edit.target not in pinned or edit.key not in (RESCALE.key, FP32_SUMS.key)
 
     def _in_bf16(self, groups: Sequence[PinGroup]) -> list[PinGroup]:
         """bf16 has fp32's range at fp16's speed, which only a product gains much from."""
@@ -187,21 +187,21 @@ class Space:
             by_kind.setdefault(culprit.kind, []).append(culprit)
         groups = [
             PinGroup(
-                frozenset().union(*(culprit.nodes for culprit in culprits)),
+                nodes_of(culprits),
                 f"rounding: these {kind} cause {sum(culprit.share for culprit in culprits):.1%} of the squared error"
                 " in emulation",
             )
             for kind, culprits in by_kind.items()
         ]
         if groups and configuration.bridges:
-            bridges = self.findings.regions.bridges(required.union(*(group.nodes for group in groups)))
+            bridges = self.findings.regions.bridges(required | nodes_of(groups))
             groups.append(PinGroup(bridges, "rounding: these carry values between fp32 nodes"))
         return groups
 
     def _in_int8(self, configuration: Configuration) -> Candidate:
         floats = self.candidate(self.root(configuration.base))
         sensitive = self.culprits(configuration)
-        nodes = self.sensitivity(configuration).plan.in_int8.difference(*(culprit.nodes for culprit in sensitive))
+        nodes = self.sensitivity(configuration).plan.in_int8 - nodes_of(sensitive)
         why = "calibrated on the samples"
         if sensitive:
             share = sum(culprit.share for culprit in sensitive)
@@ -213,15 +213,10 @@ class Space:
 
 
 def _label(parts: list[str], plan: Plan) -> str:
-    if plan.masks and "range pins" not in parts:
+    if SAFE_MASKS.targets(plan) and "range pins" not in parts:
         parts = [*parts, "safe masks"]
-    options = {
-        "rescaled": plan.rescaled,
-        "norms fused": plan.fused,
-        "fp32 sums": plan.accumulated,
-        "bodies and Q/DQ too": plan.also_half,
-        "TF32 off": not plan.allow_tf32,
-    }
+    options = [rewrite.label for rewrite in rewrites_in(plan) if rewrite.label]
+    options += ["bodies and Q/DQ too"] * bool(plan.also_half) + ["TF32 off"] * (not plan.allow_tf32)
     name = " + ".join(dict.fromkeys(filter(None, parts)))
     name = name.replace("rounding pins", f"rounding pins ({len(plan.pinned)} in all)")
-    return ", ".join([name, *(option for option, applies in options.items() if applies)])
+    return ", ".join([name, *options])

@@ -13,7 +13,8 @@ from precision_tuner.accuracy.checks import Check
 from precision_tuner.backends.pool import Pool
 from precision_tuner.backends.protocol import Backend, EngineLayers, Environment, Latency
 from precision_tuner.backends.worker import Worker
-from precision_tuner.formats.plan import Plan, Precision
+from precision_tuner.formats.plan import Plan
+from precision_tuner.formats.precisions import Precision
 from precision_tuner.graph.model import Model
 from precision_tuner.system import gpu_lock
 from precision_tuner.system.child_process import ChildError

@@ -10,7 +10,7 @@ from optuna.exceptions import UpdateFinishedTrialError
 from optuna.storages import RDBStorage
 from optuna.trial import TrialState
 
-from precision_tuner.formats.plan import PRECISIONS
+from precision_tuner.formats.precisions import PRECISIONS
 from precision_tuner.trials.trial import Tried
 
 _WORST_RATIO = 1e6

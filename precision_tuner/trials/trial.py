@@ -8,7 +8,7 @@ from typing import Any
 
 from precision_tuner.accuracy.checks import Check, worst
 from precision_tuner.backends.protocol import EngineLayers, Latency
-from precision_tuner.formats.plan import PinGroup, Plan, Rescaling
+from precision_tuner.formats.plan import PinGroup, Plan
 
 WARM_START = "the earlier policy"
 Tried = tuple[dict[str, Any], str]  # a candidate's parameters, and its plan's fingerprint
@@ -19,7 +19,6 @@ class Candidate:
     label: str
     plan: Plan
     groups: tuple[PinGroup, ...] = ()  # the nodes outside the default precision, each in one group
-    rescaling: Rescaling | None = None
     work: float = 0.0  # a guess at its relative cost, which orders drafts and is never reported
     is_edited: bool = False  # by the user, so it wins if it can
     pinned_products: int = 0

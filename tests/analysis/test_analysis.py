@@ -5,6 +5,7 @@ from graphs import FAULTS, HEALTHY, MASKED_ATTENTION, ROUNDING, WEIGHT, evaluate
 from precision_tuner.analysis.ranges import measure_ranges
 from precision_tuner.formats.plan import Plan
 from precision_tuner.graph.regions import Regions
+from precision_tuner.rewrites.rescale import RESCALE
 
 
 def required(findings, precision="fp16"):
@@ -60,8 +61,8 @@ def test_an_epsilon_that_no_sample_needs_is_pinned_all_the_same(tmp_path):
 def test_only_a_product_of_in_range_values_is_rescaled(tmp_path):
     proto = parse("(float[8,64] x) => (float[8,64] y) { h = MatMul(x, w) y = MatMul(h, w) }", w=WEIGHT * 40)
     findings = findings_for(proto, [{"x": normal(8, 64, scale=1000)}], tmp_path)
-    assert findings.guards("fp16").rescaling.nodes == {"h"}
-    assert findings.guards("bf16").rescaling is None
+    assert RESCALE.targets(findings.guards("fp16").plan) == {"h"}
+    assert not RESCALE.targets(findings.guards("bf16").plan)
 
 
 def test_ranges_are_the_true_extremes_over_all_samples(tmp_path):

@@ -8,6 +8,7 @@ from graphs import WEIGHT, Example, evaluate, normal, parse, relative_error
 
 from precision_tuner import export, tune, verify
 from precision_tuner.cli.console import print_result
+from precision_tuner.rewrites.masks import SAFE_MASKS
 
 pytestmark = pytest.mark.usefixtures("inline_workers")
 
@@ -124,7 +125,7 @@ def test_a_huge_real_value_is_no_mask_fill(tuned, huge):
     plan, results = tuned(proto, rows(2, 64))
     swallows_the_rest = abs(huge) > 1e8
     assert np.allclose(*results(rows(2, 64)(99)), rtol=0.005 * swallows_the_rest, atol=0.02)
-    assert not plan.masks
+    assert not SAFE_MASKS.targets(plan)
 
 
 def test_a_fill_that_an_output_shows_is_kept_even_if_no_sample_has_it(tuned):

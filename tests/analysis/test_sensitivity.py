@@ -20,8 +20,8 @@ from precision_tuner.formats.plan import Plan
 from precision_tuner.graph import sessions
 from precision_tuner.graph.model import MOVEMENT_OPS
 from precision_tuner.graph.regions import Regions
+from precision_tuner.lowering.emulated import emulated_graph
 from precision_tuner.lowering.switched import switched_graph
-from precision_tuner.lowering.typed import emulated_graph
 
 
 def rankings_for(example, folder, sums_in_half=False):

@@ -32,6 +32,10 @@ from precision_tuner.backends.select import BACKENDS
 from precision_tuner.formats.limits import Limits
 from precision_tuner.formats.plan import Plan
 from precision_tuner.graph.regions import Regions
+from precision_tuner.rewrites.fp32_sums import FP32_SUMS
+from precision_tuner.rewrites.fused_norms import FUSE_NORMS
+from precision_tuner.rewrites.masks import SAFE_MASKS
+from precision_tuner.rewrites.rescale import RESCALE
 from precision_tuner.samples.shapes import Profile, settle_profile
 
 
@@ -100,7 +104,7 @@ def test_the_proposed_pins_cure_each_fault(backend, tmp_path, fault):
     reference = make_reference(model, dict(enumerate(samples)), profile_of(model, samples), Limits())
     findings = Findings.of(model, reference, reference.cases)
     pinned = frozenset().union(*(group.nodes for group in findings.required_pins("fp16")))
-    runner = runner_for(backend, model, Plan("fp16", pinned, True, findings.masks), samples)
+    runner = runner_for(backend, model, Plan("fp16", pinned, True, SAFE_MASKS.on(findings.masks)), samples)
     assert_matches(runner, example.model, samples, 1e-2)
     for case in reference.cases:
         inputs, expected = case.load()
@@ -109,14 +113,14 @@ def test_the_proposed_pins_cure_each_fault(backend, tmp_path, fault):
 
 def test_a_rescaled_product_stays_in_fp16_without_overflowing(backend, tmp_path):
     example = FAULTS["convolutions grow the signal"]
-    plan = Plan("fp16", frozenset({"y"}), rescaled=frozenset({("third", 64)}))
+    plan = Plan("fp16", frozenset({"y"}), rewrites=RESCALE.on(["third"], 64))
     runner = runner_for(backend, load(example.model, tmp_path), plan, example.samples())
     assert_matches(runner, example.model, example.samples(), 5e-3)
 
 
 def test_a_fused_norm_needs_no_pin_for_its_squares(backend, tmp_path):
     example = FAULTS["layer norm squares an outlier"]
-    plan = Plan("fp16", fused=frozenset(example.culprits))
+    plan = Plan("fp16", rewrites=FUSE_NORMS.on(frozenset(example.culprits)))
     runner = runner_for(backend, load(example.model, tmp_path), plan, example.samples())
     assert_matches(runner, example.model, example.samples(), 5e-3)
 
@@ -124,7 +128,7 @@ def test_a_fused_norm_needs_no_pin_for_its_squares(backend, tmp_path):
 def test_a_product_asked_to_sum_in_fp32_does(backend, tmp_path):
     proto = parse("(float[512,8192] x) => (float[512,512] y) { y = MatMul(x, w) }", w=normal(8192, 512, scale=0.01))
     samples = [{"x": normal(512, 8192, seed=1)}]
-    plan = Plan("fp16", allow_tf32=True, accumulated=frozenset({"y"}))
+    plan = Plan("fp16", allow_tf32=True, rewrites=FP32_SUMS.on(["y"]))
     assert_matches(runner_for(backend, load(proto, tmp_path), plan, samples), proto, samples, 6e-4)
 
 

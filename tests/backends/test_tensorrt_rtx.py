@@ -22,7 +22,9 @@ from precision_tuner.graph.source import fetch
 from precision_tuner.lowering.int8 import int8_inputs
 from precision_tuner.lowering.layers import Constraint, layer_constraints
 from precision_tuner.lowering.operators import half_on_request
-from precision_tuner.rewrites.fused_norms import decomposed_norms
+from precision_tuner.rewrites.fp32_sums import FP32_SUMS
+from precision_tuner.rewrites.fused_norms import FUSE_NORMS, decomposed_norms
+from precision_tuner.rewrites.masks import SAFE_MASKS
 from precision_tuner.samples.shapes import Profile, settle_profile
 
 pytestmark = pytest.mark.skipif(
@@ -65,7 +67,7 @@ def profile_of(model, example):
 def test_a_real_model_builds_in_the_planned_types(trt, builder, minilm, precision, dtype, pin_norms):
     plan = Plan(precision)
     if pin_norms:
-        plan = replace(plan, pinned=Regions(minilm).norm_nodes, masks=frozenset({"/Constant_1_output_0"}))
+        plan = replace(plan, pinned=Regions(minilm).norm_nodes, rewrites=SAFE_MASKS.on(["/Constant_1_output_0"]))
     profile = Profile(*(dict.fromkeys(minilm.inputs, shape) for shape in [(1, 8), (4, 64), (8, 128)]))
     prepared, engine = build(trt, builder, minilm, plan, profile)
     types = {layer.name: layer.get_output(0).dtype.name for layer in layers_of(prepared.network) if layer.num_outputs}
@@ -90,7 +92,9 @@ def test_a_real_model_builds_with_fused_norms_and_fp32_sums_and_keeps_half_weigh
     products = frozenset(name for name, node in minilm.nodes.items() if node.op_type == "MatMul")
     fused = frozenset(name for norm in decomposed_norms(minilm) for name in norm.nodes)
     profile = Profile(*[dict.fromkeys(minilm.inputs, (4, 64))] * 3)
-    prepared, engine = build(trt, builder, minilm, Plan("fp16", fused=fused, accumulated=products), profile)
+    prepared, engine = build(
+        trt, builder, minilm, Plan("fp16", rewrites=FUSE_NORMS.on(fused) | FP32_SUMS.on(products)), profile
+    )
     assert sum(layer.type.name == "NORMALIZATION" for layer in layers_of(prepared.network)) == 13
     assert len(engine) / minilm.weight_bytes < 0.6
 

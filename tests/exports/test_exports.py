@@ -1,38 +1,22 @@
-"""The trtexec script, ONNX Runtime's options and the HTML report."""
+"""The trtexec script and ONNX Runtime's options."""
 
 import json
 import os
 import subprocess
 import sys
-from html.parser import HTMLParser
 
 import onnx
 import pytest
+from drafts import draft, with_an_odd_name
 from editing import edit
-from graphs import AWKWARD, FAULTS, HEALTHY, Example, evaluate, normal, parse, relative_error
-from scripted import ScriptedBackend
+from graphs import AWKWARD, FAULTS, HEALTHY, evaluate, load, parse, relative_error
 
-from precision_tuner import InputError, export, tune
+from precision_tuner import InputError, export
+from precision_tuner.exports.trtexec import trtexec_options
+from precision_tuner.formats.plan import Plan
+from precision_tuner.samples.shapes import Profile
 
 pytestmark = pytest.mark.usefixtures("inline_workers")
-
-ODD = "it's, $(touch gone) *<b>é</b>:1"
-
-
-def draft(example, folder, **options):
-    model, data = example.save(folder)
-    return tune(model, data=data, **{"backend": "emulate", "precisions": "fp16"} | options).written[0]
-
-
-def with_an_odd_name():
-    proto = parse(
-        """(float[N,8,64] x) => (float[N,8,64] y) {
-            big = Mul(x, gain)  soft = Softsign(big)  turned = Transpose<perm=[0,2,1]>(soft)
-            y = Transpose<perm=[0,2,1]>(turned) }""",
-        gain=normal(64, scale=1e6),
-    )
-    proto.graph.node[0].name = ODD
-    return Example(proto, lambda seed: {"x": normal(1 + seed, 8, 64, seed=seed)})
 
 
 def trtexec_arguments(script, folder):
@@ -60,12 +44,12 @@ def test_weakly_typed_trtexec_gets_every_pin_by_a_name_that_it_can_take(tmp_path
     arguments, graph = trtexec_arguments(result.path, tmp_path), onnx.load(result.graph).graph
     assert (arguments["--fp16"], arguments["--precisionConstraints"]) == ("", "obey")
     precisions, types = (
-        {spec.rpartition(":")[0] for spec in arguments[flag].split(",")}
+        dict(spec.rsplit(":", 1) for spec in arguments[flag].split(","))
         for flag in ("--layerPrecisions", "--layerOutputTypes")
     )
     (gain,) = graph.initializer
-    assert precisions == {gain.name, graph.node[0].name, "soft"}
-    assert types == precisions - {"soft"}  # which a Transpose reads
+    assert precisions == {gain.name: "fp32", graph.node[0].name: "fp32", "soft": "fp32", "y": "fp16"}
+    assert types.keys() == precisions.keys() - {"soft", "y"}  # a Transpose reads one, and the other is an output
     assert len(gain.dims) == 3
     assert not list(tmp_path.glob("gone"))
     sample = example.make_inputs(0)
@@ -116,48 +100,12 @@ def test_a_script_replaces_an_earlier_export_but_not_the_users_own(tmp_path):
         export(policy, format="trtexec")
 
 
-class Page(HTMLParser):
-    def __init__(self, path):
-        super().__init__()
-        self.tags, self.text = [], ""
-        self.feed(path.read_text())
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.append((tag, dict(attributes)))
-
-    def handle_data(self, data):
-        self.text += data
-
-    def count(self, tag, kind):
-        return sum(name == tag and attributes.get("class") == kind for name, attributes in self.tags)
-
-
-@pytest.mark.parametrize(("target", "has_winner"), [("1.5ms", True), ("1us", False)])
-def test_the_report_stands_alone_and_keeps_names_as_text(tmp_path, target, has_winner):
-    model, data = with_an_odd_name().save(tmp_path)
-    result = tune(
-        model,
-        data=data,
-        backend=ScriptedBackend(),
-        precisions="tf32,fp16",
-        workers=1,
-        target_latency=target,
-        report=tmp_path / "r.html",
-    )
-    page = Page(result.written[-1])
-    assert ODD in page.text
-    assert not [tag for tag, attributes in page.tags if tag in ("b", "script") or {"src", "href"} & attributes.keys()]
-    assert page.count("circle", "good") + page.count("circle", "bad") == len(result.outcome.trials)
-    assert (page.count("line", "target"), page.count("circle", "ring"), page.count("line", "limit")) == (
-        1,
-        has_winner,
-        2,
-    )
-    assert ("instead of" in page.text) == has_winner
-
-
-def test_a_drafts_report_shows_no_latency_and_needs_an_html_name(tmp_path):
-    draft(HEALTHY, tmp_path, precisions="fp32", report=tmp_path / "r.html")
-    assert " ms" not in Page(tmp_path / "r.html").text
-    with pytest.raises(InputError, match=r"must end in \.html"):
-        draft(HEALTHY, tmp_path, report=tmp_path / "report.txt")
+def test_names_are_shortened_where_they_would_not_fit_on_a_command_line(tmp_path):
+    chain = "  ".join(f"t{index + 1} = Tanh(t{index})" for index in range(200))
+    proto = parse(f"(float[4] t0) => (float[4] t200) {{ {chain} }}")
+    for node in proto.graph.node:
+        node.name = node.name.ljust(1000, "_")
+    plan = Plan("fp16", frozenset({proto.graph.node[7].name}))
+    graph, options = trtexec_options(load(proto, tmp_path), plan, Profile({}, {}, {}), 8, weak=True)
+    expected = [f"{name}:{'fp32' if index == 7 else 'fp16'}" for index, name in enumerate(graph.nodes)]
+    assert f"--layerPrecisions={','.join(expected)}" in options

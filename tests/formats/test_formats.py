@@ -15,6 +15,8 @@ from precision_tuner.formats.plan import PinGroup, Plan
 from precision_tuner.formats.policy import LayerRule, ModelIdentity, Policy, PrecisionRules, read_policy
 from precision_tuner.formats.policy_text import write_policy
 from precision_tuner.policies.rules import resolve_rules, rules_for
+from precision_tuner.rewrites.masks import SAFE_MASKS
+from precision_tuner.rewrites.rescale import RESCALE
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -132,7 +134,7 @@ def test_pins_survive_the_policy_with_duplicate_and_missing_names(tmp_path_facto
         node.name = name
     model = load(proto, folder)
     plan = Plan("fp16", frozenset(name for name, (_, pinned) in zip(model.nodes, nodes, strict=True) if pinned))
-    rules = rules_for(plan, [PinGroup(plan.pinned, "why")], None, model)
+    rules = rules_for(plan, [PinGroup(plan.pinned, "why")], model)
     write_policy(Policy(format=1, model={"path": "m", "sha256": "0"}, precision=rules), folder / "p.yaml", "")
     assert resolve_rules(read_policy(folder / "p.yaml").precision, load(proto, folder)) == plan
 
@@ -144,5 +146,5 @@ def test_repeated_blocks_become_few_patterns():
 
 
 def test_the_fingerprints_in_stored_policies_still_hold():
-    plan = Plan("fp16", frozenset({"a", "b"}), True, frozenset({"mask"}), rescaled=frozenset({("c", 8)}))
+    plan = Plan("fp16", frozenset({"a", "b"}), True, SAFE_MASKS.on(["mask"]) | RESCALE.on(["c"], 8))
     assert plan.fingerprint() == "f6bd3cea7cb33a88"

@@ -20,7 +20,7 @@ from precision_tuner.graph.regions import Regions
 from precision_tuner.lowering.int8 import quantized_products
 from precision_tuner.lowering.operators import half_on_request
 from precision_tuner.lowering.typed import typed_graph
-from precision_tuner.rewrites.early_sines import late_sines
+from precision_tuner.rewrites.early_sines import EARLY_SINES
 from precision_tuner.rewrites.table import rewritten
 
 pytestmark = pytest.mark.usefixtures("inline_workers")
@@ -105,7 +105,9 @@ def test_a_quantized_model_keeps_its_ranges_and_its_other_layers_become_fp16(tmp
 
 def test_a_rotary_embedding_needs_no_pin_on_its_moves(tmp_path):
     model = load(ROTARY.model, tmp_path)
-    lowered, plan = rewritten(model, Plan("fp16", Regions(model).index_arithmetic, early_sines=late_sines(model)))
+    lowered, plan = rewritten(
+        model, Plan("fp16", Regions(model).index_arithmetic, rewrites=EARLY_SINES.on(EARLY_SINES.find(model)))
+    )
     assert {lowered.nodes[name].op_type for name in plan.pinned & lowered.nodes.keys()} == {"Cast", "Cos", "Mul", "Sin"}
     sample = ROTARY.make_inputs(1)
     assert relative_error(evaluate(lowered.path, sample)["y"], evaluate(ROTARY.model, sample)["y"]) < 1e-6
@@ -114,8 +116,8 @@ def test_a_rotary_embedding_needs_no_pin_on_its_moves(tmp_path):
 def test_only_a_policy_that_says_so_takes_its_sines_early(tmp_path):
     model, data = ROTARY.save(tmp_path)
     options = {"data": data, "backend": "emulate", "precisions": "fp16"}
-    assert tune(model, **options).outcome.winner.plan.early_sines == {"cosine", "sine"}
-    assert tune(model, always_fp32=["first"], **options).outcome.winner.plan.early_sines == {"sine"}
+    assert EARLY_SINES.targets(tune(model, **options).outcome.winner.plan) == {"cosine", "sine"}
+    assert EARLY_SINES.targets(tune(model, always_fp32=["first"], **options).outcome.winner.plan) == {"sine"}
     assert "turned" in rewritten(load(ROTARY.model, tmp_path), Plan("fp16", frozenset({"cosine", "sine"})))[0].nodes
 
 

@@ -1,106 +1,19 @@
 """Random graphs under random plans."""
 
-import re
 import tempfile
 from pathlib import Path
 
 import numpy as np
 import onnx
-from graphs import load, normal, parse
+from graphs import load
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from random_graphs import graphs, random_plan, random_sample
 
 from precision_tuner.formats.plan import Plan
 from precision_tuner.graph import sessions
-from precision_tuner.lowering.int8 import int8_inputs
-from precision_tuner.lowering.operators import half_on_request
-from precision_tuner.lowering.typed import emulated_graph, typed_graph
-from precision_tuner.rewrites.early_sines import late_sines
-from precision_tuner.rewrites.fp32_sums import matrix_products
-from precision_tuner.rewrites.fused_norms import decomposed_norms
-from precision_tuner.rewrites.rescale import can_rescale
-
-# Each makes a 4x4 float `O` from the 4x4 floats `A` and `B`. Names that start with `O` are its own.
-STEPS = [
-    "O = Add(A, B)",
-    "O = Mul(A, half)",
-    "O = MatMul(A, w)",
-    "O = MatMul(A, B)",
-    "O = Gemm(A, w, bias)",
-    "O = Softmax<axis=-1>(A)",
-    "O = Transpose(A)",
-    "O = Celu(A)",
-    "O = Clip(A, , half)",
-    "O = Pow(A, two_as_integer)",
-    "O = LayerNormalization(A, bias, bias)",
-    "O = Cast<to=1>(A)",
-    "Oh = Cast<to=10>(A)  Or = Relu(Oh)  O = Cast<to=1>(Or)",
-    "Oi = Cast<to=7>(A)  O = Cast<to=1>(Oi)",
-    "Oc = Greater(A, B)  O = Where(Oc, A, w)",
-    "Os = Shape(A)  Oz = ConstantOfShape<value=float[1] {2}>(Os)  O = Sub(Oz, B)",
-    "Os = Shape(A)  Oz = ConstantOfShape(Os)  O = Max(Oz, A, B)",
-    "Ol, Or = Split<axis=1>(A, halves)  O = Concat<axis=1>(Or, Ol)",
-    "Ov, Oi = TopK(A, four)  Og = GatherElements<axis=1>(B, Oi)  O = Add(Ov, Og)",
-    "Ot = Transpose(A)  O = Sin(Ot)",
-    "Of = Reshape(A, image)  Oc = Conv(Of, kernel)  Or = Resize(Oc, , ones)  O = Reshape(Or, square)",
-    "Oq = QuantizeLinear(A, half, zero)  O = DequantizeLinear(Oq, half, zero)",
-    "Om = ReduceMean<axes=[-1]>(A)  Oc = Sub(A, Om)  Os = Mul(Oc, Oc)  Ov = ReduceMean<axes=[-1]>(Os)"
-    "  Og = Add(Ov, half)  Od = Sqrt(Og)  O = Div(Oc, Od)",
-    "O = If(flag) <then_branch = t () => (float[4,4] r) { m = MatMul(A, w)  r = Add(m, B) },"
-    " else_branch = e () => (float[4,4] r) { m = Shape(B)  r = Reshape(B, m) }>",
-    "O = Loop(two_as_integer, flag, A) <body = b (int64 i, bool go, float[4,4] s) => (bool on, float[4,4] n) {"
-    " on = Identity(go)  p = Mul(s, B)  n = Tanh(p) }>",
-]
-WEIGHTS = {
-    "w": normal(4, 4, scale=0.5),
-    "bias": normal(4, seed=1),
-    "kernel": normal(1, 1, 1, 1, seed=2),
-    "half": 0.5,
-    "zero": np.int8(0),
-    "two_as_integer": np.int64(2),
-    "ones": np.ones(4, np.float32),
-    **{name: np.array(values) for name, values in [("halves", [2, 2]), ("four", [4]), ("square", [4, 4])]},
-    "image": np.array([1, 1, 4, 4]),
-}
-
-
-@st.composite
-def graphs(draw):
-    tensors, lines = ["x", "wide"], ["wide = Cast<to=1>(narrow)"]
-    for index, step in enumerate(draw(st.lists(st.sampled_from(STEPS), min_size=1, max_size=8))):
-        first, second = (draw(st.sampled_from(tensors[-3:])) for _ in range(2))
-        names = {"O": f"t{index}_", "A": first, "B": second}
-        lines.append(re.sub(r"\bO(?=[a-z]?\b)|\b[AB]\b", lambda match, names=names: names[match[0]], step))
-        tensors.append(names["O"])
-    outputs = dict.fromkeys([tensors[-1], draw(st.sampled_from(tensors[1:]))])
-    declared = ", ".join([*(f"float[4,4] {name}" for name in outputs), "float16[4,4] last"])
-    body = "  ".join([*lines, f"last = Cast<to=10>({tensors[-1]})"])
-    proto = parse(f"(float[4,4] x, float16[4,4] narrow, bool flag) => ({declared}) {{ {body} }}", **WEIGHTS)
-    for node in proto.graph.node:
-        node.name = draw(st.sampled_from([node.name, node.name, "", "same"]))
-    return proto
-
-
-def random_plan(draw, model):
-    def some(names):
-        return frozenset(name for name in names if draw(st.integers(0, 2)) == 0)
-
-    pinned = some(model.float_nodes)
-    in_bf16 = some(model.float_nodes) - pinned if draw(st.booleans()) else frozenset()
-    in_int8 = some(int8_inputs(model)) - pinned - in_bf16
-    return Plan(
-        draw(st.sampled_from(["fp16", "bf16"])),
-        pinned,
-        draw(st.booleans()),
-        rescaled=frozenset((name, 4) for name in some(model.nodes) if can_rescale(model, model.nodes[name])),
-        fused=frozenset().union(*(norm.nodes for norm in decomposed_norms(model) if draw(st.booleans()))),
-        accumulated=some(matrix_products(model)) - in_int8,
-        in_bf16=in_bf16,
-        in_int8=in_int8,
-        early_sines=some(late_sines(model)),
-        also_half=half_on_request(model) - some(model.nodes),
-        int8_ranges=frozenset((tensor, 4.0) for name, tensor in int8_inputs(model).items() if name in in_int8),
-    )
+from precision_tuner.lowering.emulated import emulated_graph
+from precision_tuner.lowering.typed import typed_graph
 
 
 def types_at_boundary(proto):
@@ -117,11 +30,7 @@ def test_a_retyped_graph_is_valid_keeps_its_boundary_and_in_fp32_its_outputs(pro
             onnx.checker.check_model(lowered.path, full_check=True)
             assert types_at_boundary(lowered.proto) == types_at_boundary(proto)
 
-        sample = {
-            "x": normal(4, 4),
-            "narrow": np.float16(normal(4, 4, seed=1)),
-            "flag": np.array(data.draw(st.booleans())),
-        }
+        sample = random_sample(data.draw)
         expected = sessions.run_session(sessions.open_session(in_fp32(proto)), sample)
         for all_fp32 in (Plan("fp32"), Plan(plan.default, frozenset(model.float_nodes))):
             actual = sessions.run_session(sessions.open_session(typed_graph(model, all_fp32).path), sample)

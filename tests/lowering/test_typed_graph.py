@@ -24,8 +24,10 @@ from precision_tuner import export, tune
 from precision_tuner.backends.emulate import EmulatedRunner
 from precision_tuner.formats.plan import Plan
 from precision_tuner.graph.load import load_model
-from precision_tuner.lowering.constrained import with_exact_constants
-from precision_tuner.lowering.typed import emulated_graph, typed_graph
+from precision_tuner.lowering.constrained import constrained_graph
+from precision_tuner.lowering.emulated import emulated_graph
+from precision_tuner.lowering.typed import typed_graph
+from precision_tuner.rewrites.rescale import RESCALE
 from precision_tuner.rewrites.table import rewritten
 
 pytestmark = pytest.mark.usefixtures("inline_workers")
@@ -91,7 +93,7 @@ def test_emulation_rounds_exactly_as_the_typed_graph_does(tmp_path, precision):
 
 def test_rescaling_and_folding_leave_fp32_results_untouched(tmp_path):
     model, sample = load(BUCKETS.model, tmp_path), BUCKETS.make_inputs(0)
-    changed, plan = rewritten(model, Plan("fp16", frozenset({"bucket"}), rescaled=frozenset({("h", 8)})))
+    changed, plan = rewritten(model, Plan("fp16", frozenset({"bucket"}), rewrites=RESCALE.on(["h"], 8)))
     assert "logarithm" not in changed.nodes
     assert changed.producers["h"].name in plan.pinned
     np.testing.assert_array_equal(evaluate(changed.path, sample)["y"], evaluate(BUCKETS.model, sample)["y"])
@@ -115,7 +117,7 @@ def test_spelled_out_constants_are_exact_although_each_part_fits_fp16(tmp_path, 
         c=constant,
     )
     model, sample = load(proto, tmp_path), {"step": np.arange(64)}
-    spelled, plan = with_exact_constants(model, Plan("fp16", frozenset(model.float_nodes)))
+    spelled, plan = constrained_graph(model, Plan("fp16", frozenset(model.float_nodes)))
     assert plan.pinned >= spelled.float_nodes.keys()
     assert all(part == np.float16(part) for part in map(spelled.values, filter(spelled.is_float, spelled.constants)))
     np.testing.assert_array_equal(evaluate(spelled.path, sample)["ratio"], evaluate(proto, sample)["ratio"])

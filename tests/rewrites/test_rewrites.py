@@ -25,10 +25,13 @@ from precision_tuner.backends.emulate import EmulatedRunner
 from precision_tuner.formats.plan import PinGroup, Plan
 from precision_tuner.formats.policy import PrecisionRules
 from precision_tuner.graph.model import attribute
-from precision_tuner.lowering.constrained import decompose_pinned_norms
-from precision_tuner.lowering.typed import emulated_graph, typed_graph
+from precision_tuner.lowering.constrained import constrained_graph
+from precision_tuner.lowering.emulated import emulated_graph
+from precision_tuner.lowering.typed import typed_graph
 from precision_tuner.policies.rules import resolve_rules, rules_for
-from precision_tuner.rewrites.fused_norms import decomposed_norms
+from precision_tuner.rewrites.fp32_sums import FP32_SUMS
+from precision_tuner.rewrites.fused_norms import FUSE_NORMS, decomposed_norms
+from precision_tuner.rewrites.rescale import RESCALE
 from precision_tuner.rewrites.table import rewritten
 
 NORM = """(float[2,32,64] x) => (float[2,32,64] y{outputs}) <int64[1] last = {{-1}}> {{
@@ -69,7 +72,7 @@ def operators(model):
 def test_a_spelled_out_norm_becomes_one_node_with_the_same_results(tmp_path, proto):
     model, sample = load(proto, tmp_path), {"x": 3 + normal(2, 32, 64)}
     (found,) = decomposed_norms(model)
-    fused, _ = rewritten(model, Plan("fp32", fused=found.nodes))
+    fused, _ = rewritten(model, Plan("fp32", rewrites=FUSE_NORMS.on(found.nodes)))
     onnx.checker.check_model(fused.path, full_check=True)
     assert operators(fused)[0] == "LayerNormalization"
     assert "Sqrt" not in operators(fused)
@@ -96,7 +99,7 @@ def test_a_fused_norm_is_pinned_if_any_of_its_nodes_is(tmp_path):
     model = load(norm(), tmp_path)
     fused = frozenset(model.nodes)
     for pinned, element in [((), TensorProto.FLOAT16), (("mean",), TensorProto.FLOAT)]:
-        typed = typed_graph(model, Plan("fp16", frozenset(pinned), fused=fused))
+        typed = typed_graph(model, Plan("fp16", frozenset(pinned), rewrites=FUSE_NORMS.on(fused)))
         assert typed.types[typed.nodes["y"].input[0]] == element
 
 
@@ -104,7 +107,7 @@ def test_a_fused_norm_is_pinned_if_any_of_its_nodes_is(tmp_path):
 def test_a_pinned_layer_normalization_is_spelled_out_with_the_same_results(tmp_path, opset, node):
     weights = {"scale": normal(8), "bias": normal(8, seed=1), "plane": normal(4, 8)}
     proto = parse(f"(float[2,4,8] x) => (float[2,4,8] y) {{ y = LayerNormalization{node} }}", opset, **weights)
-    spelled, plan = decompose_pinned_norms(load(proto, tmp_path), Plan("fp16", frozenset("y")))
+    spelled, plan = constrained_graph(load(proto, tmp_path), Plan("fp16", frozenset("y")))
     assert "LayerNormalization" not in operators(spelled)
     assert plan.pinned == spelled.nodes.keys()
     sample = {"x": 3 + normal(2, 4, 8)}
@@ -116,7 +119,7 @@ def test_fusing_cures_an_overflow_inside_a_norm_without_a_pin(tmp_path):
     model, data = example.save(tmp_path)
     result = tune(model, data=data, backend="emulate", precisions="fp16")
     assert result.policy.precision.layers == []
-    assert result.outcome.winner.plan.fused == example.culprits
+    assert FUSE_NORMS.targets(result.outcome.winner.plan) == example.culprits
     assert not result.outcome.risks
     assert "LayerNormalization" in [node.op_type for node in onnx.load(export(result.written[0]).path).graph.node]
 
@@ -129,7 +132,7 @@ def test_a_norm_whose_input_overflows_is_pinned_although_it_is_fused(tmp_path):
 
 
 def test_a_product_that_sums_in_fp32_has_half_factors_cast_up_and_its_result_cast_down(tmp_path):
-    typed = typed_graph(load(HEALTHY.model, tmp_path), Plan("fp16", accumulated=frozenset({"h"})))
+    typed = typed_graph(load(HEALTHY.model, tmp_path), Plan("fp16", rewrites=FP32_SUMS.on(["h"])))
     onnx.checker.check_model(typed.path, full_check=True)
     product = typed.nodes["h"]
     for cast in map(typed.producers.get, product.input):
@@ -209,15 +212,14 @@ def test_every_rule_survives_the_policy_and_changes_the_fingerprint(tmp_path):
     proto.graph.initializer.append(onnx.numpy_helper.from_array(WEIGHT, "w"))
     model = load(proto, tmp_path)
     parts = {
-        "fused": decomposed_norms(model)[0].nodes,
-        "accumulated": frozenset({"a"}),
+        "rewrites": FUSE_NORMS.on(decomposed_norms(model)[0].nodes) | FP32_SUMS.on("a") | RESCALE.on("b", 4),
         "in_bf16": frozenset({"b"}),
         "in_int8": frozenset({"y"}),
         "int8_ranges": frozenset({("b", 3.25)}),
     }
     plan = Plan("fp16", **parts)
     groups = [PinGroup(plan.in_bf16, "", "bf16"), PinGroup(plan.in_int8, "", "int8")]
-    assert resolve_rules(rules_for(plan, groups, None, model), model) == plan
+    assert resolve_rules(rules_for(plan, groups, model), model) == plan
     assert len({Plan("fp16", **{name: part}).fingerprint() for name, part in parts.items()}) == len(parts)
     onnx.checker.check_model(typed_graph(model, plan).path, full_check=True)
 

@@ -19,6 +19,7 @@ from precision_tuner.backends.protocol import Latency
 from precision_tuner.cli.console import print_result
 from precision_tuner.formats.plan import PinGroup, Plan
 from precision_tuner.formats.policy import read_policy
+from precision_tuner.rewrites.fp32_sums import FP32_SUMS
 from precision_tuner.search.choice import Goal
 from precision_tuner.trials.trial import Candidate, Trial
 
@@ -160,7 +161,7 @@ def test_fp32_sums_are_tried_only_where_they_cost_less_than_pins(search):
     for lowering, is_tried in [("typed-graph", True), ("builder-constraints", False)]:
         backend = ScriptedBackend(lowering=lowering, sums_in_half=True)
         trials = search(long_sum, backend, precisions="fp16", accuracy={"tensor_error": 1e-3}).outcome.trials
-        assert any(trial.plan.accumulated for trial in trials) == is_tried
+        assert any(FP32_SUMS.targets(trial.plan) for trial in trials) == is_tried
 
 
 def test_a_failure_starts_further_builds_while_a_slow_one_is_still_running(search):

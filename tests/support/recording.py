@@ -1,7 +1,7 @@
 """Digests of the plans and lowered graphs of a model, which a change of structure must leave as they are.
 
-python tests/recording.py            # record the small test graphs again
-python tests/recording.py MODELS     # record the models that benchmarks/make_models.py wrote there
+python tests/support/recording.py            # record the small test graphs again
+python tests/support/recording.py MODELS     # record the models that benchmarks/make_models.py wrote there
 """
 
 import hashlib
@@ -25,11 +25,11 @@ from precision_tuner.formats.limits import Limits
 from precision_tuner.formats.plan import Plan
 from precision_tuner.graph.load import load_model
 from precision_tuner.lowering.constrained import constrained_graph
+from precision_tuner.lowering.emulated import emulated_graph
 from precision_tuner.lowering.int8 import int8_inputs
 from precision_tuner.lowering.switched import switched_graph
-from precision_tuner.lowering.typed import emulated_graph, raise_for_half, typed_graph
-from precision_tuner.rewrites.fp32_sums import matrix_products
-from precision_tuner.rewrites.table import rewritten
+from precision_tuner.lowering.typed import typed_graph
+from precision_tuner.rewrites.fp32_sums import FP32_SUMS
 from precision_tuner.samples.shapes import Profile
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -88,7 +88,7 @@ def plans_for(findings):
         "fp16": guarded,
         "bf16": findings.guards("bf16").plan,
         "pins": replace(guarded, pinned=guarded.pinned | every_third, also_half=guarded.also_half - every_third),
-        "sums": replace(guarded, accumulated=frozenset(matrix_products(model)) - guarded.pinned),
+        "sums": replace(guarded, rewrites=guarded.rewrites | FP32_SUMS.on(set(FP32_SUMS.find(model)) - guarded.pinned)),
         "int8": replace(
             guarded, in_int8=frozenset(in_int8), int8_ranges=frozenset((one, 4.0) for one in in_int8.values())
         ),
@@ -106,8 +106,8 @@ def lowerings(findings, plan):
         """As the search uses it: for one source of error at a time."""
         own = replace(plan, default="fp32" if plan.in_int8 else plan.default, allow_tf32=False)
         regions = findings.regions.within(plan.in_int8 or model.nodes.keys() - plan.pinned)
-        drifts = dict.fromkeys(matrix_products(model), 0.5)
-        return computation(switched_graph(*raise_for_half(*rewritten(model, own)), regions, drifts).model)
+        drifts = dict.fromkeys(FP32_SUMS.find(model), 0.5)
+        return computation(switched_graph(model, own, regions, drifts).model)
 
     def trtexec():
         """How many layers it names in each precision."""
@@ -120,7 +120,7 @@ def lowerings(findings, plan):
         "emulated": lambda: computation(emulated_graph(model, plan)),
         "constrained": constrained,
         "trtexec": trtexec,
-    } | ({} if plan.accumulated else {"switched": switched})
+    } | ({} if FP32_SUMS.targets(plan) else {"switched": switched})
 
 
 def record(path, samples):

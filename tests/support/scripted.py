@@ -76,6 +76,7 @@ class ScriptedTensorRT(ScriptedBackend):
     version: str = "8.6.0"
     slowdown: float = 1
     name = "tensorrt"
+    builds_engines = True
 
     def start(self):
         return Environment(self.lowering, {"tensorrt": self.version}, self.gpu)

@@ -4,14 +4,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import ClassVar
 
-from precision_tuner.backends.protocol import Environment, precisions_lacking
+from precision_tuner.backends.protocol import Backend, Environment, precisions_lacking
 from precision_tuner.backends.tensorrt.builder import Builder
 from precision_tuner.backends.tensorrt.library import Library, import_tensorrt
 from precision_tuner.backends.tensorrt.runner import EngineRunner
 from precision_tuner.backends.tensorrt.timing_cache import shared_timings
-from precision_tuner.formats.plan import Plan, Precision
+from precision_tuner.formats.plan import Plan
 from precision_tuner.graph.model import Model
 from precision_tuner.samples.shapes import Profile
 from precision_tuner.system import cuda
@@ -19,12 +18,10 @@ from precision_tuner.system.errors import MachineError, is_out_of_memory, summar
 from precision_tuner.system.files import sha256
 
 
-class TensorRTBackend:
-    name: ClassVar[str] = "tensorrt"
-    uses_gpu: ClassVar[bool] = True
-    builds_engines: ClassVar[bool] = True
-    runs_int8: ClassVar[bool] = True
-    sums_in_half: ClassVar[bool] = True
+class TensorRTBackend(Backend):
+    name = "tensorrt"
+    builds_engines = True
+    sums_in_half = True
 
     def __init__(self, plugins: Sequence[Path] = ()) -> None:
         self._plugins = [path.resolve() for path in plugins]
@@ -62,9 +59,6 @@ class TensorRTBackend:
                 f"{library.title} cannot start on {cuda.device().name}: {library.problems() or summary(error)}. Install"
                 " a TensorRT that supports this GPU and driver, and check that the GPU has free memory."
             ) from error
-
-    def nodes_without_kernel(self, model: Model, precision: Precision) -> frozenset[str]:
-        return frozenset()  # the typed graph already keeps TensorRT's gaps in fp32
 
     def build(self, model: Model, plan: Plan, profile: Profile, *, insist: bool = True) -> Path:
         if plan.uses_bf16 and not self._library.has_bf16:

@@ -8,7 +8,8 @@ from precision_tuner.backends.tensorrt.library import Library, for_input
 from precision_tuner.formats.plan import Plan
 from precision_tuner.graph.model import Model
 from precision_tuner.lowering.constrained import constrained_graph
-from precision_tuner.lowering.layers import can_insist_on_half
+from precision_tuner.lowering.free_layers import can_insist_on_half
+from precision_tuner.lowering.habits import HABITS
 from precision_tuner.lowering.typed import typed_graph
 from precision_tuner.samples.shapes import Profile
 from precision_tuner.system.errors import InputError, summary
@@ -33,7 +34,7 @@ class Builder:
         """Without `insist`, a weakly typed builder may keep unpinned layers in fp32."""
         library, trt = self._library, self._library.trt
         library.problems()
-        weakly_typed = library.lowering == "builder-constraints"
+        weakly_typed = HABITS[library.lowering].is_weakly_typed
         lowered, plan = constrained_graph(model, plan) if weakly_typed else (typed_graph(model, plan), plan)
         insist = insist and weakly_typed and can_insist_on_half(lowered, plan)
         network, parser = self._parse(lowered)

@@ -3,16 +3,13 @@
 from typing import Any
 
 from precision_tuner.formats.plan import Plan
+from precision_tuner.formats.precisions import NUMBER_TYPES, PRECISIONS
 from precision_tuner.graph.model import Model
+from precision_tuner.lowering.free_layers import STRUCTURAL_LAYERS, own_precisions
 from precision_tuner.lowering.int8 import is_quantized
 from precision_tuner.lowering.layers import Constraint, LayerLinks, layer_constraints
 
-# These route values between scopes, compute nothing, and refuse a precision.
-_STRUCTURAL_LAYERS = frozenset({
-    "ASSERTION", "CONDITION", "CONDITIONAL_INPUT", "CONDITIONAL_OUTPUT", "DEQUANTIZE", "ITERATOR", "LOOP_OUTPUT",
-    "QUANTIZE", "RECURRENCE", "SHAPE", "TRIP_LIMIT",
-})  # fmt: skip
-_DATA_TYPES = {"fp32": "FLOAT", "fp16": "HALF", "bf16": "BF16"}
+_FLOATS = {NUMBER_TYPES[name].tensorrt for name in PRECISIONS}
 
 
 def layer_links(layer: Any) -> LayerLinks:
@@ -29,28 +26,27 @@ def constrain(trt: Any, network: Any, config: Any, model: Model, plan: Plan, *, 
     config.set_flag(getattr(trt.BuilderFlag, plan.default.upper()))
     if plan.in_bf16:
         config.set_flag(trt.BuilderFlag.BF16)
-    if not plan.pinned and not plan.in_bf16:
+    if not plan.pinned and not own_precisions(model, plan):
         return
     config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
     layers = layers_of(network)
     for index, constraint in layer_constraints(list(map(layer_links, layers)), model, plan, insist=insist).items():
-        _apply(getattr(trt.DataType, _DATA_TYPES[constraint.precision]), layers[index], constraint)
+        _apply(getattr(trt.DataType, NUMBER_TYPES[constraint.precision].tensorrt), layers[index], constraint)
 
 
 def _apply(data_type: Any, layer: Any, constraint: Constraint) -> None:
     inputs, outputs = _tensors_of(layer)
-    if layer.type.name in _STRUCTURAL_LAYERS or any(tensor.is_shape_tensor for tensor in outputs):
+    if layer.type.name in STRUCTURAL_LAYERS or any(tensor.is_shape_tensor for tensor in outputs):
         return
     float_outputs = [index for index, tensor in enumerate(outputs) if _is_float(tensor)]
     if any(map(_is_float, inputs)) or (float_outputs and not inputs):
         layer.precision = data_type
-    for index in float_outputs:
-        if constraint.binds_outputs and (constraint.precision == "fp32" or not outputs[index].is_network_output):
-            layer.set_output_type(index, data_type)
+    for index in float_outputs if constraint.binds_outputs else ():
+        layer.set_output_type(index, data_type)
 
 
 def _is_float(tensor: Any) -> bool:
-    return tensor.dtype.name in _DATA_TYPES.values()
+    return tensor.dtype.name in _FLOATS
 
 
 def layers_of(network: Any) -> list[Any]:

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TypeVar
 
-from precision_tuner.backends.protocol import Lowering
+from precision_tuner.lowering.habits import Lowering
 from precision_tuner.system.errors import InputError, MachineError, summary
 
 Value = TypeVar("Value")

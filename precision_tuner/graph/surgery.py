@@ -1,0 +1,175 @@
+"""Edit a model with onnx-graphsurgeon, and lose nothing on the way there and back.
+
+Only nodes, their links, their numbers and their bodies enter the library. It cannot read weights that are on disk, and
+it drops or alters metadata, some attributes and some types, so all of those are put back from the original.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from copy import deepcopy
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import onnx_graphsurgeon as gs
+from numpy.typing import ArrayLike, DTypeLike
+from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, ValueInfoProto
+
+from precision_tuner.formats.plan import Plan
+from precision_tuner.graph.extract import expose_and_prune
+from precision_tuner.graph.model import Array, Model, subgraphs, tensors_read
+from precision_tuner.graph.names import Names, all_names
+from precision_tuner.graph.weights import WeightFile, read_values
+
+_ORIGINAL = "precision_tuner.original"  # an attribute that says where the rest of a node is, and follows its copies
+_AXES_AS_INPUT_OPSET = 18
+
+
+class Surgery:
+    """New nodes may be added in any order. Constants appear as variables, whose values this object holds."""
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self.names = Names(all_names(model.proto))
+        self.added: set[str] = set()  # the names of the new nodes
+        self._constants = dict(model.constants)
+        self._weights = WeightFile.among(model.files)
+        self._exposed: list[str] = []
+        self._originals: list[Any] = []
+        outline = ModelProto(graph=model.proto.graph, opset_import=model.proto.opset_import)
+        self._strip(outline.graph, model.proto.graph)
+        self.graph = self._scope = gs.import_onnx(outline)
+        self.nodes: dict[str, gs.Node] = {node.name: node for node in self.graph.nodes}
+        self.sources: dict[str, gs.Tensor] = {tensor.name: tensor for tensor in self.graph.inputs}  # with constants
+
+    def add(self, op: str, *inputs: gs.Tensor, output: gs.Tensor = None, **attributes: Any) -> gs.Tensor:
+        """Add a node and return its result. Unlike `Graph.layer`, this takes constant time."""
+        name = self.names.fresh(f"{inputs[0].name}/{op}")
+        output = output or self.variable(f"{name}_output")
+        self._scope.nodes.append(gs.Node(op, name, attributes, inputs, [output]))
+        self.added.add(name)
+        return output
+
+    def add_after(self, node: gs.Node, op: str, *operands: gs.Tensor) -> gs.Node:
+        """Pass a node's result through a new node, which is returned."""
+        result, node.outputs[0] = node.outputs[0], self.variable(f"{node.outputs[0].name}/before_{op}")
+        return self.add(op, node.outputs[0], *operands, output=result).inputs[0]
+
+    def add_reduction(self, op: str, tensor: gs.Tensor, axes: list[int]) -> gs.Tensor:
+        if self.model.opset < _AXES_AS_INPUT_OPSET:
+            return self.add(op, tensor, axes=axes)
+        return self.add(op, tensor, self.constant(f"{tensor.name}/axes", axes, np.int64))
+
+    @contextmanager
+    def inside(self, body: gs.Graph) -> Iterator[None]:
+        """The nodes that are added meanwhile go to `body`."""
+        outer, self._scope = self._scope, body
+        yield
+        self._scope = outer
+
+    def variable(self, wanted_name: str) -> gs.Variable:
+        return gs.Variable(self.names.fresh(wanted_name))
+
+    def add_input(self, tensor: gs.Variable, element: int, shape: Sequence[int | None]) -> gs.Variable:
+        tensor.dtype, tensor.shape = element, shape
+        self.graph.inputs.append(tensor)
+        return tensor
+
+    def expose(self, tensor: gs.Tensor) -> str:
+        self._exposed.append(tensor.name)
+        return tensor.name
+
+    def values(self, constant: gs.Tensor) -> Array:
+        return read_values(self._constants[constant.name], self.model.files.folder)
+
+    def constant(self, wanted_name: str, values: ArrayLike, dtype: DTypeLike = np.float32) -> gs.Variable:
+        return self.set_values(self.variable(wanted_name), np.asarray(values, dtype))
+
+    def set_values(self, tensor: gs.Tensor, values: Array) -> gs.Tensor:
+        """A tensor that a node computed becomes a constant."""
+        tensor.inputs.clear()
+        self._constants[tensor.name] = self._weights.store(tensor.name, values.shape, [values])
+        return tensor
+
+    def converted(self, constant: str, wanted_name: str, convert: Callable[[Array], Array]) -> gs.Variable:
+        """A new constant, made from another piece by piece."""
+        tensor, dims = self.variable(wanted_name), self.model.constants[constant].dims
+        self._constants[tensor.name] = self._weights.store(tensor.name, dims, map(convert, self.model.chunks(constant)))
+        return tensor
+
+    def finish(self) -> Model:
+        """The new model, without the nodes and constants that no output needs."""
+        proto = deepcopy(self.model.proto)
+        proto.graph.CopyFrom(gs.export_onnx(self.graph, do_type_check=False).graph)
+        self._restore(proto.graph)
+        del proto.graph.initializer[:]
+        proto.graph.initializer.extend(self._constants.values())
+        expose_and_prune(proto.graph, self._exposed, self.model)
+        return Model(proto, self.model.files)
+
+    def finish_with_pins(self, plan: Plan) -> tuple[Model, Plan]:
+        """The new model, and the plan with every new node pinned."""
+        return self.finish(), replace(plan, pinned=plan.pinned | self.added)
+
+    def _strip(self, graph: GraphProto, original: GraphProto) -> None:
+        graph.doc_string = str(len(self._originals))
+        self._originals.append(original)
+        graph.input.extend(ValueInfoProto(name=tensor.name) for tensor in graph.initializer)
+        del graph.initializer[:], graph.value_info[:]
+        for value in [*graph.input, *graph.output]:
+            value.ClearField("type")
+        for node, whole in zip(graph.node, original.node, strict=True):
+            if node.metadata_props or node.doc_string or not all(map(_survives, node.attribute)):
+                del node.attribute[:]
+                node.attribute.extend(filter(_survives, whole.attribute))
+                node.attribute.add(name=_ORIGINAL, type=AttributeProto.INT, i=len(self._originals))
+                self._originals.append(whole)
+            for body, whole_body in zip(subgraphs(node), subgraphs(whole), strict=True) if node.attribute else ():
+                self._strip(body, whole_body)
+
+    def _restore(self, graph: GraphProto) -> None:
+        for node in graph.node:
+            attributes = {entry.name: index for index, entry in enumerate(node.attribute)}
+            if _ORIGINAL in attributes:
+                whole = self._originals[node.attribute.pop(attributes[_ORIGINAL]).i]
+                node.attribute.extend(one for one in whole.attribute if not (_survives(one) or one.name in attributes))
+                node.MergeFrom(NodeProto(metadata_props=whole.metadata_props, doc_string=whole.doc_string or None))
+            for body in subgraphs(node) if attributes else ():
+                self._restore(body)
+        _sort(graph, early=self.added)
+        if graph.doc_string:  # else it is a new body
+            whole = self._originals[int(graph.doc_string)]
+            inputs, outputs = [one for one in graph.input if one.HasField("type")], graph.output[len(whole.output) :]
+            del graph.input[:], graph.output[:], graph.value_info[:]
+            graph.MergeFrom(GraphProto(input=[*whole.input, *inputs], output=[*whole.output, *outputs]))
+            graph.MergeFrom(GraphProto(initializer=whole.initializer, value_info=whole.value_info))
+            graph.doc_string = whole.doc_string
+
+
+def become(node: gs.Node, op: str, *inputs: gs.Tensor, **attributes: Any) -> None:
+    """Make a node another operator, under the same name and with the same results."""
+    node.op, node.inputs, node.attrs, node.domain = op, inputs, attributes, None
+
+
+def _survives(entry: AttributeProto) -> bool:
+    return entry.type in (AttributeProto.INT, AttributeProto.FLOAT, AttributeProto.GRAPH) or bool(entry.ints)
+
+
+def _sort(graph: GraphProto, early: Collection[str]) -> None:
+    """Keep the order, and run the `early` nodes as soon as their inputs exist, so that those are freed early too.
+
+    `Graph.toposort` goes level by level, which would keep the results of all branches in memory at once.
+    """
+    pending = [(node, tensors_read(node)) for node in sorted(graph.node, key=lambda node: node.name not in early)][::-1]
+    unmade, waiting, ranks = {name for node in graph.node for name in node.output}, defaultdict(list), dict[str, int]()
+    while pending:
+        node, reads = entry = pending.pop()
+        if missing := unmade.intersection(reads):
+            waiting[min(missing)].append(entry)
+            continue
+        ranks[node.name] = len(ranks)
+        for name in node.output:
+            unmade.discard(name)
+            pending += reversed(waiting.pop(name, ()))
+    graph.node.sort(key=lambda node: ranks[node.name])

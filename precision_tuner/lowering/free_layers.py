@@ -1,0 +1,62 @@
+"""Every layer that builder constraints, or their trtexec form, leave without the type that `assign_types` gives.
+
+1. Nodes that lack a half form, and Q/DQ nodes without a pin: the builder's choice is the only one that it has.
+2. `STRUCTURAL_LAYERS` and layers that compute shapes, which refuse a precision.
+3. A Shuffle that reads fp32, or that only prepares a pinned layer's operand. `layers.py` says why.
+4. Layers in the default precision, unless `can_insist_on_half` and their kind is among `HALF_LAYERS`.
+5. For trtexec, every layer that the parser gives no node's name. A pin that would need one is refused.
+"""
+
+from onnx import NodeProto
+
+from precision_tuner.formats.plan import Plan
+from precision_tuner.formats.precisions import Precision
+from precision_tuner.graph.model import COMPARISON_OPS, MOVEMENT_OPS, Model, all_nodes, with_inner_nodes
+from precision_tuner.lowering.operators import QDQ_OPS
+from precision_tuner.lowering.types import assign_types
+from precision_tuner.rewrites.fp32_sums import FP32_SUMS
+
+STRUCTURAL_LAYERS = frozenset({
+    "ASSERTION", "CONDITION", "CONDITIONAL_INPUT", "CONDITIONAL_OUTPUT", "DEQUANTIZE", "ITERATOR", "LOOP_OUTPUT",
+    "QUANTIZE", "RECURRENCE", "SHAPE", "TRIP_LIMIT",
+})  # fmt: skip
+# The kinds of layer that always have a half-precision kernel, and the operators whose name such a layer gets.
+HALF_LAYERS = {
+    "ACTIVATION": {"LeakyRelu", "Relu", "Sigmoid", "Softplus", "Softsign", "Tanh"},
+    "CONVOLUTION": {"Conv"},
+    "ELEMENTWISE": {"Add", "Div", "Max", "Min", "Mul", "Pow", "Sub", *COMPARISON_OPS},
+    "MATRIX_MULTIPLY": {"Gemm", "MatMul"},
+    "NORMALIZATION": {"LayerNormalization"},
+    "REDUCE": {"ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum"},
+    "SHUFFLE": {"Flatten", "Reshape", "Squeeze", "Transpose", "Unsqueeze"},
+    "SOFTMAX": {"Softmax"},
+    "UNARY": {"Abs", "Ceil", "Cos", "Erf", "Exp", "Floor", "Log", "Neg", "Reciprocal", "Round", "Sin", "Sqrt"},
+}
+LAYER_KINDS = {op: kind for kind, ops in HALF_LAYERS.items() for op in ops}
+_ONE_LAYER_OPS = {*LAYER_KINDS, *MOVEMENT_OPS, "Cast"} - {"Gemm", "LayerNormalization", "Trilu"}
+
+
+def is_one_layer(node: NodeProto) -> bool:
+    """Whether the parser does all of a node's arithmetic in the layer with its name."""
+    return node.op_type in _ONE_LAYER_OPS and (node.op_type not in ("Max", "Min") or len(node.input) == 2)
+
+
+def bound_precisions(model: Model, plan: Plan) -> dict[str, Precision]:
+    """The assigned precision of each node but those of the first point."""
+    free = {node.name for node in all_nodes(model.proto) if node.op_type in QDQ_OPS} - plan.pinned
+    return {
+        name: one.precision for name, one in assign_types(model, plan).items() if not (one.lacks_half or name in free)
+    }
+
+
+def own_precisions(model: Model, plan: Plan) -> set[str]:
+    """The nodes of the main graph that need a constraint, since the builder's flag would give them another type."""
+    bound = bound_precisions(model, plan) if plan.is_half else {}
+    return {name for name in model.float_nodes if bound.get(name, plan.default) != plan.default}
+
+
+def can_insist_on_half(model: Model, plan: Plan) -> bool:
+    """Whether the unpinned layers can be held to half precision too, which spares the builder the fp32 version."""
+    held = [one for name in own_precisions(model, plan) for one in with_inner_nodes(model.nodes[name])]
+    is_mixed = plan.in_int8 or plan.in_bf16 or FP32_SUMS.targets(plan)
+    return bool(plan.pinned) and not is_mixed and not any(node.op_type in MOVEMENT_OPS for node in held)
