@@ -60,6 +60,10 @@ class Check:
             return 0.0
         return self.error / self.limit if self.limit and not math.isnan(self.error) else math.inf
 
+    @property
+    def passes(self) -> bool:
+        return self.ratio <= 1
+
     def __str__(self) -> str:
         return f"{self.output}: {self.finding or f'{self.rule} error {self.error:.2g}, limit {self.limit:g}'}"
 

@@ -98,7 +98,7 @@ class Gate:
         self, selection: Selection, checks: dict[str, list[Check]], inputs: Tensors, reference: Tensors, actual: Tensors
     ) -> dict[str, list[Check]]:
         """The `checks` of a selection's outputs, made again with the items matched if they fail in order."""
-        fails = worst(check for found in checks.values() for check in found).ratio > 1
+        fails = not worst(check for found in checks.values() for check in found).passes
         order, moved = selection.reordered(reference, actual, self.limits.tensor_error) if fails else (None, {})
         checks |= {
             name: [

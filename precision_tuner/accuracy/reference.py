@@ -140,7 +140,7 @@ class _CaseMaker:
 
     def _require_repeatable(self, inputs: Tensors, results: Tensors) -> None:
         check, node = worst(self._gate.check(inputs, results, self._runner.run(inputs))), self._random_nodes[0]
-        if check.ratio > 1:
+        if not check.passes:
             others = " Or ignore that output under accuracy.outputs." * (len(self._gate.outputs) > 1)
             raise InputError(
                 f"Output {check.output!r} differs from run to run, since node {node.name!r} ({node.op_type}) draws"
@@ -188,7 +188,7 @@ def _require_usable_metrics(gate: Gate, cases: list[Case]) -> None:
                 )
     checks = check_cases(cases, lambda case: case.check(gate, lambda _: case.load()[1]))
     for case in cases:
-        if (check := worst(checks[case.name])).ratio > 1:
+        if not (check := worst(checks[case.name])).passes:
             raise InputError(
                 f"accuracy.outputs: even the fp32 result fails on {case.name} ({check}). Correct the metric."
             )

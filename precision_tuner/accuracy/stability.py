@@ -24,7 +24,7 @@ def check_runs(gate: Gate, inputs: Tensors, reference: Tensors, run: PoisonedRun
         if not changed:
             continue
         unwritten = {name: count for name in changed if (count := _count_unwritten(first[name], later[name]))}
-        apart = {check.output for check in gate.check(inputs, reference | first, later) if check.ratio > 1}
+        apart = {check.output for check in gate.check(inputs, reference | first, later) if not check.passes}
         faults = [
             Check.absolute(name, UNWRITTEN, count, f"{count} of {first[name].size} values are never written")
             for name, count in unwritten.items()

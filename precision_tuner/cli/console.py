@@ -17,7 +17,6 @@ from precision_tuner.formats.policy import PrecisionRules
 from precision_tuner.policies.rules import change_lines
 from precision_tuner.reports.shortfall import closest_lines, remedy
 from precision_tuner.samples.shapes import Profile, format_shape
-from precision_tuner.search.choice import Goal
 from precision_tuner.system.errors import printable
 from precision_tuner.trials.trial import Trial
 
@@ -81,7 +80,7 @@ def print_result(result: TuneResult) -> None:
         for path in result.written:
             say(f"Wrote {path}")
         return
-    say(f"Winner: {outcome.winner.candidate.label}, {_reason(outcome.goal, outcome.winner)}.", "bold green")
+    say(f"Winner: {outcome.winner.candidate.label}, {outcome.goal.reason_for(outcome.winner)}.", "bold green")
     for line in _rule_lines(result.policy.precision, outcome.winner):
         say(line)
     if waived := result.policy.gate.waive:
@@ -125,14 +124,6 @@ def _errors(trial: Trial) -> list[str]:
         return ["NaN/inf", "-"]
     errors = [check.error for check in checks if check.rule.startswith("tensor")]
     return [f"{max(errors):.1e}" if errors else "-", f"{trial.ratio():.3g}x" if trial.ratio() < float("inf") else "-"]
-
-
-def _reason(goal: Goal, winner: Trial) -> str:
-    if goal.objective == "accurate":
-        best = "the most accurate"
-    else:
-        best = "the fastest that passes" if winner.latency else "the passing one with the least fp32 work"
-    return best if goal.target_ms is None else f"{best} within {goal.target_ms:g} ms ({goal.statistic})"
 
 
 def _rule_lines(rules: PrecisionRules, winner: Trial) -> Iterator[str]:

@@ -30,7 +30,7 @@ def diagnosis_lines(result: Diagnosis) -> Iterator[str]:
     data = "your samples" if result.on_real_data else "made-up data"
     if result.worst_check is None:
         yield f"{subject} did not run."
-    elif result.worst_check.ratio > 1:
+    elif not result.worst_check.passes:
         yield f"{subject} fails on {result.worst_case}: {result.worst_check}."
     else:
         yield f"{subject} passes on {data}."

@@ -1,30 +1,25 @@
 """Build a stored policy, or load an engine, and score it on the samples: the work behind `verify` and `build`."""
 
-from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from precision_tuner.accuracy.cases import Reference
-from precision_tuner.accuracy.reference import make_reference
 from precision_tuner.analysis.findings import Findings
-from precision_tuner.backends.fp32_engine import stand_in_from
 from precision_tuner.backends.protocol import Backend
+from precision_tuner.commands.bench import Bench
 from precision_tuner.commands.settings import over_policy, require_values, stated_profile, with_options
 from precision_tuner.diagnosis.cause import Cause
-from precision_tuner.diagnosis.explain import Explanation
-from precision_tuner.diagnosis.precision import Emulator
 from precision_tuner.formats.job import Job, read_job
 from precision_tuner.formats.plan import PinGroup
 from precision_tuner.policies.evidence import RunContext
-from precision_tuner.policies.paths import relative_to_policy
 from precision_tuner.policies.stored import PluginPaths, StoredPolicy
 from precision_tuner.policies.warm_start import user_constraints
 from precision_tuner.samples.load import load_samples
 from precision_tuner.samples.script import is_script
 from precision_tuner.system.errors import InputError
 from precision_tuner.trials.clock import Clock
-from precision_tuner.trials.evaluator import Evaluator, Progress
+from precision_tuner.trials.evaluator import Progress
 from precision_tuner.trials.trial import Candidate, Trial
 
 
@@ -40,7 +35,7 @@ class Checked:
         """Each output that fails, with its worst case."""
         if self.trial.failure:
             return [f"it could not be built and run: {self.trial.failure}"]
-        found = [(check, case) for case, checks in self.trial.checks.items() for check in checks if check.ratio > 1]
+        found = [(check, case) for case, checks in self.trial.checks.items() for check in checks if not check.passes]
         worst = {check.output: f"{check}, on {case}" for check, case in sorted(found, key=lambda pair: pair[0].ratio)}
         return [*(worst[name] for name in sorted(worst)), *self.missing_guards]
 
@@ -88,21 +83,16 @@ def check(stored: StoredPolicy, job: Job, backend: Backend, engine: Path | None,
     model, plan = stored.model, stored.plan
     profile = stated_profile(job, model, stored.stated_profile)
     samples = load_samples(model, job, profile)
-    with closing(Evaluator(backend, model, Clock(job.build_time_limit), 1, progress, builds=not engine)) as evaluator:
-        progress(f"{stored.source}: fp32 reference on {len(samples.by_name)} sample(s)")
-        reference = make_reference(model, samples.by_name, profile, job.accuracy, stand_in_from(backend))
-        environment = evaluator.environment
+    with Bench(job, model, profile, samples, backend, progress) as bench:
+        evaluator = bench.start_workers(Clock(job.build_time_limit), 1, builds=not engine)
+        reference, context = bench.reference, bench.context(evaluator.environment, stored.path)
         evaluator.submit(Candidate(engine.name if engine else stored.path.name, plan), reference, engine=engine)
         missing = _missing_guards(stored, reference, samples.sha256)
         (trial,) = evaluator.collect(reference.timed_case)
-    trial.candidate = replace(trial.candidate, missing_guards=missing)
-    if trial.model_at_fault:
+    if trial.state == "refused":
         raise InputError(trial.failure)
-    emulator = Emulator(model, reference, backend, progress)
-    causes = [] if trial.failure else Explanation(emulator, [trial]).causes
-    assert job.data is not None
-    data = relative_to_policy(job.data, stored.path), samples.sha256
-    context = RunContext(backend.name, environment, reference, "verified" if backend.uses_gpu else "emulated", *data)
+    trial = replace(trial, candidate=replace(trial.candidate, missing_guards=missing))
+    causes = [] if trial.failure else bench.explain([trial]).causes
     return Checked(context, trial, causes, list(samples.notes))
 
 

@@ -1,6 +1,6 @@
 """`tune diagnose`: why a model's engine goes wrong."""
 
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,19 +9,16 @@ import numpy as np
 
 from precision_tuner.accuracy.cases import Reference
 from precision_tuner.accuracy.checks import Check
-from precision_tuner.accuracy.reference import make_reference
 from precision_tuner.backends.emulate import EmulateBackend
-from precision_tuner.backends.fp32_engine import stand_in_from
 from precision_tuner.backends.machine import parallel_builds
 from precision_tuner.backends.protocol import Environment
 from precision_tuner.backends.select import select_backend, take_own_backend
+from precision_tuner.commands.bench import Bench
 from precision_tuner.commands.inputs import data_and_code
 from precision_tuner.commands.outputs import require_free
 from precision_tuner.commands.settings import load_job, require_values, stated_profile
 from precision_tuner.diagnosis.cause import Cause
-from precision_tuner.diagnosis.explain import Explanation
 from precision_tuner.diagnosis.narrow import Part
-from precision_tuner.diagnosis.precision import Emulator
 from precision_tuner.formats.plan import Plan
 from precision_tuner.formats.precisions import HALF_PRECISIONS, PRECISIONS, Precision
 from precision_tuner.graph.load import load_model
@@ -57,7 +54,7 @@ class Diagnosis:
 
     @property
     def passes_on_samples(self) -> bool:
-        is_right = self.worst_check is not None and self.worst_check.ratio <= 1
+        is_right = self.worst_check is not None and self.worst_check.passes
         return is_right and all(cause.probe for cause in self.findings)
 
 
@@ -91,30 +88,28 @@ def diagnose(
         inputs = [model_file, *files.weight_files, *data_and_code(job)]
         require_free(_destinations(share, subgraph), inputs, force=force)
         profile = stated_profile(job, model)
-        samples, skipped = (loaded := load_samples(model, job, profile)).by_name, loaded.notes
-        evaluator = None
+        samples = load_samples(model, job, profile)
+        bench, evaluator = cleanup.enter_context(Bench(job, model, profile, samples, backend, progress)), None
         if backend.uses_gpu:
             workers = job.workers or min(3, parallel_builds(model.weight_bytes))
-            evaluator = cleanup.enter_context(closing(Evaluator(backend, model, Clock.of(job), workers, progress)))
-        progress(f"{job.model}: {len(model.nodes)} nodes; fp32 reference on {len(samples)} sample(s)")
-        probes = make_probes(model, next(iter(samples.values())), job.accuracy.waive)
-        reference = make_reference(model, samples, profile, job.accuracy, stand_in_from(backend))
-        emulator = Emulator(model, reference, backend, progress)
+            evaluator = bench.start_workers(Clock(job.build_time_limit, job.time_limit), workers)
+        reference = bench.reference
+        probes = make_probes(model, next(iter(samples.by_name.values())), job.accuracy.waive)
         if evaluator:
             environment, trials = evaluator.environment, _built(evaluator, reference, asked)
-        else:
+        else:  # in this process, where the explanation uses the same session
             progress(f"emulating {asked}")
             plain = Candidate(asked, Plan(asked, also_half=half_on_request(model)))
-            checks = reference.score(emulator.runner(plain.plan).run)
+            checks = reference.score(bench.emulator.runner(plain.plan).run)
             environment, trials = EmulateBackend().start(), [Trial(plain, checks=checks)]
-        explanation = Explanation(emulator, trials, evaluator)
+        explanation = bench.explain(trials, evaluator)
         written = _save_part(explanation.part, Path(subgraph)) if subgraph and explanation.part else []
         if share:
             write_shareable(Path(share), model, reference, environment, trials, explanation.causes)
             written.append(Path(share))
     real = [case.name for case in reference.cases if case.role != "probe"]
     case, check = (None, None) if trials[-1].failure else trials[-1].worst_case(real)
-    notes = [*skipped, *_notes(environment, reference, trials, real, list(probes))]
+    notes = [*samples.notes, *_notes(environment, reference, trials, real, list(probes))]
     notes += [
         f"floats decide when loop {name} ends, so rounding may keep it running; emulation left it in fp32"
         for name in sorted(open_ended_loops(model))
@@ -151,7 +146,7 @@ def _built(evaluator: Evaluator, reference: Reference, asked: Precision) -> list
             evaluator.submit(Candidate(name, Plan(name)), reference)
     evaluator.submit(Candidate(asked, Plan(asked, gaps, also_half=half_on_request(evaluator.model))), reference)
     trials = evaluator.collect(None)
-    if all(trial.model_at_fault for trial in trials):
+    if all(trial.state == "refused" for trial in trials):
         raise InputError(trials[0].failure)
     if stopped := [trial for trial in trials if trial.failure and evaluator.clock.expired]:
         raise MachineError(f"The {stopped[0].candidate.label} engine was not built in time. Raise --time-limit.")
@@ -161,7 +156,7 @@ def _built(evaluator: Evaluator, reference: Reference, asked: Precision) -> list
 def _notes(
     environment: Environment, reference: Reference, trials: list[Trial], real: list[str], probes: list[str]
 ) -> list[str]:
-    notes = [f"the {trial.candidate.label} engine passes" for trial in trials[:-1] if trial.ratio(real) <= 1]
+    notes = [f"the {trial.candidate.label} engine passes" for trial in trials[:-1] if trial.passes(real)]
     answered = {case.name for case in reference.cases}
     notes += [
         f"{name} was left out, since it fails or is not finite even in fp32" for name in probes if name not in answered

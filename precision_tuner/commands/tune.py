@@ -5,40 +5,37 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from precision_tuner.accuracy.cases import Reference
-from precision_tuner.accuracy.reference import make_reference
-from precision_tuner.backends.fp32_engine import stand_in_from
 from precision_tuner.backends.machine import parallel_builds
 from precision_tuner.backends.protocol import Backend
 from precision_tuner.backends.select import select_backend, take_own_backend
+from precision_tuner.commands.bench import Bench
 from precision_tuner.commands.inputs import data_and_code
 from precision_tuner.commands.outputs import require_free
 from precision_tuner.commands.settings import load_job, over_policy, require_values, stated_profile
 from precision_tuner.commands.tune_outputs import PolicyOwner, earlier_policies, is_in_place, tune_destinations
 from precision_tuner.diagnosis.cause import Cause
-from precision_tuner.diagnosis.explain import Explanation
-from precision_tuner.diagnosis.precision import Emulator
 from precision_tuner.formats.job import Job
-from precision_tuner.formats.policy import Policy, Status, read_policy
+from precision_tuner.formats.policy import Policy, read_policy
 from precision_tuner.graph.load import load_model
 from precision_tuner.graph.model import Model
 from precision_tuner.graph.source import fetch
 from precision_tuner.policies.evidence import RunContext
-from precision_tuner.policies.paths import interrupted_path, policy_home, relative_to_policy
+from precision_tuner.policies.paths import interrupted_path, policy_home
 from precision_tuner.policies.record import record
 from precision_tuner.policies.stored import recorded_profile
 from precision_tuner.policies.warm_start import user_constraints
 from precision_tuner.reports.html import write_report
 from precision_tuner.samples.load import load_samples
 from precision_tuner.samples.shapes import Profile
-from precision_tuner.search.loop import run_search
+from precision_tuner.search.loop import Search
 from precision_tuner.search.outcome import Outcome
+from precision_tuner.search.scheduler import TrialScheduler
 from precision_tuner.search.user_constraints import search_digest
 from precision_tuner.system import cache
 from precision_tuner.system.files import working_folder
 from precision_tuner.system.interrupts import safe_interrupts
 from precision_tuner.trials.clock import Clock
-from precision_tuner.trials.evaluator import Evaluator, Progress
+from precision_tuner.trials.evaluator import Progress
 from precision_tuner.trials.study import Study
 from precision_tuner.trials.study_key import StudyKey
 
@@ -109,7 +106,7 @@ def tune(
 
 
 def run_job(job: Job, run_options: RunOptions, progress: Progress) -> TuneResult:
-    clock = Clock.of(job)
+    clock = Clock(job.build_time_limit, job.time_limit)
     run_options.require_usable()
     with working_folder() as folder:
         model, model_files = load_model(source := fetch(job.model), folder)
@@ -119,11 +116,11 @@ def run_job(job: Job, run_options: RunOptions, progress: Progress) -> TuneResult
         if job.target_latency and not backend.uses_gpu:
             notes.append(f"emulation measures no latency, so the target from {job.start_from} is not used")
             job = job.model_copy(update={"target_latency": None})
-        status: Status = "synthetic" if not job.data else "verified" if backend.uses_gpu else "emulated"
+        bench = Bench(job, model, profile, samples, backend, progress)
         inputs = [source, *model_files.weight_files, *data_and_code(job), *run_options.database_files]
 
         def require_room(job: Job) -> None:
-            policy = PolicyOwner(job, model, model_files, status, constraints.keeps_edits).destination
+            policy = PolicyOwner(job, model, model_files, bench.status, constraints.keeps_edits).destination
             outputs = tune_destinations(job, policy, with_engine=backend.uses_gpu)
             require_free(outputs, [*inputs, *earlier_policies(job)], force=run_options.force)
 
@@ -131,30 +128,24 @@ def run_job(job: Job, run_options: RunOptions, progress: Progress) -> TuneResult
         for note in notes:
             progress(note)
         constraints = replace(constraints, notes=[*constraints.notes, *notes])
-        data = relative_to_policy(job.data, job.policy_path) if job.data else None, samples.sha256
-
-        workers = _workers(job, backend, model, run_options.jobs_here)
-        with ExitStack() as studies, closing(Evaluator(backend, model, clock, workers, progress)) as evaluator:
-            progress(f"{job.model}: {len(model.nodes)} nodes; fp32 reference on {len(samples.by_name)} sample(s)")
-            reference = make_reference(model, samples.by_name, profile, job.accuracy, stand_in_from(backend))
+        with ExitStack() as studies, bench:
+            evaluator = bench.start_workers(clock, _workers(job, backend, model, run_options.jobs_here))
 
             def open_study() -> Study:
-                key = StudyKey.of(job, model_files, search_digest(job, constraints), evaluator, reference)
-                return studies.enter_context(
-                    closing(Study(key, run_options.storage, model.files, fresh=run_options.fresh))
-                )
+                key = StudyKey.of(job, model_files, search_digest(job, constraints), evaluator, bench.reference)
+                study = Study(key, run_options.storage, model.files, fresh=run_options.fresh)
+                return studies.enter_context(closing(study))
 
-            outcome = run_search(job, constraints, evaluator, reference, open_study)
-            context = RunContext(backend.name, evaluator.environment, reference, status, *data)
+            outcome = Search(TrialScheduler(job, evaluator, bench.reference, open_study), constraints).run()
+            context = bench.context(evaluator.environment, job.policy_path)
             if (winner := outcome.winner) is None:
-                result = TuneResult(context, outcome, findings=_explain(evaluator, reference, outcome))
+                plain = [trial for trial in outcome.trials if trial.is_plain and not (trial.failure and clock.expired)]
+                result = TuneResult(context, outcome, findings=bench.explain(plain, evaluator).causes)
             else:  # written before the workers end, which takes long enough to be interrupted
                 if outcome.interrupted and job.policy_path.exists():  # which may well be better
                     job = job.model_copy(update={"output": interrupted_path(job.policy_path)})
                 require_room(job)  # someone may have written or edited it since
-                is_edited = constraints.keeps_edits and is_in_place(
-                    job
-                )  # or else the edits are still where they were made
+                is_edited = constraints.keeps_edits and is_in_place(job)  # else the edits stay where they were made
                 recorded = record(job, model, model_files, context, outcome, winner, is_edited=is_edited)
                 result = TuneResult(context, outcome, *recorded)
         if job.report:
@@ -178,12 +169,6 @@ def _settled(job: Job, model: Model) -> tuple[Job, Profile]:
     )
     profile = stated_profile(job, model, Profile(low, usual, high, recorded.values))
     return over_policy(job, policy, job.start_from), profile
-
-
-def _explain(evaluator: Evaluator, reference: Reference, outcome: Outcome) -> list[Cause]:
-    emulator = Emulator(evaluator.model, reference, evaluator.backend, evaluator.progress)
-    plain = [trial for trial in outcome.trials if trial.is_plain and not (trial.failure and evaluator.clock.expired)]
-    return Explanation(emulator, plain, evaluator if evaluator.backend.uses_gpu else None).causes
 
 
 def _workers(job: Job, backend: Backend, model: Model, jobs_here: int) -> int:

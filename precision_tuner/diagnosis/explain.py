@@ -38,11 +38,11 @@ class Explanation:
 
     def _causes(self, trial: Trial) -> Iterator[Cause]:
         if trial.failure:
-            yield from [] if trial.stopped else [_failure(trial, self._reference)]
+            yield from [] if trial.state == "stopped" else [_failure(trial, self._reference)]
             return
         checks = {case: _most_telling(trial.checks[case.name]) for case in self._reference.cases}
         order = sorted(checks, key=lambda case: (_remoteness(case, checks[case]), -checks[case].ratio))
-        failing = {case: checks[case] for case in order if checks[case].ratio > 1 and case.name not in self._explained}
+        failing = {case: checks[case] for case in order if not checks[case].passes and case.name not in self._explained}
         end = _only_end(self._reference, [case for case in failing if case.role != "probe"])
         for cause in self._causes_on(trial, failing, end):
             is_at_end = end and not cause.probe
@@ -105,7 +105,7 @@ class Explanation:
 
 def _most_telling(checks: list[Check]) -> Check:
     of_one_step = worst(check for check in checks if check.rule not in ROLLOUT_RULES)
-    return of_one_step if of_one_step.ratio > 1 else worst(checks)
+    return worst(checks) if of_one_step.passes else of_one_step
 
 
 def _remoteness(case: Case, check: Check) -> tuple[bool, ...]:

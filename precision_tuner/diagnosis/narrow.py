@@ -99,7 +99,7 @@ class _Narrowing:
             if part is None or trial is None or trial.failure:
                 outcomes.append(False)
             else:
-                outcomes.append(trial.ratio() <= 1 or Part(*part, trial.worst_case()[1]))
+                outcomes.append(trial.passes() or Part(*part, trial.worst_case()[1]))
         return outcomes
 
     def _submit(self, nodes: Sequence[str], outputs: Sequence[str]) -> tuple[Model, Tensors] | None:

@@ -45,7 +45,7 @@ class Emulator:
     def fails_rollout(self, plan: Plan, case: Case) -> bool:
         if self.reference.plugin_free:
             return False
-        return worst(replace(self.reference, cases=[case]).score(self.runner(plan).run)[case.name]).ratio > 1
+        return not worst(replace(self.reference, cases=[case]).score(self.runner(plan).run)[case.name]).passes
 
     def runner(self, plan: Plan) -> EmulatedRunner:
         if self._loaded is None or self._loaded[0] != plan:
@@ -71,7 +71,7 @@ def precision_causes(emulator: Emulator, plan: Plan, failing: dict[Case, Check])
     only_on_engine = {
         case
         for case, seen in failing.items()
-        if emulator.backend.uses_gpu and seen.rule not in ROLLOUT_RULES and emulator.worst_check(plan, case).ratio <= 1
+        if emulator.backend.uses_gpu and seen.rule not in ROLLOUT_RULES and emulator.worst_check(plan, case).passes
     }
     for case, seen in failing.items():
         is_probe = case.role == "probe"
@@ -89,10 +89,10 @@ def precision_causes(emulator: Emulator, plan: Plan, failing: dict[Case, Check])
         yield from (_as_cause(emulator.model, suspect, case, effect, seen) for suspect, effect in guilty)
         cleared = cured(current, suspects if guilty else [])
         current, left = cured(current, (suspect for suspect, _ in guilty)), emulator.worst_check(cleared, case)
-        if rounding_ratio or (guilty and left.ratio <= 1):
+        if rounding_ratio or (guilty and left.passes):
             continue
-        remaining = left if guilty or (before.ratio > 1 and current != plan) else seen
-        if not is_probe or remaining.ratio > 1:
+        remaining = left if guilty or (not before.passes and current != plan) else seen
+        if not is_probe or not remaining.passes:
             rounding_ratio = max(left.ratio, 1)
             yield _rounding(emulator, findings, cleared, case, remaining)
     emulator.unload()
@@ -110,7 +110,7 @@ def _guilty(
 ) -> list[tuple[Suspect, Check | None]]:
     """Each with its effect alone, where emulation shows one."""
     certain = [(suspect, None) for suspect in suspects if suspect.cause == "overflow"]
-    if before.ratio <= 1:  # only the engine fails; emulation saturates constants and sums in fp32
+    if before.passes:  # only the engine fails; emulation saturates constants and sums in fp32
         return list(certain)
     floor = emulator.worst_check(cured(plan, suspects), case).ratio
     if math.isinf(floor) or (floor > 1 and before.ratio <= _CLEARLY_WORSE * floor):

@@ -18,6 +18,7 @@ from precision_tuner.system.errors import InputError
 from precision_tuner.system.files import written_in
 
 DEFAULT_JOB_FILES = ("tune.yaml", "tune.yml")
+ObjectiveName = Literal["accurate", "fastest"]
 BUILD_SECONDS = 30 * 60
 _SECONDS = {"us": 1e-6, "µs": 1e-6, "μs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "min": 60, "h": 3600}
 _DURATION = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*(\D*)")
@@ -89,7 +90,7 @@ class Job(Section):
     output: Annotated[Path, BeforeValidator(_file_name)] | None = None
     target_latency: Milliseconds | None = None
     latency_statistic: Annotated[Literal["median", "p99"], AnyCase] = "median"
-    objective: Annotated[Literal["accurate", "fastest"], AnyCase] | None = None
+    objective: Annotated[ObjectiveName, AnyCase] | None = None
     precisions: Annotated[tuple[RequestedPrecision, ...], Field(min_length=1), _Listed] = (
         "fp32", "tf32", "fp16", "bf16",
     )  # fmt: skip

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field, PositiveFloat
 
 from precision_tuner.formats.documents import AnyCase, Format, Patterns, Section, read_document
+from precision_tuner.formats.job import ObjectiveName
 from precision_tuner.formats.limits import Limits
 from precision_tuner.formats.precisions import Precision
 from precision_tuner.system.files import digest_of
@@ -79,7 +80,7 @@ class LatencyEvidence(Section):
     cuda_graph: bool
     target_ms: float | None = None
     target_applies_to: Annotated[Literal["median", "p99"], AnyCase] | None = None
-    objective: Annotated[Literal["accurate", "fastest"], AnyCase] | None = None  # where it was not the default
+    objective: Annotated[ObjectiveName, AnyCase] | None = None  # where it was not the default
 
 
 class Baseline(Section):

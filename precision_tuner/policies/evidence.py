@@ -17,7 +17,7 @@ from precision_tuner.formats.policy import (
 )
 from precision_tuner.formats.precisions import PRECISIONS
 from precision_tuner.samples.shapes import Profile, format_shape
-from precision_tuner.search.choice import default_objective
+from precision_tuner.search.objectives import default_objective
 from precision_tuner.search.outcome import Outcome
 from precision_tuner.system.version import __version__
 from precision_tuner.trials.trial import Trial
@@ -104,7 +104,7 @@ def _latency(outcome: Outcome, winner: Trial) -> LatencyEvidence | None:
         cuda_graph=winner.latency.cuda_graph,
         target_ms=goal.target_ms,
         target_applies_to=None if goal.target_ms is None and goal.statistic == "median" else goal.statistic,
-        objective=None if goal.objective == default_objective(goal.target_ms) else goal.objective,
+        objective=None if goal.objective == default_objective(goal.target_ms) else goal.objective.name,
     )
 
 

@@ -14,7 +14,7 @@ def closest_lines(outcome: Outcome) -> Iterator[str]:
 
 
 def _shortfalls(trial: Trial, goal: Goal) -> Iterator[str]:
-    if trial.ratio() > 1:
+    if not trial.passes():
         case, check = trial.worst_case()
         yield f"fails the gate on {case} ({check})"
     elif not trial.qualifies():

@@ -66,7 +66,7 @@ def write_junit(result: VerifyResult, path: Path, policy: Path) -> None:
     )
     for name, check in _worst_by_output(result).items():
         tests[f"accuracy of {name}"] = (
-            ("failure", " ".join(map(str, [f"{check}.", *result.causes]))) if check.ratio > 1 else None
+            ("failure", " ".join(map(str, [f"{check}.", *result.causes]))) if not check.passes else None
         )
     if result.accuracy_failures and not any(tests.values()):  # a missing guard, or a replaced engine
         tests["policy"] = ("failure", "; ".join(result.accuracy_failures))

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from precision_tuner.accuracy.cases import Reference
 from precision_tuner.formats.job import Job
 from precision_tuner.formats.plan import PinGroup
 from precision_tuner.formats.precisions import HALF_PRECISIONS, Precision
 from precision_tuner.graph.foreign import foreign_nodes
 from precision_tuner.lowering.habits import Habits
+from precision_tuner.search.scheduler import TrialScheduler
 from precision_tuner.system.errors import InputError
 from precision_tuner.trials.evaluator import Evaluator
 
@@ -32,9 +32,8 @@ def why_no_int8(job: Job, evaluator: Evaluator) -> str | None:
     return None if job.data else "it is calibrated on real samples only, so pass --data"
 
 
-def available_precisions(
-    job: Job, evaluator: Evaluator, reference: Reference, *, forbids_tf32: bool
-) -> AvailablePrecisions:
+def available_precisions(scheduler: TrialScheduler, *, forbids_tf32: bool) -> AvailablePrecisions:
+    job, evaluator, reference = scheduler.job, scheduler.evaluator, scheduler.reference
     environment, best = evaluator.environment, "best" in job.precisions
     lacks = environment.lacks | ({"tf32": "your pins hold a matrix product to true fp32"} if forbids_tf32 else {})
     notes = [f"{name} skipped: {lacks[name]}" for name in job.float_precisions if name in lacks]

@@ -1,36 +1,33 @@
 """The rule that picks the winner."""
 
 import math
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal
 
 from precision_tuner.formats.job import Job
 from precision_tuner.formats.plan import Plan
 from precision_tuner.rewrites.masks import SAFE_MASKS
 from precision_tuner.rewrites.table import is_within, rewrites_in
+from precision_tuner.search.objectives import ACCURATE, FASTEST, OBJECTIVES, Objective, default_objective
 from precision_tuner.trials.trial import WARM_START, Trial
 
-ACCURACY_TIE = 2.0
-LATENCY_TIE = 1.03  # rebuilding one policy moves its latency about this much
-REBUILD_NOISE = 2.0  # and its worst error up to this much
+REBUILD_NOISE = 2.0  # rebuilding one policy moves its worst error up to this much
 _THIN_MARGIN = 0.8
 _THIN_MARGIN_HANDICAP = 1.1
-
-
-def default_objective(target_ms: float | None) -> Literal["accurate", "fastest"]:
-    return "fastest" if target_ms is None else "accurate"
 
 
 @dataclass(frozen=True)
 class Goal:
     target_ms: float | None = None
     statistic: Literal["median", "p99"] = "median"
-    objective: Literal["accurate", "fastest"] = "fastest"
+    objective: Objective = FASTEST
 
     @classmethod
     def of(cls, job: Job) -> "Goal":
-        return cls(job.target_latency, job.latency_statistic, job.objective or default_objective(job.target_latency))
+        objective = OBJECTIVES[job.objective] if job.objective else default_objective(job.target_latency)
+        return cls(job.target_latency, job.latency_statistic, objective)
 
     def cost(self, trial: Trial) -> float:
         """Milliseconds, or the guessed work where nothing is timed."""
@@ -44,6 +41,10 @@ class Goal:
     def missed_target(self, trial: Trial) -> Iterator[str]:
         if trial.latency and not self.meets_target(trial):
             yield f"the {self.statistic} latency is {self.cost(trial):.4g} ms, over the target of {self.target_ms:g} ms"
+
+    def reason_for(self, winner: Trial) -> str:
+        best = self.objective.winner if winner.latency else self.objective.draft_winner
+        return best if self.target_ms is None else f"{best} within {self.target_ms:g} ms ({self.statistic})"
 
     def verdict(self, trial: Trial) -> str:
         return "too slow" if trial.qualifies() and not self.meets_target(trial) else trial.verdict
@@ -60,10 +61,13 @@ class Goal:
             """A candidate that barely passes must be clearly faster than one with a margin."""
             return self.cost(trial) * (_THIN_MARGIN_HANDICAP if trial.ratio(cases) > _THIN_MARGIN else 1)
 
-        criteria = [(handicapped_cost, LATENCY_TIE), (lambda trial: trial.ratio(cases), ACCURACY_TIE)]
-        for measure, tie in criteria if self.objective == "fastest" else reversed(criteria):
-            best = min(map(measure, pool))
-            pool = [trial for trial in pool if measure(trial) <= best * tie]
+        measures: dict[str, Callable[[Trial], float]] = {
+            "latency": handicapped_cost,
+            "error": partial(Trial.ratio, cases=cases),
+        }
+        for criterion, tie in self.objective.criteria.items():
+            best = min(map(measures[criterion], pool))
+            pool = [trial for trial in pool if measures[criterion](trial) <= best * tie]
         return min(
             pool,
             key=lambda trial: (
@@ -78,13 +82,13 @@ class Goal:
     def could_end_with(self, plan: Plan) -> bool:
         """Nothing is more accurate than true fp32, so it wins outright if it meets the target."""
         has_median_target = self.target_ms is not None and self.statistic == "median"  # a few launches give no p99
-        return self.objective == "accurate" and has_median_target and plan == Plan("fp32")
+        return self.objective == ACCURATE and has_median_target and plan == Plan("fp32")
 
     def outdoes(self, trial: Trial, plan: Plan) -> bool:
         """Whether a trial that is scored, but not yet timed alone, leaves `plan` no chance to win."""
         if trial.ratio() > _THIN_MARGIN or not trial.qualifies():
             return False
-        if self.objective == "fastest":
+        if self.objective.seeks_speed:
             has_fallen_back = trial.layers is not None and not trial.layers.reduced
             return trial.plan.is_half and is_within(trial.plan, plan) and not has_fallen_back
         # Outputs that are only right or wrong make every passing candidate as accurate, and then the faster wins.

@@ -6,9 +6,10 @@ from dataclasses import replace
 
 from precision_tuner.formats.plan import Plan
 from precision_tuner.formats.precisions import Precision
-from precision_tuner.search.choice import ACCURACY_TIE, LATENCY_TIE, Goal
+from precision_tuner.search.choice import Goal
 from precision_tuner.search.cliffs import cliff
 from precision_tuner.search.forecast import Forecast
+from precision_tuner.search.objectives import ACCURACY_TIE, LATENCY_TIE
 from precision_tuner.search.space import Configuration, Space
 from precision_tuner.trials.trial import Trial, Tried
 
@@ -101,7 +102,7 @@ class Proposer:
         self._last_winner = winner
         if not (winner and winner.plan.is_half) and (plain := self._ask(self._deferred)):
             return [*plain, *(self.next_batch(size - 1) if size > 1 and self._builds("fp16") else [])]
-        if self._goal.objective == "accurate" and winner is not None:
+        if not self._goal.objective.seeks_speed and winner is not None:
             return self._ask(self._more_accurate(winner, forecast))
 
         def might_win(configuration: Configuration) -> bool:
@@ -130,16 +131,21 @@ class Proposer:
         results, roots = self.results, []
         for configuration, trial in results.items():
             root = replace(configuration, depth=0, pin_attention=True)
-            if not configuration.guarded or configuration.base not in halves or configuration.int8 or trial.stopped:
+            if (
+                not configuration.guarded
+                or configuration.base not in halves
+                or configuration.int8
+                or trial.state == "stopped"
+            ):
                 continue
             if forecast.was_surprised_by(configuration, trial):
                 roots += [replace(root, rewrites=False), replace(root, bridges=True)]
             if reason := cliff(configuration, results, self._goal, forecast):
                 self.cliffs[trial.plan] = reason
                 roots.append(replace(root, pin_movement=False, bridges=False))
-            if trial.ratio(self._cases) > 1 and configuration.depth > 0 and "tf32" not in self.space.precisions:
+            if not trial.passes(self._cases) and configuration.depth > 0 and "tf32" not in self.space.precisions:
                 roots.append(replace(root, allow_tf32=False))
-        if (tf32 := results.get(Configuration("tf32"))) and not tf32.failure and tf32.ratio(self._cases) > 1:
+        if (tf32 := results.get(Configuration("tf32"))) and not tf32.failure and not tf32.passes(self._cases):
             roots += [replace(self.space.root(half), allow_tf32=False) for half in halves]
         return list(dict.fromkeys(roots))
 

@@ -24,4 +24,5 @@ def search_digest(job: Job, constraints: UserConstraints) -> str:
     """Of what decides which trials are tried, beside the study's own key."""
     warm_start = constraints.warm_start and constraints.warm_start.plan.fingerprint()
     steering = job.model_dump(include={"precisions", "always_fp32", "never_int8", "max_trials"})
-    return digest_of(asdict(Goal.of(job)), steering, warm_start, constraints.keeps_edits, bool(job.data))[:16]
+    goal = asdict(Goal.of(job)) | {"objective": Goal.of(job).objective.name}
+    return digest_of(goal, steering, warm_start, constraints.keeps_edits, bool(job.data))[:16]

@@ -2,27 +2,20 @@
 
 import math
 import time
-from dataclasses import dataclass
-
-from precision_tuner.formats.job import Job
 
 
-@dataclass
 class Clock:
-    build_seconds: float
-    deadline: float = math.inf  # on time.monotonic
-
-    @classmethod
-    def of(cls, job: Job) -> "Clock":
-        return cls(job.build_time_limit, time.monotonic() + (job.time_limit or math.inf))
+    def __init__(self, build_seconds: float, time_limit: float | None = None) -> None:
+        self.build_seconds = build_seconds
+        self._deadline, self._is_cancelled = time.monotonic() + (time_limit or math.inf), False
 
     @property
     def left(self) -> float:
-        return max(0, self.deadline - time.monotonic())
+        return 0 if self._is_cancelled else max(0, self._deadline - time.monotonic())
 
     @property
     def expired(self) -> bool:
         return self.left == 0
 
-    def allowance(self) -> float:
-        return min(self.build_seconds, self.left)
+    def cancel(self) -> None:
+        self._is_cancelled = True

@@ -1,17 +1,17 @@
 """Build and score candidates side by side in workers, then time each one alone."""
 
+import math
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from threading import Timer
 
 from precision_tuner.accuracy.cases import Case, Reference
-from precision_tuner.accuracy.checks import Check
 from precision_tuner.backends.pool import Pool
-from precision_tuner.backends.protocol import Backend, EngineLayers, Environment, Latency
+from precision_tuner.backends.protocol import Backend, Environment
 from precision_tuner.backends.worker import Worker
 from precision_tuner.formats.plan import Plan
 from precision_tuner.formats.precisions import Precision
@@ -28,13 +28,13 @@ Progress = Callable[[str], None]
 
 _FIRST_WORKERS = 4  # enough for most models, and more slow each other's loading
 
-_Scored = tuple[Path, dict[str, list[Check]], EngineLayers | None, Latency | None]
-
 
 @dataclass
 class _Build:
-    trial: Trial
+    candidate: Candidate
     files: Workspace
+    engine: Path | None = None  # to load instead of building one
+    trial: Trial | None = None  # once it has ended or was stopped
     worker: Worker | None = None  # while it runs
     future: Future[None] = field(default_factory=Future)
     is_reported: bool = False
@@ -76,7 +76,7 @@ class Evaluator:
     @property
     def submitted(self) -> list[Plan]:
         """Those that are not yet collected."""
-        return [build.trial.plan for build in self._builds]
+        return [build.candidate.plan for build in self._builds]
 
     @property
     def unfinished(self) -> int:
@@ -94,7 +94,7 @@ class Evaluator:
         try:
             worker.environment()
             with gpu_lock.between_timings() if self.backend.uses_gpu else nullcontext():
-                return worker.call(self.clock.build_seconds, _nodes_without_kernel, model, precision)
+                return worker.call(self.clock.build_seconds, type(self.backend).nodes_without_kernel, model, precision)
         except (ChildError, InputError):
             return frozenset()  # the build meets the same fault, and reports it
         finally:
@@ -114,26 +114,24 @@ class Evaluator:
 
         `time_at_once` also takes an upper bound on its latency, under load.
         """
-        build = _Build(Trial(candidate, built=engine, was_loaded=bool(engine)), self.model.files.subset())
+        build = _Build(candidate, self.model.files.subset(), engine)
         build.future = self._threads.submit(self._evaluate, build, part or self.model, reference, time_at_once)
         self._builds.append(build)
 
     def adopt(self, trial: Trial) -> None:
         """Collect a trial that is scored already with the others."""
-        self._builds.append(_Build(trial, self.model.files.subset()))
+        self._builds.append(_Build(trial.candidate, self.model.files.subset(), trial=trial))
         self._builds[-1].future.set_result(None)
 
     def stop(self, reason: str, applies: Callable[[Plan], bool] = lambda _: True) -> None:
         """Give up builds that have not finished."""
         with self.pool.changed:
-            for build in self._builds:
-                if not (build.trial.checks or build.trial.failure) and applies(build.trial.plan):
-                    build.trial.failure, build.trial.stopped = f"stopped: {reason}", True
-                    if build.worker is not None:
-                        build.worker.kill(wait=False)
-            for build in self._builds:
-                if build.trial.stopped and build.worker is not None:
-                    build.worker.kill()
+            stopped = [build for build in self._builds if build.trial is None and applies(build.candidate.plan)]
+            for build in stopped:
+                build.trial = Trial(build.candidate, "stopped", f"stopped: {reason}")
+            for waits in (False, True):
+                for worker in filter(None, (build.worker for build in stopped)):
+                    worker.kill(wait=waits)
             self.pool.changed.notify_all()
 
     def stop_after(self, seconds: float, reason: str, applies: Callable[[Plan], bool]) -> None:
@@ -153,76 +151,73 @@ class Evaluator:
         while running := {build.future: build for build in self._builds if not build.is_reported}:
             for future in wait(running, return_when=FIRST_COMPLETED).done:
                 future.result()
-                running[future].is_reported = True
-                on_scored(running[future].trial)
+                running[future].is_reported, trial = True, running[future].trial
+                assert trial is not None
+                on_scored(trial)
         self._cancel_timers()
-        trials = [build.trial for build in self._builds]
         if self.backend.uses_gpu and timed_case:
-            untimed = [trial for trial in trials if not trial.failure and not trial.latency]
-            self._stopwatch.time(untimed, timed_case)
-            for trial in untimed:
+            scored = [(build, build.trial) for build in self._builds if build.trial and build.trial.state == "scored"]
+            untimed = [(build, trial) for build, trial in scored if not trial.latency]
+            timed = self._stopwatch.time([trial for _, trial in untimed], timed_case)
+            for (build, _), trial in zip(untimed, timed, strict=True):
+                build.trial = trial
                 self.on_result(trial)
         for build in self._builds:
-            build.files.clear(keep=build.trial.engine)
-        self._builds = []
+            build.files.clear(keep=build.trial.engine if build.trial else None)
+        trials, self._builds = [build.trial for build in self._builds if build.trial], []
         return trials
 
     def _evaluate(self, build: _Build, model: Model, reference: Reference, time_at_once: bool) -> None:
-        trial = build.trial
         while worker := self._worker_for(build):
-            width = self.width
+            width, trial = self.width, None
             try:
-                result = self._attempt(build, worker, Model(model.proto, build.files), reference, time_at_once)
+                trial = self._attempt(build, worker, Model(model.proto, build.files), reference, time_at_once)
             except DiskFullError:
                 raise  # it says nothing of the candidate, and a slower one must not win by it
             except (ChildError, TunerError) as error:
-                if not trial.failure and is_out_of_memory(error) and self._make_room(build, width):
+                if build.trial is None and is_out_of_memory(error) and self._make_room(build, width):
                     continue
-                trial.failure, trial.model_at_fault = trial.failure or str(error), isinstance(error, InputError)
-            else:
-                if result is not None:
-                    trial.built, trial.checks, trial.layers, trial.latency_under_load = result
+                trial = Trial(build.candidate, "refused" if isinstance(error, InputError) else "failed", str(error))
             finally:
                 with self.pool.changed:
-                    build.worker = None
+                    build.worker, build.trial = None, build.trial or trial
                     self.pool.give_back(worker)
                 if not self.backend.uses_gpu:
                     build.files.clear()  # nothing is left to time
-            self.on_result(trial)
-            self.progress(f"{trial.candidate.label}: {trial.verdict}")
+            assert build.trial is not None
+            self.on_result(build.trial)
+            self.progress(f"{build.candidate.label}: {build.trial.verdict}")
             return
 
     def _worker_for(self, build: _Build) -> Worker | None:
         with self.pool.changed:
-            self.pool.changed.wait_for(lambda: self.pool.has_room or build.trial.failure)
-            build.worker = None if self._is_given_up(build.trial) else self.pool.take()
+            self.pool.changed.wait_for(lambda: self.pool.has_room or build.trial)
+            build.worker = None if self._is_given_up(build) else self.pool.take()
             return build.worker
 
-    def _is_given_up(self, trial: Trial) -> bool:
+    def _is_given_up(self, build: _Build) -> bool:
         """An engine that only needs loading is still scored after the time limit."""
-        if not trial.failure and not trial.built and self.clock.expired:
-            trial.failure, trial.stopped = "not tried: the time limit came first", True
-        return bool(trial.failure)
+        if not build.trial and not build.engine and self.clock.expired:
+            build.trial = Trial(build.candidate, "stopped", "not tried: the time limit came first")
+        return build.trial is not None
 
-    def _attempt(
-        self, build: _Build, worker: Worker, model: Model, reference: Reference, time_at_once: bool
-    ) -> _Scored | None:
-        trial = build.trial
+    def _attempt(self, build: _Build, worker: Worker, model: Model, reference: Reference, timed: bool) -> Trial | None:
         worker.environment()
         with self._turn(build):
-            if self._is_given_up(trial):
+            if self._is_given_up(build):
                 return None
-            doing = "loading" if trial.built else "building" if self.backend.uses_gpu else "emulating"
-            self.progress(f"{trial.candidate.label}: {doing}")
-            seconds = self.clock.build_seconds if trial.built else self.clock.allowance()
-            return worker.call(seconds, _build_and_score, model, trial, reference, self.runs, time_at_once)
+            doing = "loading" if build.engine else "building" if self.backend.uses_gpu else "emulating"
+            self.progress(f"{build.candidate.label}: {doing}")
+            seconds = min(self.clock.build_seconds, math.inf if build.engine else self.clock.left)
+            trial = worker.call(seconds, _score, model, build.candidate, build.engine, reference, self.runs, timed)
+        return replace(trial, candidate=build.candidate)  # and not the worker's copy of it
 
     def _turn(self, build: _Build) -> AbstractContextManager[object]:
         if not self.backend.uses_gpu:
             return nullcontext()
         return (gpu_lock.alone if build.needs_the_gpu_alone else gpu_lock.building)(
-            lambda: self.progress(f"{build.trial.candidate.label}: waiting for its turn on the GPU"),
-            lambda: self._is_given_up(build.trial),
+            lambda: self.progress(f"{build.candidate.label}: waiting for its turn on the GPU"),
+            lambda: self._is_given_up(build),
         )
 
     def _make_room(self, build: _Build, width: int) -> bool:
@@ -233,20 +228,23 @@ class Evaluator:
         self.pool.narrow(max(1, width // 2))
         build.files.clear()
         how = "alone on the GPU" if width == 1 else f"with {self.width} build(s) at once"
-        self.progress(f"{build.trial.candidate.label}: out of memory, so it is tried again {how}")
+        self.progress(f"{build.candidate.label}: out of memory, so it is tried again {how}")
         return True
 
 
-def _nodes_without_kernel(backend: Backend, model: Model, precision: Precision) -> frozenset[str]:
-    return backend.nodes_without_kernel(model, precision)
-
-
-def _build_and_score(
-    backend: Backend, model: Model, trial: Trial, reference: Reference, runs: int, time_at_once: bool
-) -> _Scored:
-    built = trial.built or backend.build(model, trial.plan, reference.profile)
-    runner = backend.load(built, trial.plan)
+def _score(
+    backend: Backend,
+    model: Model,
+    candidate: Candidate,
+    engine: Path | None,
+    reference: Reference,
+    runs: int,
+    timed: bool,
+) -> Trial:
+    built = engine or backend.build(model, candidate.plan, reference.profile)
+    runner = backend.load(built, candidate.plan)
     checks = reference.score(runner.run, runs)
     # With no time to fill it takes a few launches only, too few to disturb the other builds.
-    latency = runner.time(reference.timed_case.inputs, seconds=0) if time_at_once else None
-    return built, checks, runner.layers(), latency
+    bound = runner.time(reference.timed_case.inputs, seconds=0) if timed else None
+    trial = Trial(candidate, origin="loaded" if engine else "built", built=built, checks=checks)
+    return replace(trial, layers=runner.layers(), latency_under_load=bound)

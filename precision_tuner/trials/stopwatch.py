@@ -1,6 +1,7 @@
 """Time engines one by one, with the GPU to themselves."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from precision_tuner.accuracy.cases import Case
@@ -27,32 +28,33 @@ class Stopwatch:
         self._is_load_lasting = False
         self._had_it_alone = True  # a holder that outlasted our patience is not waited for again
 
-    def time(self, trials: list[Trial], case: Case) -> None:
-        """Give each a latency or a failure. A failure ends its worker, so the rest take another turn."""
-        while left := [trial for trial in trials if not trial.failure and not trial.latency]:
+    def time(self, trials: list[Trial], case: Case) -> list[Trial]:
+        """Each with a latency or a failure. A failure ends its worker, so the rest take another turn."""
+        timed: list[Trial] = []
+        while left := trials[len(timed) :]:
             try:
                 worker = self._pool.ready_worker()
             except MachineError as error:
-                left[0].failure = f"while being timed: {error}"
+                timed.append(_failed(left[0], error))
                 continue
             with gpu_lock.alone(
                 lambda: self._progress("waiting for the GPU, where another tune is building"),
                 gives_up=lambda: not self._had_it_alone,
             ) as self._had_it_alone:
-                self._time_undisturbed(worker, left, case)
-        for trial in trials:
+                timed += self._time_undisturbed(worker, left, case)
+        for trial in timed:
             outcome = f"{trial.latency.median_ms:.3f} ms" if trial.latency else trial.failure
             self._progress(f"{trial.candidate.label}: {outcome}")
+        return timed
 
-    def _time_undisturbed(self, worker: Worker, trials: list[Trial], case: Case) -> None:
+    def _time_undisturbed(self, worker: Worker, trials: list[Trial], case: Case) -> list[Trial]:
         """If a foreign load appears meanwhile, all are timed once more."""
         for is_last_try in (False, True):
-            was_quiet, latencies = self._wait_out_foreign_load(), self._latencies(worker, trials, case)
+            was_quiet, timed = self._wait_out_foreign_load(), list(self._time_each(worker, trials, case))
             stayed_quiet = was_quiet and machine.wait_for_quiet_gpu(_LAG_SECONDS)
-            if is_last_try or stayed_quiet == was_quiet or len(latencies) < len(trials):
+            if is_last_try or stayed_quiet == was_quiet or timed[-1].failure:
                 break
-        for trial, latency in zip(trials, latencies, strict=False):
-            trial.latency, trial.gpu_was_busy = latency, not (stayed_quiet and self._had_it_alone)
+        return [replace(trial, gpu_was_busy=not (stayed_quiet and self._had_it_alone)) for trial in timed]
 
     def _wait_out_foreign_load(self) -> bool:
         """A load that outlasted our patience is not waited for again."""
@@ -63,17 +65,20 @@ class Stopwatch:
         self._is_load_lasting = not is_quiet
         return is_quiet
 
-    def _latencies(self, worker: Worker, trials: list[Trial], case: Case) -> list[Latency]:
+    def _time_each(self, worker: Worker, trials: list[Trial], case: Case) -> Iterator[Trial]:
         """Up to the first that fails."""
-        latencies = []
         for trial in trials:
-            seconds = _SECONDS if trial.ratio() <= 1 else _BRIEF_SECONDS
+            seconds = _SECONDS if trial.passes() else _BRIEF_SECONDS
             try:
-                latencies.append(worker.call(self._clock.build_seconds, _time, trial.built, trial.plan, case, seconds))
+                latency = worker.call(self._clock.build_seconds, _time, trial.built, trial.plan, case, seconds)
             except (ChildError, MachineError) as error:
-                trial.failure = f"while being timed: {error}"
-                break
-        return latencies
+                yield _failed(trial, error)
+                return
+            yield replace(trial, latency=latency)
+
+
+def _failed(trial: Trial, error: Exception) -> Trial:
+    return replace(trial, state="failed", failure=f"while being timed: {error}")
 
 
 def _time(backend: Backend, built: Path, plan: Plan, case: Case, seconds: float) -> Latency:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
@@ -121,11 +121,10 @@ class Study:
         entry, record = found
         trial = _trial(candidate, record)
         if self._key.is_timed and (record.latency is None or record.gpu_was_busy):
-            trial.built = self.engine_of(candidate)
-            if trial.built:
-                trial.latency, trial.gpu_was_busy = None, False
+            if engine := self.engine_of(candidate):
+                trial = replace(trial, built=engine, latency=None, gpu_was_busy=False)
             if record.latency is None:
-                if trial.built is None:
+                if engine is None:
                     return None
                 self._untimed[trial.plan] = entry, record.engine
         return trial
@@ -138,7 +137,7 @@ class Study:
     def _best_record(self, candidate: Candidate) -> tuple[int, _Record] | None:
         """Of several builds, the fastest that passes. An engine that has ever failed never counts as passing."""
         records = self._records.get(candidate.plan.fingerprint(), [])
-        failing = [found for found in records if _trial(candidate, found[1]).ratio() > 1]
+        failing = [found for found in records if not _trial(candidate, found[1]).passes()]
         wrong_engines = {record.engine for _, record in failing}
 
         def rank(found: tuple[int, _Record]) -> tuple[bool, float, int]:
@@ -151,7 +150,7 @@ class Study:
 
     def keep(self, trial: Trial) -> None:
         """A failure to build or run is shown in the study but never recalled, since it may have been the machine's."""
-        if trial.stopped or (trial.was_loaded and trial.ratio() <= 1):
+        if trial.state == "stopped" or (trial.origin == "loaded" and trial.passes()):
             return
         if trial.latency is None or trial.plan not in self._untimed:
             self._add(trial)
@@ -160,7 +159,7 @@ class Study:
             timing = {"latency": asdict(trial.latency), "gpu_was_busy": trial.gpu_was_busy}
             value = trial.latency.median_ms
             self._write(lambda store: store.complete(entry, timing, value))
-            if engine and trial.ratio() > 1 and not trial.gpu_was_busy:
+            if engine and not trial.passes() and not trial.gpu_was_busy:
                 cache.drop_engine(engine)
 
     def _add(self, trial: Trial) -> None:
@@ -191,5 +190,5 @@ def _trial(candidate: Candidate, record: _Record) -> Trial:
         latency=record.latency,
         latency_under_load=record.latency,
         gpu_was_busy=record.gpu_was_busy,
-        is_recalled=True,
+        origin="recalled",
     )

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from precision_tuner.accuracy.checks import Check, worst
 from precision_tuner.backends.protocol import EngineLayers, Latency
@@ -26,20 +26,26 @@ class Candidate:
     parameters: dict[str, Any] = field(default_factory=dict, compare=False)  # its point in the search space
 
 
-@dataclass
+State = Literal[
+    "scored",  # its engine ran, and the gate has judged it
+    "failed",  # it could not be built, run or timed
+    "refused",  # the back end cannot take the model
+    "stopped",  # by the search, which says nothing about the candidate
+]
+
+
+@dataclass(frozen=True)
 class Trial:
     candidate: Candidate
+    state: State = "scored"
+    failure: str | None = None  # the reason for any other state
+    origin: Literal["built", "loaded", "recalled"] = "built"  # a recalled one was scored by an earlier run
     built: Path | None = None
-    failure: str | None = None  # why it could not be built or run
-    model_at_fault: bool = False
-    stopped: bool = False  # by the search, so the failure says nothing about the candidate
     checks: dict[str, list[Check]] = field(default_factory=dict)  # by case
     layers: EngineLayers | None = None
     latency: Latency | None = None
     latency_under_load: Latency | None = None  # beside other builds, so only an upper bound
     gpu_was_busy: bool = False
-    was_loaded: bool = False  # and not built
-    is_recalled: bool = False  # from an earlier run, and not scored in this one
 
     @property
     def plan(self) -> Plan:
@@ -61,13 +67,17 @@ class Trial:
         """One that might be shipped."""
         return self.built_engine if self.built_engine and self.qualifies() else None
 
+    def passes(self, cases: Iterable[str] | None = None) -> bool:
+        """Whether it passes the gate on the given cases, or on all."""
+        return self.ratio(cases) <= 1
+
     def qualifies(self, cases: Iterable[str] | None = None) -> bool:
-        """Whether it passes the gate on the given cases, or on all, and has every guard."""
-        return self.ratio(cases) <= 1 and not self.candidate.missing_guards
+        """Whether it passes and has every guard."""
+        return self.passes(cases) and not self.candidate.missing_guards
 
     @property
     def verdict(self) -> str:
-        if self.ratio() > 1:
+        if not self.passes():
             return self.failure or "fails on {}: {}".format(*self.worst_case())
         return f"lacks a guard ({missing[0].why})" if (missing := self.candidate.missing_guards) else "passes"
 
@@ -78,4 +88,4 @@ class Trial:
 
     def ratio(self, cases: Iterable[str] | None = None) -> float:
         """The worst ratio of error to limit: at most 1 passes."""
-        return math.inf if self.failure else self.worst_case(cases)[1].ratio
+        return self.worst_case(cases)[1].ratio if self.state == "scored" else math.inf

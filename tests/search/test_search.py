@@ -21,6 +21,7 @@ from precision_tuner.formats.plan import PinGroup, Plan
 from precision_tuner.formats.policy import read_policy
 from precision_tuner.rewrites.fp32_sums import FP32_SUMS
 from precision_tuner.search.choice import Goal
+from precision_tuner.search.objectives import ACCURATE
 from precision_tuner.trials.trial import Candidate, Trial
 
 OVERFLOW = FAULTS["residual passes 65504 through the model's own Cast"]
@@ -71,8 +72,8 @@ def trial(label, milliseconds, ratio, pins=0):
         (Goal(), [("barely right", 1, 0.9), ("much slower", 1.2, 0.6)], "barely right"),
         (Goal(), [("as fast", 1, 0.9), ("exact", 1.01, 0)], "exact"),
         (Goal(), [("needless pins", 1, 0.3, 5), ("plain", 1.01, 0.4)], "plain"),
-        (Goal(5, objective="accurate"), [("slow", 4, 0.1), ("tied", 2, 0.19), ("worse", 1, 0.21)], "tied"),
-        (Goal(5, objective="accurate"), [("late", 5.01, 0), ("in time", 5, 0.9)], "in time"),
+        (Goal(5, objective=ACCURATE), [("slow", 4, 0.1), ("tied", 2, 0.19), ("worse", 1, 0.21)], "tied"),
+        (Goal(5, objective=ACCURATE), [("late", 5.01, 0), ("in time", 5, 0.9)], "in time"),
         (Goal(), [("nan", 1, float("nan"))], None),
     ],
 )
@@ -183,8 +184,8 @@ def test_builds_that_cannot_win_are_stopped():
     passing = trial("passing", 1, 0.5, pins=1)
     assert Goal().outdoes(passing, Plan("fp16", frozenset("01")))
     assert not Goal().outdoes(passing, Plan("fp16"))
-    passing.candidate = replace(passing.candidate, missing_guards=(PinGroup(frozenset("1"), "headroom"),))
-    assert not Goal().outdoes(passing, Plan("fp16", frozenset("01")))
+    unguarded = replace(passing.candidate, missing_guards=(PinGroup(frozenset("1"), "headroom"),))
+    assert not Goal().outdoes(replace(passing, candidate=unguarded), Plan("fp16", frozenset("01")))
 
 
 def test_plain_fp16_that_lacks_a_guard_stops_no_build_and_does_not_win(search):

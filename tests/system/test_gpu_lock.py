@@ -85,7 +85,7 @@ def test_builds_that_run_out_of_memory_are_tried_again_with_fewer_beside_them(tm
     said, backend = [], JournalledTensorRT(journal=tmp_path / "journal", room=1, seconds=1)
     result = tune_on(backend, tmp_path, workers=3, progress=said.append)
     assert "out of memory, so it is tried again with 1 build(s) at once" in " ".join(said)
-    assert [trial.failure for trial in result.outcome.trials if not trial.stopped and trial.failure] == []
+    assert [trial.failure for trial in result.outcome.trials if trial.state not in ("scored", "stopped")] == []
     assert result.outcome.winner.candidate.label == "fp16 + range pins"
 
 

@@ -66,6 +66,21 @@ def test_an_interruption_leaves_no_lock_taken(guard, stays_taken):
     assert lock.locked() == stays_taken
 
 
+def test_a_thread_pool_above_any_of_our_packages_does_not_hold_a_signal_back():
+    def called_from(module, function):
+        return eval("lambda: function()", {"__name__": module, "function": function})
+
+    reached = []
+
+    def work():
+        signal.raise_signal(signal.SIGINT)
+        reached.append("the next line")
+
+    with pytest.raises(KeyboardInterrupt):
+        called_from("concurrent.futures", safe_interrupts(called_from("precision_tuner.commands.tune", work)))()
+    assert not reached
+
+
 def test_waiting_for_a_lock_is_interrupted_only_once_it_is_safely_taken():
     lock, main, released = threading.Lock(), threading.get_ident(), []
 

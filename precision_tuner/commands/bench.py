@@ -1,0 +1,61 @@
+"""The path from samples to an explanation, which tune, verify, build and diagnose all take."""
+
+from collections.abc import Iterable
+from contextlib import ExitStack, closing
+from functools import cached_property
+from pathlib import Path
+
+from precision_tuner.accuracy.cases import Reference
+from precision_tuner.accuracy.reference import make_reference
+from precision_tuner.backends.fp32_engine import stand_in_from
+from precision_tuner.backends.protocol import Backend, Environment
+from precision_tuner.diagnosis.explain import Explanation
+from precision_tuner.diagnosis.precision import Emulator
+from precision_tuner.formats.job import Job
+from precision_tuner.formats.policy import Status
+from precision_tuner.graph.model import Model
+from precision_tuner.policies.evidence import RunContext
+from precision_tuner.policies.paths import relative_to_policy
+from precision_tuner.samples.load import Samples
+from precision_tuner.samples.shapes import Profile
+from precision_tuner.trials.clock import Clock
+from precision_tuner.trials.evaluator import Evaluator, Progress
+from precision_tuner.trials.trial import Trial
+
+
+class Bench(ExitStack):
+    """A model with its samples on a back end. Each part is made when it is first used, and ends with the bench."""
+
+    def __init__(
+        self, job: Job, model: Model, profile: Profile, samples: Samples, backend: Backend, progress: Progress
+    ) -> None:
+        super().__init__()
+        self.job, self.model, self.profile, self.samples = job, model, profile, samples
+        self.backend, self.progress = backend, progress
+
+    def start_workers(self, clock: Clock, count: int, *, builds: bool = True) -> Evaluator:
+        """Do so before asking for the reference, since they load meanwhile."""
+        evaluator = Evaluator(self.backend, self.model, clock, count, self.progress, builds=builds)
+        return self.enter_context(closing(evaluator))
+
+    @cached_property
+    def reference(self) -> Reference:
+        samples = self.samples.by_name
+        self.progress(f"{len(self.model.nodes)} nodes; computing the fp32 reference on {len(samples)} sample(s)")
+        return make_reference(self.model, samples, self.profile, self.job.accuracy, stand_in_from(self.backend))
+
+    @cached_property
+    def emulator(self) -> Emulator:
+        return Emulator(self.model, self.reference, self.backend, self.progress)
+
+    def explain(self, trials: Iterable[Trial], evaluator: Evaluator | None = None) -> Explanation:
+        """With an `evaluator` on a GPU, a fault of the engine is narrowed down."""
+        return Explanation(self.emulator, trials, evaluator if self.backend.uses_gpu else None)
+
+    @property
+    def status(self) -> Status:
+        return "synthetic" if not self.job.data else "verified" if self.backend.uses_gpu else "emulated"
+
+    def context(self, environment: Environment, policy: Path) -> RunContext:
+        data = relative_to_policy(self.job.data, policy) if self.job.data else None
+        return RunContext(self.backend.name, environment, self.reference, self.status, data, self.samples.sha256)
