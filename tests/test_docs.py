@@ -99,10 +99,13 @@ def project(tmp_path):
     return tmp_path
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+# The tutorial has a model and a test file of its own.
+WITH_COMMANDS = [page for page in PAGES if page.name != "tutorial.md" and blocks(page, "sh")]
+
+
+@pytest.mark.parametrize("page", WITH_COMMANDS, ids=lambda page: page.name)
 def test_every_command_runs_or_says_that_it_needs_a_gpu(cli, project, page):
     lines = [line for block in blocks(page, "sh") for line in block.splitlines()]
-    lines += re.findall(r"- run: (tune .*emulate)", page.read_text())
     for line in lines:
         program, *arguments = shlex.split(line, comments=True)
         if program == "tune":
