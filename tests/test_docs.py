@@ -55,21 +55,54 @@ def example_in(page, folder):
 
 
 def test_the_yaml_examples_are_valid(tmp_path):
-    assert load_job(example_in("usage.md", tmp_path), {}).target_latency == 5
+    assert load_job(example_in("job.md", tmp_path), {}).target_latency == 5
     assert read_policy(example_in("policy.md", tmp_path)).is_verified
     assert read_document(example_in("batch.md", tmp_path), Defaults).time_limit == 1800
-    waiving, with_metrics = (Job(model="m", **yaml.safe_load(one)) for one in blocks(ROOT / "docs/accuracy.md", "yaml"))
-    assert waiving.accuracy.waive and with_metrics.accuracy.outputs
+    sections = [one for name in ("accuracy", "metrics", "decoders") for one in blocks(ROOT / f"docs/{name}.md", "yaml")]
+    tighter, waiving, with_metrics, decoding = (Job(model="m", **yaml.safe_load(one)).accuracy for one in sections)
+    assert tighter.tensor_error == 0.005 and waiving.waive and with_metrics.outputs and decoding.rollout
+    assert PrecisionRules(default="fp16", layers=yaml.safe_load(blocks(ROOT / "docs/pins.md", "yaml")[0])).layers
+
+
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.S)
+
+
+def links(page):
+    """Each relative link or image, as its file and its anchor."""
+    for target in re.findall(r'(?:\]\(|src=")(?!https?:)([^)"]+)', prose(page)):
+        path, _, anchor = target.partition("#")
+        yield (page.parent / path).resolve() if path else page, anchor
+
+
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    broken = [
+        (page.name, file.name, anchor)
+        for page in [*PAGES, ROOT / "CHANGELOG.md"]
+        for file, anchor in links(page)
+        if not file.exists() or (anchor and anchor not in anchors(file))
+    ]
+    assert broken == []
+
+
+def test_the_readme_links_to_every_page():
+    assert {page.resolve() for page in PAGES[1:]} <= {file for file, _ in links(ROOT / "README.md")}
 
 
 @pytest.mark.parametrize(
     ("page", "schema"),
     [
-        ("usage.md", Job),
+        ("job.md", Job),
         ("policy.md", Evidence),
         ("policy.md", PrecisionRules),
-        ("accuracy.md", OutputLimits),
-        ("accuracy.md", BoxLimits),
+        ("metrics.md", OutputLimits),
+        ("metrics.md", BoxLimits),
     ],
 )
 def test_every_key_is_documented(page, schema):
@@ -120,14 +153,20 @@ def test_every_command_runs_or_says_that_it_needs_a_gpu(cli, project, page):
 
 def test_the_python_examples_run(project, monkeypatch, capsys):
     monkeypatch.chdir(project)
-    exec(blocks(ROOT / "docs" / "usage.md", "python")[-1], {})
+    exec(blocks(ROOT / "docs" / "python.md", "python")[-1], {})
     exec(blocks(ROOT / "docs" / "batch.md", "python")[-1], {})
     assert {"True", "True ['met']", "overflow square"} <= set(capsys.readouterr().out.splitlines())
 
-    (project / "checks.py").write_text(blocks(ROOT / "docs" / "accuracy.md", "python")[0])
+    (project / "checks.py").write_text(blocks(ROOT / "docs" / "metrics.md", "python")[0])
     accuracy = {"outputs": {"y": {"function": "checks.py:close_enough"}}}
     policy = tune("model.onnx", data="samples", backend="emulate", precisions="fp16", accuracy=accuracy).policy
     assert 0 < policy.evidence.metrics["y"]["function"] <= 1
+
+
+def test_the_example_that_saves_samples_runs(project, cli, monkeypatch):
+    monkeypatch.chdir(project)
+    exec(blocks(ROOT / "docs" / "data.md", "python")[0], {"batches": [{"input_ids": np.ones((3, 5), np.int64)}] * 4})
+    assert "Shapes of input_ids: 3x5 only" in cli("model.onnx", "--data", "samples", "--precisions", "fp32").stdout
 
 
 def classifier_sample(seed):
@@ -195,7 +234,7 @@ def test_the_schemas_have_every_key(cli, kind):
 
 
 def test_the_schemas_take_files_as_people_write_them_and_catch_a_typo(tmp_path):
-    for job in [example_in("usage.md", tmp_path), *(ROOT / "configs").glob("*.yaml")]:
+    for job in [example_in("job.md", tmp_path), *(ROOT / "configs").glob("*.yaml")]:
         if not job.name.endswith(".policy.yaml"):
             jsonschema.validate(yaml.safe_load(job.read_text()), stored_schema("job"))
     stored = yaml.safe_load((ROOT / "tests" / "fixtures" / "format-1.policy.yaml").read_text())
