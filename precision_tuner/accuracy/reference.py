@@ -34,11 +34,7 @@ _RANDOM_OPS = ("Bernoulli", "Dropout", "Multinomial", "Random")
 
 
 def make_reference(
-    model: Model,
-    samples: dict[str, Tensors],
-    stated: Profile,
-    limits: Limits,
-    stand_in: StandIn | None = None,
+    model: Model, samples: dict[str, Tensors], stated: Profile, limits: Limits, stand_in: StandIn | None = None
 ) -> Reference:
     """`stand_in` replaces ONNX Runtime where that cannot load the model."""
     gate = Gate.for_model(model, limits)

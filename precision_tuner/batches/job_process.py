@@ -85,7 +85,7 @@ def _run(request: Request) -> Finished:
 
 def _summarised(name: str, result: TuneResult) -> JobResult:
     outcome, winner = result.outcome, result.outcome.winner
-    lost = [trial for trial in outcome.trials if trial.failure and not trial.state == "stopped"]
+    lost = [trial for trial in outcome.trials if trial.failure and trial.state != "stopped"]
     return JobResult(
         name,
         "met" if winner else "missed",

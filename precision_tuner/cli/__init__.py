@@ -6,24 +6,13 @@ import sys
 from types import FrameType
 from typing import NoReturn
 
-from precision_tuner.cli.batch import batch_app
-from precision_tuner.cli.build import build_app
-from precision_tuner.cli.diagnose import diagnose_app
-from precision_tuner.cli.export import export_app
-from precision_tuner.cli.schema import schema_app
-from precision_tuner.cli.tune import tune_app
-from precision_tuner.cli.verify import verify_app
+import typer
+
+from precision_tuner.cli import batch, build, diagnose, export, schema, tune, verify
 from precision_tuner.formats.tolerances import one_tolerance_per_flag
 from precision_tuner.system.errors import Terminated, TunerError, for_users
 
-_COMMANDS = {
-    "batch": batch_app,
-    "build": build_app,
-    "diagnose": diagnose_app,
-    "export": export_app,
-    "schema": schema_app,
-    "verify": verify_app,
-}
+_COMMANDS = (batch.batch, build.build, diagnose.diagnose, export.export, schema.schema, verify.verify)
 
 
 def main(backend: object = None) -> None:
@@ -34,20 +23,17 @@ def main(backend: object = None) -> None:
         if number.name in ("SIGTERM", "SIGHUP") and signal.getsignal(number) == signal.SIG_DFL:  # nohup ignores one
             signal.signal(number, _unwind)
     arguments = one_tolerance_per_flag(sys.argv[1:])
-    command, *rest = arguments or [""]
+    command = next((one for one in _COMMANDS if [one.__name__] == arguments[:1]), None)
+    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+    app.command(context_settings={"help_option_names": ["-h", "--help"]})(command or tune.tune)
     try:
-        if command in _COMMANDS:
-            _COMMANDS[command](rest, prog_name=f"tune {command}", obj=backend)
-        tune_app(arguments, prog_name="tune", obj=backend)
+        app(arguments[bool(command) :], prog_name=f"tune {command.__name__}" if command else "tune", obj=backend)
     except (TunerError, MemoryError, OSError) as error:
-        _fail(for_users(error))
+        problem = for_users(error)
+        print(f"error: {problem}", file=sys.stderr)
+        sys.exit(problem.exit_code)
 
 
 def _unwind(number: int, frame: FrameType | None) -> NoReturn:
     """Exit through the `with` blocks, which stop the workers and remove the working files."""
     raise Terminated(128 + number)
-
-
-def _fail(error: TunerError) -> NoReturn:
-    print(f"error: {error}", file=sys.stderr)
-    sys.exit(error.exit_code)

@@ -7,47 +7,24 @@ from typing import Annotated
 import typer
 
 import precision_tuner
-from precision_tuner.cli.options import (
-    HELP,
-    AsJson,
-    Atol,
-    Force,
-    Fresh,
-    Objective,
-    Plugins,
-    Precisions,
-    Rtol,
-    Storage,
-    TargetLatency,
-    TimeLimit,
-    Workers,
-    job_options,
-    new_app,
-    option,
-)
-
-batch_app = new_app()
+from precision_tuner.cli import options
+from precision_tuner.cli.options import job_options, option
 
 
-@batch_app.command(
-    context_settings=HELP,
-    epilog="In paths, {name} and {folder} stand for those of each job file or model."
-    " Exit codes: 0 every job met its goals, 1 some did not, 2 bad usage, 3 this machine cannot do it.",
-)
 def batch(
     context: typer.Context,
     sources: Annotated[list[str], typer.Argument(metavar="JOB.yaml | MODEL.onnx | FOLDER ...")],
     defaults: Annotated[list[str] | None, option("FILE.yaml", "Job keys for the jobs that do not set them.")] = None,
     data: Annotated[list[str] | None, option("PATH", "Such as '{folder}/{name}-samples'. Default: made up.")] = None,
-    target_latency: TargetLatency = None,
-    objective: Objective = None,
-    precisions: Precisions = None,
+    target_latency: options.TargetLatency = None,
+    objective: options.Objective = None,
+    precisions: options.Precisions = None,
     backend: Annotated[str | None, option("NAME", "tensorrt (default), onnxruntime or emulate.")] = None,
-    plugins: Plugins = None,
-    time_limit: TimeLimit = None,
-    workers: Workers = None,
-    atol: Atol = None,
-    rtol: Rtol = None,
+    plugins: options.Plugins = None,
+    time_limit: options.TimeLimit = None,
+    workers: options.Workers = None,
+    atol: options.Atol = None,
+    rtol: options.Rtol = None,
     start_from: Annotated[list[str] | None, option("POLICY.yaml", "Try this policy first.", "--from")] = None,
     report: Annotated[str | None, option("FILE.html", "Such as '{folder}/{name}.html'.")] = None,
     output: Annotated[
@@ -56,13 +33,17 @@ def batch(
     gpus: Annotated[list[str] | None, option("LIST", "Such as 0,2, among the visible ones. Default: all.")] = None,
     parallel: Annotated[int | None, option("N", "Jobs at once on each GPU. Default: up to 3.")] = None,
     ray: Annotated[str | None, option("ADDRESS", "Run the jobs on this Ray cluster, such as head:6379.")] = None,
-    storage: Storage = None,
-    fresh: Fresh = False,
-    force: Force = False,
-    as_json: AsJson = False,
+    storage: options.Storage = None,
+    fresh: options.Fresh = False,
+    force: options.Force = False,
+    as_json: options.AsJson = False,
     summary: Annotated[str | None, option("FILE.json", "Also keep the JSON here, current after every job.")] = None,
 ) -> None:
-    """Tune many models unattended. A failed job stops no other, and an unchanged one is skipped."""
+    """Tune many models unattended. A failed job stops no other, and an unchanged one is skipped.
+
+    In paths, {name} and {folder} stand for those of each job file or model. Exit codes: 0 every job met its goals, 1
+    some did not, 2 bad usage, 3 this machine cannot do it.
+    """
     from precision_tuner.batches.result import BatchResult
     from precision_tuner.batches.summary import summary_json
     from precision_tuner.cli.batch_table import print_summary
@@ -76,8 +57,7 @@ def batch(
 
     try:
         with redirect_stdout(sys.stderr), live_progress() as progress:  # Ray prints
-            options = job_options(context, "as_json")
-            latest = precision_tuner.batch(progress=progress, on_change=on_change, **options)
+            latest = precision_tuner.batch(progress=progress, on_change=on_change, **job_options(context, "as_json"))
     finally:
         if latest:
             print(summary_json(latest)) if as_json else print_summary(latest)

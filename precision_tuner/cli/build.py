@@ -5,32 +5,19 @@ from typing import Annotated
 import typer
 
 import precision_tuner
-from precision_tuner.cli.options import (
-    HELP,
-    Force,
-    JobFile,
-    OtherData,
-    Plugins,
-    PolicyFile,
-    job_options,
-    new_app,
-    option,
-    print_lines,
-)
-
-build_app = new_app()
+from precision_tuner.cli import options
+from precision_tuner.cli.options import job_options, option, print_lines
 
 
-@build_app.command(context_settings=HELP)
 def build(
     context: typer.Context,
-    policy: PolicyFile,
+    policy: options.PolicyFile,
     output: Annotated[str | None, option("OUT", "Default: NAME.engine.", "--output", "-o")] = None,
-    data: OtherData = None,
-    job: JobFile = None,
-    plugins: Plugins = None,
+    data: options.OtherData = None,
+    job: options.JobFile = None,
+    plugins: options.Plugins = None,
     unchecked: Annotated[bool, typer.Option("--unchecked", help="Skip the gate, where there are no samples.")] = False,
-    force: Force = False,
+    force: options.Force = False,
 ) -> None:
     """Build the policy's TensorRT engine with no search, and write it if it passes the gate."""
     from precision_tuner.cli.console import live_progress

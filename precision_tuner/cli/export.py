@@ -3,18 +3,16 @@
 from typing import Annotated
 
 import precision_tuner
-from precision_tuner.cli.options import HELP, Force, PolicyFile, new_app, option, print_lines
+from precision_tuner.cli import options
+from precision_tuner.cli.options import option, print_lines
 
-export_app = new_app()
 
-
-@export_app.command(context_settings=HELP)
 def export(
-    policy: PolicyFile,
+    policy: options.PolicyFile,
     kind: Annotated[str, option("NAME", "onnx (the default), trtexec or ort-tensorrt.", "--format")] = "onnx",
     trt_version: Annotated[int | None, option("8|10|11", "For trtexec. Default: the measured one, or 11.")] = None,
     output: Annotated[str | None, option("OUT", "Default: beside the policy.", "--output", "-o")] = None,
-    force: Force = False,
+    force: options.Force = False,
 ) -> None:
     """Write the policy as a typed ONNX model, a trtexec command, or options for ONNX Runtime's TensorRT provider."""
     result = precision_tuner.export(policy, output, format=kind, trt_version=trt_version, force=force)

@@ -7,7 +7,6 @@ import typer
 
 from precision_tuner.system.errors import InputError, printable
 
-HELP = {"help_option_names": ["-h", "--help"]}
 _JOINED = ("min_shapes", "opt_shapes", "max_shapes", "precisions", "gpus")
 _ONLY_ONE = {
     "data": "--data is given twice. Give one folder that holds all the samples, or links to their folders.",
@@ -16,10 +15,6 @@ _ONLY_ONE = {
     "start_from": "--from is given twice. Choose one policy to start from.",
     "defaults": "--defaults is given twice. Put the keys in one file.",
 }
-
-
-def new_app() -> typer.Typer:
-    return typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 
 def option(metavar: str, text: str, *names: str) -> Any:
@@ -49,10 +44,7 @@ Source = Annotated[
     typer.Argument(metavar="[MODEL.onnx | JOB.yaml]", help="Default: tune.yaml, or the only .onnx file here."),
 ]
 PolicyFile = Annotated[str, typer.Argument(metavar="POLICY.yaml")]
-Data = Annotated[
-    list[str] | None,
-    option("PATH", "A file or folder of samples, or a .py loader. Default: made up."),
-]
+Data = Annotated[list[str] | None, option("PATH", "A file or folder of samples, or a .py loader. Default: made up.")]
 OtherData = Annotated[list[str] | None, option("PATH", "The samples. Default: the job's, or else the policy's.")]
 JobFile = Annotated[list[str] | None, option("JOB.yaml", "Take the data, limits, shapes and target from this job.")]
 Atol = Annotated[list[str] | None, option("[OUTPUT:]X", "Absolute tolerance, as in Polygraphy.", "--atol", "--abs-tol")]

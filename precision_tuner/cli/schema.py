@@ -5,13 +5,9 @@ from typing import Annotated
 
 import typer
 
-from precision_tuner.cli.options import HELP, new_app
 from precision_tuner.system.errors import InputError
 
-schema_app = new_app()
 
-
-@schema_app.command(context_settings=HELP)
 def schema(kind: Annotated[str, typer.Argument(metavar="job|policy")]) -> None:
     """Print the JSON Schema of a job or policy file, for editors and linters."""
     from precision_tuner.formats.job import Job

@@ -5,32 +5,8 @@ from typing import Annotated
 import typer
 
 import precision_tuner
-from precision_tuner.cli.options import (
-    HELP,
-    Atol,
-    BackendName,
-    Data,
-    Force,
-    Fresh,
-    MaxShapes,
-    MinShapes,
-    Objective,
-    OptShapes,
-    Plugins,
-    Precisions,
-    Rollout,
-    Rtol,
-    Source,
-    Storage,
-    TargetLatency,
-    TimeLimit,
-    Workers,
-    job_options,
-    new_app,
-    option,
-)
-
-tune_app = new_app()
+from precision_tuner.cli import options
+from precision_tuner.cli.options import job_options, option
 
 
 def _print_version(asked: bool) -> None:
@@ -39,37 +15,36 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@tune_app.command(
-    context_settings=HELP,
-    epilog="Other commands: tune batch, build, export, verify, diagnose and schema. Exit codes: 0 done, 1 no candidate"
-    " meets the goals, 2 bad input, 3 this machine cannot do it.",
-)
 def tune(
     context: typer.Context,
-    source: Source = None,
-    data: Data = None,
-    target_latency: TargetLatency = None,
-    objective: Objective = None,
-    precisions: Precisions = None,
-    backend: BackendName = None,
-    min_shapes: MinShapes = None,
-    opt_shapes: OptShapes = None,
-    max_shapes: MaxShapes = None,
-    plugins: Plugins = None,
-    rollout: Rollout = None,
-    time_limit: TimeLimit = None,
-    workers: Workers = None,
-    atol: Atol = None,
-    rtol: Rtol = None,
+    source: options.Source = None,
+    data: options.Data = None,
+    target_latency: options.TargetLatency = None,
+    objective: options.Objective = None,
+    precisions: options.Precisions = None,
+    backend: options.BackendName = None,
+    min_shapes: options.MinShapes = None,
+    opt_shapes: options.OptShapes = None,
+    max_shapes: options.MaxShapes = None,
+    plugins: options.Plugins = None,
+    rollout: options.Rollout = None,
+    time_limit: options.TimeLimit = None,
+    workers: options.Workers = None,
+    atol: options.Atol = None,
+    rtol: options.Rtol = None,
     start_from: Annotated[list[str] | None, option("POLICY.yaml", "Try this policy first.", "--from")] = None,
     report: Annotated[str | None, option("FILE.html", "Also write a report with charts.")] = None,
     output: Annotated[str | None, option("POLICY.yaml", "Default: NAME.policy.yaml.", "--output", "-o")] = None,
-    storage: Storage = None,
-    fresh: Fresh = False,
-    force: Force = False,
+    storage: options.Storage = None,
+    fresh: options.Fresh = False,
+    force: options.Force = False,
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
-    """Find the per-layer precision policy that makes an ONNX model fast on TensorRT and keeps its fp32 answers."""
+    """Find the per-layer precision policy that makes an ONNX model fast on TensorRT and keeps its fp32 answers.
+
+    Other commands: tune batch, build, export, verify, diagnose and schema. Exit codes: 0 done, 1 no candidate meets the
+    goals, 2 bad input, 3 this machine cannot do it.
+    """
     from precision_tuner.cli.console import live_progress, print_result
     from precision_tuner.commands.tune import Interrupted
 

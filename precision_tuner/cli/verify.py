@@ -5,41 +5,25 @@ from typing import Annotated
 import typer
 
 import precision_tuner
-from precision_tuner.cli.options import (
-    HELP,
-    AsJson,
-    Atol,
-    Force,
-    JobFile,
-    OtherData,
-    Plugins,
-    PolicyFile,
-    Rtol,
-    job_options,
-    new_app,
-    option,
-    print_lines,
-)
-
-verify_app = new_app()
+from precision_tuner.cli import options
+from precision_tuner.cli.options import job_options, option, print_lines
 
 
-@verify_app.command(context_settings=HELP)
 def verify(
     context: typer.Context,
-    policy: PolicyFile,
+    policy: options.PolicyFile,
     backend: Annotated[str | None, option("NAME", "tensorrt, onnxruntime or emulate. Default: as tuned.")] = None,
     engine: Annotated[list[str] | None, option("FILE", "Check this engine instead of building one.")] = None,
-    data: OtherData = None,
-    job: JobFile = None,
-    plugins: Plugins = None,
+    data: options.OtherData = None,
+    job: options.JobFile = None,
+    plugins: options.Plugins = None,
     latency_tolerance: Annotated[float, option("PERCENT", "How much slower it may be. Default: 10.")] = 10,
-    atol: Atol = None,
-    rtol: Rtol = None,
+    atol: options.Atol = None,
+    rtol: options.Rtol = None,
     promote: Annotated[bool, typer.Option("--promote", help="Record a pass as the policy's evidence.")] = False,
-    as_json: AsJson = False,
+    as_json: options.AsJson = False,
     junit: Annotated[str | None, option("FILE.xml", "Also write the result for a CI system.")] = None,
-    force: Force = False,
+    force: options.Force = False,
 ) -> None:
     """Check that a policy still holds. Exit 1 on a gate failure, a missed target or a latency regression."""
     from precision_tuner.cli.console import live_progress

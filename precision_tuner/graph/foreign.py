@@ -8,14 +8,7 @@ from onnx import ModelProto, NodeProto, TensorProto
 
 from precision_tuner.graph import sessions
 from precision_tuner.graph.extract import with_outputs
-from precision_tuner.graph.model import (
-    ONNX_DOMAINS,
-    Model,
-    Tensors,
-    all_nodes,
-    tensors_read,
-    with_inner_nodes,
-)
+from precision_tuner.graph.model import ONNX_DOMAINS, Model, Tensors, all_nodes, tensors_read, with_inner_nodes
 from precision_tuner.graph.schemas import accepts_float, schema_type
 from precision_tuner.graph.surgery import Surgery, become
 

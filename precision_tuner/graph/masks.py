@@ -9,19 +9,8 @@ from precision_tuner.formats.plan import MASK_FILL
 from precision_tuner.graph.model import MOVEMENT_OPS, RESHAPING_OPS, Array, Model, Tensors, attribute
 
 _CARRIERS = MOVEMENT_OPS | {
-    "Add",
-    "Cast",
-    "Clip",
-    "Div",
-    "Equal",
-    "Max",
-    "Min",
-    "Mul",
-    "Neg",
-    "Pad",
-    "ScatterND",
-    "Sub",
-}
+    "Add", "Cast", "Clip", "Div", "Equal", "Max", "Min", "Mul", "Neg", "Pad", "ScatterND", "Sub",
+}  # fmt: skip
 LEAST_FILL = 900  # just inside the smallest fill in use, 1000
 _BOUNDS = frozenset({"Clip", "Max", "Min"})
 _SINKS = frozenset({"ArgMax", "Attention", "LogSoftmax", "MaxPool", "ReduceMax", "Sigmoid", "Softmax", "TopK"})

@@ -27,18 +27,10 @@ def fell_back(trial: Trial, results: Mapping[Configuration, Trial], goal: Goal) 
     return should_be_faster and is_as_slow and is_as_exact
 
 
-def cliff(
-    configuration: Configuration, results: Mapping[Configuration, Trial], goal: Goal, forecast: Forecast
-) -> str | None:
+def cliff(config: Configuration, results: Mapping[Configuration, Trial], goal: Goal, forecast: Forecast) -> str | None:
     """What the pins of a tried configuration cost beyond their own work, if much."""
-    trial, plain = results[configuration], results.get(Configuration(configuration.base))
-    if (
-        not configuration.guarded
-        or configuration.int8
-        or trial.latency is None
-        or plain is None
-        or plain.latency is None
-    ):
+    trial, plain = results[config], results.get(Configuration(config.base))
+    if not config.guarded or config.int8 or trial.latency is None or plain is None or plain.latency is None:
         return None
     anchors = [plain, *(full for other, full in results.items() if other == Configuration("tf32") and full.latency)]
     if not trial.plan.pinned or goal.cost(trial) <= _CLIFF * forecast.interpolated(trial.candidate.work, anchors):

@@ -24,9 +24,9 @@ def suggestions(
     parameters["depth"] = IntDistribution(0, len(space.sensitivity(root).ranking))
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=len(results), n_startup_trials=2))
-    for configuration, trial in results.items():
-        values = {name: getattr(configuration, name) for name in parameters}
-        if configuration == replace(root, **values) and not trial.failure:
+    for config, trial in results.items():
+        values = {name: getattr(config, name) for name in parameters}
+        if config == replace(root, **values) and not trial.failure:
             study.enqueue_trial(values)
             asked = study.ask(parameters)
             asked.set_constraint("accuracy", math.log(min(max(trial.ratio(cases), 1), _WORST_RATIO)))

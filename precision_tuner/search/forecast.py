@@ -26,46 +26,46 @@ class Forecast:
         self._space = space
         self._goal = goal
         self._cases = cases
-        self._results = {configuration: trial for configuration, trial in results.items() if not trial.failure}
+        self._results = {config: trial for config, trial in results.items() if not trial.failure}
 
-    def ratio(self, configuration: Configuration) -> float:
+    def ratio(self, config: Configuration) -> float:
         """Of error to limit. Engines from the same ladder correct it, the nearest rungs most."""
-        relatives = {other: trial for other, trial in self._results.items() if _ladder(other) == _ladder(configuration)}
+        relatives = {other: trial for other, trial in self._results.items() if _ladder(other) == _ladder(config)}
         if not relatives:
-            return self.emulated_ratio(configuration)
+            return self.emulated_ratio(config)
         logarithms = [
             math.log(_bounded(trial.ratio(self._cases)) / self.emulated_ratio(other))
             for other, trial in relatives.items()
         ]
-        weights = [1 / (1 + abs(other.depth - configuration.depth)) ** 2 for other in relatives]
-        return self.emulated_ratio(configuration) * math.exp(np.average(logarithms, weights=weights))
+        weights = [1 / (1 + abs(other.depth - config.depth)) ** 2 for other in relatives]
+        return self.emulated_ratio(config) * math.exp(np.average(logarithms, weights=weights))
 
-    def emulated_ratio(self, configuration: Configuration) -> float:
-        sensitivity = self._space.sensitivity(configuration)
-        whole = min(sensitivity.ratio_with_fp32_sums if configuration.accumulate else sensitivity.ratio, LARGEST_ERROR)
-        share = max(0, 1 - sum(culprit.share for culprit in self._space.culprits(configuration)))
-        tf32 = self._results.get(Configuration("tf32")) if configuration.allow_tf32 else None
+    def emulated_ratio(self, config: Configuration) -> float:
+        sensitivity = self._space.sensitivity(config)
+        whole = min(sensitivity.ratio_with_fp32_sums if config.accumulate else sensitivity.ratio, LARGEST_ERROR)
+        share = max(0, 1 - sum(culprit.share for culprit in self._space.culprits(config)))
+        tf32 = self._results.get(Configuration("tf32")) if config.allow_tf32 else None
         beyond_pins = tf32.ratio(self._cases) if tf32 else 0
         return _bounded(math.hypot(whole * math.sqrt(share), beyond_pins))
 
-    def chance(self, configuration: Configuration) -> float:
+    def chance(self, config: Configuration) -> float:
         """That it passes the gate."""
-        return NormalDist().cdf(-math.log(self.ratio(configuration)) / _SPREAD)
+        return NormalDist().cdf(-math.log(self.ratio(config)) / _SPREAD)
 
-    def was_surprised_by(self, configuration: Configuration, trial: Trial) -> bool:
+    def was_surprised_by(self, config: Configuration, trial: Trial) -> bool:
         """Whether it failed for a reason that emulation does not show."""
-        return (ratio := trial.ratio(self._cases)) > 1 and ratio > _SURPRISE * self.emulated_ratio(configuration)
+        return (ratio := trial.ratio(self._cases)) > 1 and ratio > _SURPRISE * self.emulated_ratio(config)
 
-    def cost(self, configuration: Configuration) -> float:
+    def cost(self, config: Configuration) -> float:
         """In the units of `Goal.cost` once anything is timed, and in guessed work before."""
-        candidate = self._space.candidate(configuration)
+        candidate = self._space.candidate(config)
         timed = {other: trial for other, trial in self._results.items() if trial.latency}
         if not timed:
             return candidate.work
         comparable = [
             trial
             for other, trial in timed.items()
-            if not other.guarded or _kind_of_engine(other) == _kind_of_engine(configuration)
+            if not other.guarded or _kind_of_engine(other) == _kind_of_engine(config)
         ]
         # Pins cost time, so it is no faster than any candidate with a subset of its pins.
         floors = [self._goal.cost(trial) for trial in timed.values() if is_within(trial.plan, candidate.plan)]
@@ -77,13 +77,13 @@ class Forecast:
         return float(np.interp(work, works, costs)) * work / min(max(work, works[0]), works[-1])
 
 
-def _kind_of_engine(configuration: Configuration) -> tuple[bool, ...]:
+def _kind_of_engine(config: Configuration) -> tuple[bool, ...]:
     """A cliff in one kind says nothing about the latency of another."""
-    return configuration.int8, configuration.pin_movement, configuration.bridges
+    return config.int8, config.pin_movement, config.bridges
 
 
-def _ladder(configuration: Configuration) -> Configuration:
-    return replace(configuration, depth=0, pin_attention=True, pin_movement=True)
+def _ladder(config: Configuration) -> Configuration:
+    return replace(config, depth=0, pin_attention=True, pin_movement=True)
 
 
 def _bounded(ratio: float) -> float:

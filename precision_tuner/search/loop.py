@@ -113,13 +113,13 @@ class Search:
         self._proposer = Proposer(space, self._scheduler.goal, self._scheduler.steering, self._scheduler.trials)
         return self._proposer
 
-    def _submit(self, configurations: Iterable[Configuration]) -> None:
-        self._scheduler.submit(map(self._proposer.space.candidate, configurations))
+    def _submit(self, configs: Iterable[Configuration]) -> None:
+        self._scheduler.submit(map(self._proposer.space.candidate, configs))
 
     def _take_in_earlier_trials(self) -> bool:
         """Whether any went beyond the seeds. The order of builds varies, so they might never be proposed again."""
-        self._submit(configurations := self._proposer.again(self._scheduler.study.earlier))
-        return bool(configurations)
+        self._submit(configs := self._proposer.again(self._scheduler.study.earlier))
+        return bool(configs)
 
     def _on_scored(self, trial: Trial, timed_winner: Trial | None) -> None:
         """A failure says enough to use the free workers, without waiting for the rest to be built and timed."""

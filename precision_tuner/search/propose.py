@@ -37,46 +37,40 @@ class Proposer:
 
     @property
     def results(self) -> dict[Configuration, Trial]:
-        return {
-            configuration: self._trials[plan] for configuration, plan in self._asked.items() if plan in self._trials
-        }
+        return {config: self._trials[plan] for config, plan in self._asked.items() if plan in self._trials}
 
     def seeds(self, *, screen: bool) -> list[Configuration]:
         """Each precision as it is, and with what the analysis requires.
 
         If `screen` finds fp16 hopeless even so, its plain build waits, since it would hold up those that can win.
         """
-        configurations = [*map(Configuration, self.space.precisions), *map(self.space.root, self.space.halves)]
+        configs = [*map(Configuration, self.space.precisions), *map(self.space.root, self.space.halves)]
         root = self.space.root("fp16")
-        if root in configurations and self.space.fuses_without_need(root):
-            configurations.append(replace(root, rewrites=False))
-        is_screened = screen and root in configurations and self._is_open(root)
+        if root in configs and self.space.fuses_without_need(root):
+            configs.append(replace(root, rewrites=False))
+        is_screened = screen and root in configs and self._is_open(root)
         if is_screened and _HOPELESS < self.space.sensitivity(root).ratio < math.inf:
             self._deferred = [Configuration("fp16")]
-            configurations = [configuration for configuration in configurations if configuration.base != "fp16"]
-        return self._ask(configurations)
+            configs = [config for config in configs if config.base != "fp16"]
+        return self._ask(configs)
 
     def again(self, earlier: Iterable[Tried]) -> list[Configuration]:
         """Of the parameters that an earlier run tried, those that still give the plan with that fingerprint."""
-        configurations = [(Configuration(**parameters), plan) for parameters, plan in earlier if parameters]
-        return self._ask(
-            configuration
-            for configuration, plan in configurations
-            if self.space.candidate(configuration).plan.fingerprint() == plan
-        )
+        configs = [(Configuration(**parameters), plan) for parameters, plan in earlier if parameters]
+        return self._ask(config for config, plan in configs if self.space.candidate(config).plan.fingerprint() == plan)
 
     def has_deferred(self, plan: Plan) -> bool:
-        return any(self.space.candidate(configuration).plan == plan for configuration in self._deferred)
+        return any(self.space.candidate(config).plan == plan for config in self._deferred)
 
     def not_worth_waiting_for(self, passing: Trial) -> set[Plan]:
         """The half-precision builds under way whose expected gain over an engine that passes is too small."""
         forecast, work = self._forecast(), passing.candidate.work
         return {
             plan
-            for configuration, plan in self._asked.items()
-            if plan not in self._trials and configuration.guarded and configuration.base == passing.plan.default
-            if configuration.depth > 0 and not configuration.int8
-            if forecast.chance(configuration) * (1 - self.space.candidate(configuration).work / work) < _WORTH_A_BATCH
+            for config, plan in self._asked.items()
+            if plan not in self._trials and config.guarded and config.base == passing.plan.default
+            if config.depth > 0 and not config.int8
+            if forecast.chance(config) * (1 - self.space.candidate(config).work / work) < _WORTH_A_BATCH
         }
 
     def while_building(self, size: int, winner: Trial | None) -> list[Configuration]:
@@ -105,8 +99,8 @@ class Proposer:
         if not self._goal.objective.seeks_speed and winner is not None:
             return self._ask(self._more_accurate(winner, forecast))
 
-        def might_win(configuration: Configuration) -> bool:
-            cost = forecast.cost(configuration)
+        def might_win(config: Configuration) -> bool:
+            cost = forecast.cost(config)
             in_time = self._goal.target_ms is None or cost <= self._goal.target_ms * LATENCY_TIE
             return in_time and (winner is None or cost * LATENCY_TIE < self._goal.cost(winner))
 
@@ -114,8 +108,8 @@ class Proposer:
         if winner is not None and winner.latency is None and winner.plan.is_half:
             halves = [winner.plan.default]  # guessed work is too rough to prefer one half precision to the other
         roots = [*(root for root in self.space.roots() if root.base in halves), *self._remedies(forecast, halves)]
-        configurations = filter(might_win, self._rungs(filter(might_win, roots), forecast))
-        batch = self._most_promising(configurations, forecast, size, winner)
+        configs = filter(might_win, self._rungs(filter(might_win, roots), forecast))
+        batch = self._most_promising(configs, forecast, size, winner)
         if not batch and not (winner and winner.plan.is_half):
             return self._explore(size, results, forecast, filter(might_win, roots))
         return self._ask(batch)
@@ -129,21 +123,16 @@ class Proposer:
     def _remedies(self, forecast: Forecast, halves: list[Precision]) -> list[Configuration]:
         """Further ladders, each the nearest to one that went wrong."""
         results, roots = self.results, []
-        for configuration, trial in results.items():
-            root = replace(configuration, depth=0, pin_attention=True)
-            if (
-                not configuration.guarded
-                or configuration.base not in halves
-                or configuration.int8
-                or trial.state == "stopped"
-            ):
+        for config, trial in results.items():
+            root = replace(config, depth=0, pin_attention=True)
+            if not config.guarded or config.base not in halves or config.int8 or trial.state == "stopped":
                 continue
-            if forecast.was_surprised_by(configuration, trial):
+            if forecast.was_surprised_by(config, trial):
                 roots += [replace(root, rewrites=False), replace(root, bridges=True)]
-            if reason := cliff(configuration, results, self._goal, forecast):
+            if reason := cliff(config, results, self._goal, forecast):
                 self.cliffs[trial.plan] = reason
                 roots.append(replace(root, pin_movement=False, bridges=False))
-            if not trial.passes(self._cases) and configuration.depth > 0 and "tf32" not in self.space.precisions:
+            if not trial.passes(self._cases) and config.depth > 0 and "tf32" not in self.space.precisions:
                 roots.append(replace(root, allow_tf32=False))
         if (tf32 := results.get(Configuration("tf32"))) and not tf32.failure and not tf32.passes(self._cases):
             roots += [replace(self.space.root(half), allow_tf32=False) for half in halves]
@@ -160,53 +149,36 @@ class Proposer:
         ]
 
     def _most_promising(
-        self, configurations: Iterable[Configuration], forecast: Forecast, size: int, winner: Trial | None
+        self, configs: Iterable[Configuration], forecast: Forecast, size: int, winner: Trial | None
     ) -> list[Configuration]:
         """Greedily, those that most lower the expected latency of the fastest one that passes."""
         by_plan = {
-            self.space.candidate(configuration).plan: configuration
-            for configuration in reversed(list(configurations))
-            if self._is_open(configuration)
+            self.space.candidate(config).plan: config for config in reversed(list(configs)) if self._is_open(config)
         }
         if not by_plan:
             return []
         results = self.results
-        pending = [
-            configuration
-            for configuration in self._asked
-            if configuration not in results or not results[configuration].latency
-        ]
+        pending = [config for config in self._asked if config not in results or not results[config].latency]
 
-        def chance(configuration: Configuration) -> float:
-            if configuration in results:
-                return results[configuration].qualifies(self._cases)
-            return (
-                forecast.chance(configuration) if configuration.guarded else configuration.base not in self.space.halves
-            )
+        def chance(config: Configuration) -> float:
+            if config in results:
+                return results[config].qualifies(self._cases)
+            return forecast.chance(config) if config.guarded else config.base not in self.space.halves
 
-        odds = {
-            configuration: (forecast.cost(configuration), chance(configuration))
-            for configuration in [*reversed(by_plan.values()), *pending]
-        }
+        odds = {config: (forecast.cost(config), chance(config)) for config in [*reversed(by_plan.values()), *pending]}
         if winner is not None and winner.plan.is_half:
-            odds = {
-                configuration: pair
-                for configuration, pair in odds.items()
-                if pair[1] >= _LONG_SHOT or configuration in pending
-            }
+            odds = {config: pair for config, pair in odds.items() if pair[1] >= _LONG_SHOT or config in pending}
         fallback = self._goal.cost(winner) if winner else 10 * max(cost for cost, _ in odds.values())
 
         def expected(batch: list[Configuration]) -> float:
             latency = fallback
-            for cost, share in sorted((odds[configuration] for configuration in [*pending, *batch]), reverse=True):
+            for cost, share in sorted((odds[config] for config in [*pending, *batch]), reverse=True):
                 latency += share * min(0, cost - latency)
             return latency
 
         batch: list[Configuration] = []
-        while len(batch) < size and (
-            left := [configuration for configuration in odds if configuration not in (*pending, *batch)]
-        ):
-            best = min(left, key=lambda configuration: expected([*batch, configuration]))
+        while len(batch) < size and (left := [config for config in odds if config not in (*pending, *batch)]):
+            best = min(left, key=lambda config: expected([*batch, config]))
             if expected([*batch, best]) > expected(batch) * (1 - _WORTH_A_WORKER):
                 break
             batch.append(best)
@@ -217,43 +189,43 @@ class Proposer:
         if not winner.plan.is_half or winner.ratio(self._cases) == 0:
             return []
         target, root = self._goal.target_ms, self.space.root(winner.plan.default)
-        configurations = [
-            configuration
-            for configuration in self.space.ladder(root)
-            if self._is_open(configuration)
-            and (target is None or forecast.cost(configuration) <= target)
-            and forecast.ratio(configuration) * ACCURACY_TIE < winner.ratio(self._cases)
+        configs = [
+            config
+            for config in self.space.ladder(root)
+            if self._is_open(config)
+            and (target is None or forecast.cost(config) <= target)
+            and forecast.ratio(config) * ACCURACY_TIE < winner.ratio(self._cases)
         ]
-        tried = sum(configuration.depth > 0 for configuration in self.results)
-        return sorted(configurations, key=forecast.ratio)[: tried < _MOST_EXPLORED]
+        tried = sum(config.depth > 0 for config in self.results)
+        return sorted(configs, key=forecast.ratio)[: tried < _MOST_EXPLORED]
 
     def _explore(
         self, size: int, results: dict[Configuration, Trial], forecast: Forecast, roots: Iterable[Configuration]
     ) -> list[Configuration]:
         surprising = {
-            configuration.base
-            for configuration, trial in results.items()
-            if configuration.guarded and not trial.failure and forecast.was_surprised_by(configuration, trial)
+            config.base
+            for config, trial in results.items()
+            if config.guarded and not trial.failure and forecast.was_surprised_by(config, trial)
         }
         root = next((root for root in roots if root.base in surprising and not root.int8), None)
         if root is None or self._explored >= _MOST_EXPLORED:
             return []
         from precision_tuner.search.explore import suggestions  # Optuna takes half a second to import
 
-        configurations = suggestions(self.space, root, results, self._goal, self._cases)
-        batch = self._ask(configurations, most=min(size, _MOST_EXPLORED - self._explored))
+        configs = suggestions(self.space, root, results, self._goal, self._cases)
+        batch = self._ask(configs, most=min(size, _MOST_EXPLORED - self._explored))
         self._explored += len(batch)
         return batch
 
-    def _is_open(self, configuration: Configuration) -> bool:
-        plan = self.space.candidate(configuration).plan
+    def _is_open(self, config: Configuration) -> bool:
+        plan = self.space.candidate(config).plan
         return plan not in self._trials and plan not in self._asked.values()
 
-    def _ask(self, configurations: Iterable[Configuration], most: int | None = None) -> list[Configuration]:
+    def _ask(self, configs: Iterable[Configuration], most: int | None = None) -> list[Configuration]:
         """Those that need a build. Equal plans are built once."""
         new: list[Configuration] = []
-        for configuration in configurations:
+        for config in configs:
             if len(new) != most:
-                new += [configuration] * self._is_open(configuration)
-                self._asked[configuration] = self.space.candidate(configuration).plan
+                new += [config] * self._is_open(config)
+                self._asked[config] = self.space.candidate(config).plan
         return new

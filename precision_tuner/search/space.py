@@ -77,26 +77,24 @@ class Space:
         rungs = [replace(root, depth=depth) for depth in depths]
         return rungs if root.int8 else rungs + [replace(rung, pin_attention=False) for rung in rungs]
 
-    def sensitivity(self, configuration: Configuration) -> Sensitivity:
+    def sensitivity(self, config: Configuration) -> Sensitivity:
         return (
-            self._rankings.in_int8(self.findings)
-            if configuration.int8
-            else self._rankings.in_half(self.findings, configuration.base)
+            self._rankings.in_int8(self.findings) if config.int8 else self._rankings.in_half(self.findings, config.base)
         )
 
-    def culprits(self, configuration: Configuration) -> list[Culprit]:
+    def culprits(self, config: Configuration) -> list[Culprit]:
         """Those that the configuration takes out of its lowest precision."""
-        ranked = self.sensitivity(configuration).ranking[: configuration.depth] if configuration.depth else []
-        return [culprit for culprit in ranked if configuration.pin_attention or culprit.kind != ATTENTION]
+        ranked = self.sensitivity(config).ranking[: config.depth] if config.depth else []
+        return [culprit for culprit in ranked if config.pin_attention or culprit.kind != ATTENTION]
 
-    def candidate(self, configuration: Configuration) -> Candidate:
-        if configuration not in self._candidates:
+    def candidate(self, config: Configuration) -> Candidate:
+        if config not in self._candidates:
             kept = self._constraints.kept  # so that the policy still lists them
-            found = Candidate(configuration.base, Plan(configuration.base, nodes_of(kept)), kept)
-            if configuration.base in self.halves:
-                found = self._in_int8(configuration) if configuration.int8 else self._in_half(configuration)
-            self._candidates[configuration] = replace(self.assessed(found), parameters=asdict(configuration))
-        return self._candidates[configuration]
+            found = Candidate(config.base, Plan(config.base, nodes_of(kept)), kept)
+            if config.base in self.halves:
+                found = self._in_int8(config) if config.int8 else self._in_half(config)
+            self._candidates[config] = replace(self.assessed(found), parameters=asdict(config))
+        return self._candidates[config]
 
     def assessed(self, candidate: Candidate) -> Candidate:
         missing = tuple(self.findings.missing_guards(candidate.plan))
@@ -126,25 +124,23 @@ class Space:
         """Without a half precision there is nothing to weigh, and no need to measure shapes."""
         return self.findings.costs.of_plan(plan) if self.halves else 1 + (not plan.uses_tf32)
 
-    def _in_half(self, configuration: Configuration) -> Candidate:
+    def _in_half(self, config: Configuration) -> Candidate:
         findings, nodes = self.findings, self.findings.model.nodes
-        named = [("", self._gaps[configuration.base])] if configuration.base in self._gaps else []
+        named = [("", self._gaps[config.base])] if config.base in self._gaps else []
         named.append(("your pins", self._constraints.always_fp32))
         named += [("your pins", group) for group in self._constraints.kept]
-        plan = Plan(configuration.base)
-        if configuration.guarded:
-            guards = findings.guards(configuration.base, rewrites=configuration.rewrites)
+        plan = Plan(config.base)
+        if config.guarded:
+            guards = findings.guards(config.base, rewrites=config.rewrites)
             plan = guards.plan
-            named += [
-                ("bf16 products", group) for group in self._in_bf16(guards.groups) if configuration.bf16_for_range
-            ]
+            named += [("bf16 products", group) for group in self._in_bf16(guards.groups) if config.bf16_for_range]
             named += [("range pins", group) for group in guards.groups]
-            named += [("rounding pins", group) for group in self._rounding_pins(configuration, guards.plan.pinned)]
+            named += [("rounding pins", group) for group in self._rounding_pins(config, guards.plan.pinned)]
 
-        taken = {name for name in nodes if not configuration.pin_movement and nodes[name].op_type in MOVEMENT_OPS}
+        taken = {name for name in nodes if not config.pin_movement and nodes[name].op_type in MOVEMENT_OPS}
         kept = [group for part, group in named if part != "rounding pins" and group.guard in (None, *RANGE_GUARDS)]
         taken = taken - nodes_of(kept)
-        groups, parts = [], [str(configuration.base)]
+        groups, parts = [], [str(config.base)]
         for part, group in named:
             if added := group.nodes - taken:
                 taken |= added
@@ -154,14 +150,14 @@ class Space:
             frozenset(name for group in groups if group.precision == precision for name in group.nodes)
             for precision in ("fp32", "bf16")
         )
-        edits = plan.rewrites | findings.wherever_exact(FP32_SUMS) if configuration.accumulate else plan.rewrites
+        edits = plan.rewrites | findings.wherever_exact(FP32_SUMS) if config.accumulate else plan.rewrites
         plan = replace(
             plan,
             pinned=pinned,
             in_bf16=in_bf16,
             also_half=plan.also_half - pinned,
             rewrites=frozenset(edit for edit in edits if self._still_applies(edit, pinned)),
-            allow_tf32=(configuration.allow_tf32 and not self._constraints.forbids_tf32)
+            allow_tf32=(config.allow_tf32 and not self._constraints.forbids_tf32)
             or not any(has_products(nodes[name]) for name in pinned),
         )
         left = half_on_request(findings.model) - pinned - plan.also_half
@@ -181,9 +177,9 @@ class Space:
         products -= self._gaps["bf16"].nodes if "bf16" in self._gaps else set()
         return [PinGroup(group.nodes & products, group.why, "bf16") for group in groups if group.guard in RANGE_GUARDS]
 
-    def _rounding_pins(self, configuration: Configuration, required: frozenset[str]) -> list[PinGroup]:
+    def _rounding_pins(self, config: Configuration, required: frozenset[str]) -> list[PinGroup]:
         by_kind: dict[str, list[Culprit]] = {}
-        for culprit in self.culprits(configuration):
+        for culprit in self.culprits(config):
             by_kind.setdefault(culprit.kind, []).append(culprit)
         groups = [
             PinGroup(
@@ -193,15 +189,15 @@ class Space:
             )
             for kind, culprits in by_kind.items()
         ]
-        if groups and configuration.bridges:
+        if groups and config.bridges:
             bridges = self.findings.regions.bridges(required | nodes_of(groups))
             groups.append(PinGroup(bridges, "rounding: these carry values between fp32 nodes"))
         return groups
 
-    def _in_int8(self, configuration: Configuration) -> Candidate:
-        floats = self.candidate(self.root(configuration.base))
-        sensitive = self.culprits(configuration)
-        nodes = self.sensitivity(configuration).plan.in_int8 - nodes_of(sensitive)
+    def _in_int8(self, config: Configuration) -> Candidate:
+        floats = self.candidate(self.root(config.base))
+        sensitive = self.culprits(config)
+        nodes = self.sensitivity(config).plan.in_int8 - nodes_of(sensitive)
         why = "calibrated on the samples"
         if sensitive:
             share = sum(culprit.share for culprit in sensitive)

@@ -75,10 +75,7 @@ def device(index: int = 0) -> Device:
             f" Run `pip install 'cuda-bindings=={version // 1000}.*'`."
         )
     return Device(
-        name,
-        _text(call("cuDeviceGetPCIBusId", 32, handle)),
-        f"{version // 1000}.{version % 1000 // 10}",
-        major,
+        name, _text(call("cuDeviceGetPCIBusId", 32, handle)), f"{version // 1000}.{version % 1000 // 10}", major
     )
 
 
