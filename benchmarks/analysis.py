@@ -57,7 +57,7 @@ def made_graph(blocks, folder):
 
 def analyse(path, sample, folder):
     model, samples = load_model(path, folder)[0], {"0": sample}
-    reference = make_reference(model, samples, settle_profile(model.inputs, Profile({}, {}, {}), samples), Limits())
+    reference = make_reference(model, samples, settle_profile(model.inputs, Profile(), samples), Limits())
     findings = Findings.of(model, reference, reference.cases)
     return findings, findings.guards("fp16")
 

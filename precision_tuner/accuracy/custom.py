@@ -36,15 +36,11 @@ def check_with_function(name: str, reference: Array, actual: Array, inputs: Tens
 
 def as_recorded(limits: Limits) -> Limits:
     """With each function as its name and its file's hash, which is all that a policy keeps of it."""
-    return limits.with_outputs_changed(
-        {
-            name: {
-                "function": f"{own.function_file.name}:{own.function_name}",
-                "function_sha256": _hash(own.function_file),
-            }
-            for name, own in limits.with_functions.items()
-        }
-    )
+    changes = {}
+    for name, own in limits.with_functions.items():
+        file = own.function_file
+        changes[name] = {"function": f"{file.name}:{own.function_name}", "function_sha256": _hash(file)}
+    return limits.with_outputs_changed(changes)
 
 
 def _hash(file: Path) -> str:

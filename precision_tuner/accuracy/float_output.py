@@ -80,17 +80,12 @@ class FloatOutput:
         return worst_of_each_rule([*(part.row_sizes() for part in parts), *errors])
 
     def _comparisons(self, actual: Array, positions: Array) -> list[Comparison]:
-        return [
-            Comparison(
-                self.name,
-                self.values,
-                actual,
-                self.among(positions, without_large),
-                self.calibration.spreads.get((self.values.ndim, without_large))
-                or _spread([self], [self.values.shape], without_large, self.traits),
-            )
-            for without_large in self.passes
-        ]
+        def comparison(without_large: bool) -> Comparison:
+            spread = self.calibration.spreads.get((self.values.ndim, without_large))
+            spread = spread or _spread([self], [self.values.shape], without_large, self.traits)
+            return Comparison(self.name, self.values, actual, self.among(positions, without_large), spread)
+
+        return list(map(comparison, self.passes))
 
 
 def calibrate(samples: Callable[[], Iterable[FloatOutput]], traits: OutputTraits) -> Calibration:

@@ -73,7 +73,7 @@ class Comparison:
         is_gone = (rows.squares > QUIET * usual) & (got * _GROSS_SIZE**2 < rows.squares)
         is_huge = got > _GROSS_SIZE**2 * np.maximum(rows.squares, usual)
         wrong = int(np.count_nonzero(is_huge | (is_gone & (rows.count >= _FEWEST_FOR_A_SIZE))))
-        return Check.absolute(self.name, "size", wrong, f"{wrong} rows have vanished or grown huge")
+        return Check.absolute(self.name, "size", wrong, f"{wrong} rows are far smaller or larger than in fp32")
 
     def order(self, limits: Limits) -> Check:
         """Scores near 1 are told apart by what they lack of it. This counts the loss where they were rounded last."""
@@ -119,9 +119,8 @@ class Comparison:
         for axis, (error, sums) in enumerate(zip(self._errors.slices, self._expected.slices, strict=True)):
             columns = self.spread.along(axis, sums.count.size)
             errors = _relative(error.squares, np.maximum(sums.about(columns.centre), sums.count * columns.spread))
-            by_axis.append(
-                np.sqrt((sums.count * np.square(np.minimum(errors, 1e100))).sum() / max(1, sums.count.sum()))
-            )
+            squares = sums.count * np.square(np.minimum(errors, 1e100))
+            by_axis.append(np.sqrt(squares.sum() / max(1, sums.count.sum())))
         return float(max(by_axis))
 
     def _without_offsets(self, lines: Lines) -> float:

@@ -36,10 +36,8 @@ class Gate:
 
     @classmethod
     def for_model(cls, model: Model, limits: Limits) -> "Gate":
-        named = [
-            *limits.outputs,
-            *(name for own in limits.outputs.values() if own.boxes for name in own.boxes.other_outputs),
-        ]
+        boxes = [own.boxes for own in limits.outputs.values() if own.boxes]
+        named = [*limits.outputs, *(name for one in boxes for name in one.other_outputs)]
         if unknown := [name for name in named if name not in (*model.outputs, EVERY_OUTPUT)]:
             raise InputError(
                 f"accuracy.outputs: the model has no output {unknown[0]!r}.{suggestion(unknown[0], model.outputs)}"
@@ -58,11 +56,8 @@ class Gate:
             seen = set()  # a repeated result would make a spread look better known than it is
             for inputs, results in samples():
                 values = results[name]
-                if (
-                    values.dtype.kind == "f"
-                    and values.size
-                    and (key := (values.shape, hash(values.tobytes()))) not in seen
-                ):
+                is_graded = values.dtype.kind == "f" and values.size
+                if is_graded and (key := (values.shape, hash(values.tobytes()))) not in seen:
                     seen.add(key)
                     yield self._float_output(name, inputs, values)
 
@@ -89,9 +84,8 @@ class Gate:
         for selection in [] if self.on_probe else self.selections:
             listed = [name for name in selection.outputs if name in checks and not self._is_matched(name)]
             if listed and actual.keys() >= set(selection.outputs):
-                checks |= self._in_any_order(
-                    selection, {name: checks[name] for name in listed}, inputs, reference, actual
-                )
+                in_order = {name: checks[name] for name in listed}
+                checks |= self._in_any_order(selection, in_order, inputs, reference, actual)
         return [check for name in self.outputs for check in checks[name]]
 
     def _in_any_order(
@@ -100,13 +94,9 @@ class Gate:
         """The `checks` of a selection's outputs, made again with the items matched if they fail in order."""
         fails = not worst(check for found in checks.values() for check in found).passes
         order, moved = selection.reordered(reference, actual, self.limits.tensor_error) if fails else (None, {})
-        checks |= {
-            name: [
-                replace(check, rule=f"{check.rule}_order_free")
-                for check in self._check_output(name, inputs, reference, moved)
-            ]
-            for name in checks.keys() & moved.keys()
-        }
+        for name in checks.keys() & moved.keys():
+            again = self._check_output(name, inputs, reference, moved)
+            checks[name] = [replace(check, rule=f"{check.rule}_order_free") for check in again]
         if selection.ranking and selection.ranking.in_order:
             name = next(iter(checks))
             cap = Check.near_ties(name, selection.has_new_leader(reference, order))
@@ -115,9 +105,8 @@ class Gate:
 
     @cached_property
     def _beside_boxes(self) -> set[str]:
-        return {
-            other for name in self.outputs if (boxes := self.limits.of(name).boxes) for other in boxes.other_outputs
-        }
+        boxes = filter(None, (self.limits.of(name).boxes for name in self.outputs))
+        return {other for one in boxes for other in one.other_outputs}
 
     def _is_matched(self, name: str) -> bool:
         return name in self._beside_boxes or self.limits.of(name).boxes is not None
@@ -165,9 +154,8 @@ class Gate:
         gross = None if own.metrics or self.has_blind_rows else self.limits
         if self.on_probe:
             return [*checks, *output.check_loosely(flat, output.real, gross)]
-        checks += (
-            output.check_fills(flat, self.limits, every_large=bool(own.metrics)) if expected.dtype.kind == "f" else []
-        )
+        if expected.dtype.kind == "f":
+            checks += output.check_fills(flat, self.limits, every_large=bool(own.metrics))
         if not own.metrics:
             return [*checks, *output.check_closely(flat, self.limits), *output.check_loosely(flat, ~output.used, gross)]
         left_out = ((~output.real | output.large) & (expected.dtype.kind == "f")).reshape(expected.shape)

@@ -122,9 +122,8 @@ def _token_agreement(pair: Pair, own: OutputLimits) -> Check:
     if pair.reference.dtype.kind == "f":
         right = _among_the_best(pair, "token_agreement", 1)
     else:
-        right = (pair.reference == pair.actual)[
-            np.broadcast_to(True if pair.used is None else pair.used, pair.actual.shape)
-        ]
+        used = np.broadcast_to(True if pair.used is None else pair.used, pair.actual.shape)
+        right = (pair.reference == pair.actual)[used]
     return Check.share(pair.name, "token", right, own.token_agreement or 1)
 
 

@@ -16,7 +16,7 @@ from precision_tuner.formats.limits import EVERY_OUTPUT, Limits
 from precision_tuner.graph.attention import has_blind_rows, with_best_scores
 from precision_tuner.graph.decoder import Decoder
 from precision_tuner.graph.foreign import without_foreign_nodes
-from precision_tuner.graph.model import Model, Tensors, with_inner_nodes
+from precision_tuner.graph.model import Model, Tensors, all_nodes
 from precision_tuner.samples.probes import make_probes
 from precision_tuner.samples.shapes import (
     Profile,
@@ -62,12 +62,8 @@ class _CaseMaker:
         self.steps: dict[str, Tensors] = {}  # of the rollouts, for their shapes
         # Of all inputs that the search may see, and of those with an empty tensor, which may switch a branch too.
         self._largest: dict[bool, Tensors] = {False: {}, True: {}}
-        self._random_nodes = [
-            node
-            for outer in model.nodes.values()
-            for node in with_inner_nodes(outer)
-            if node.op_type.startswith(_RANDOM_OPS) and (node.op_type != "Dropout" or len(node.input) > 2)
-        ]
+        random = [node for node in all_nodes(model.proto) if node.op_type.startswith(_RANDOM_OPS)]
+        self._random_nodes = [node for node in random if node.op_type != "Dropout" or len(node.input) > 2]
 
     def from_samples(self, samples: dict[str, Tensors]) -> list[Case]:
         cases = []
@@ -110,9 +106,8 @@ class _CaseMaker:
         for name, inputs in inputs_by_name.items():
             with suppress(InputError):
                 results = (case := self.case(name, "probe", inputs, "")).load()[1]
-                if not any(
-                    np.isnan(results[key]).any() or np.isposinf(results[key]).any() for key in self._gate.outputs
-                ):
+                outputs = map(results.__getitem__, self._gate.outputs)
+                if not any(np.isnan(values).any() or np.isposinf(values).any() for values in outputs):
                     yield case
 
     def case(self, name: str, role: Role, inputs: Tensors, remedy: str) -> Case:
@@ -165,11 +160,8 @@ def _require_usable_metrics(gate: Gate, cases: list[Case]) -> None:
         return
     results = cases[0].load()[1]
     unnamed = [name for name in gate.outputs if name not in gate.limits.outputs]
-    if (
-        unnamed
-        and gate.limits.of(EVERY_OUTPUT).metrics
-        and all(results[name].dtype.kind != "f" for name in gate.outputs)
-    ):
+    has_floats = any(results[name].dtype.kind == "f" for name in gate.outputs)
+    if unnamed and gate.limits.of(EVERY_OUTPUT).metrics and not has_floats:
         raise InputError(
             f"accuracy.outputs: {gate.limits.of(EVERY_OUTPUT).metrics[0]} for all outputs applies only to floats, and"
             f" the model has none. Name the output, as in --atol {unnamed[0]}:1, or remove the limit."
@@ -185,12 +177,9 @@ def _require_usable_metrics(gate: Gate, cases: list[Case]) -> None:
     checks = check_cases(cases, lambda case: case.check(gate, lambda _: case.load()[1]))
     for case in cases:
         if not (check := worst(checks[case.name])).passes:
-            raise InputError(
-                f"accuracy.outputs: even the fp32 result fails on {case.name} ({check}). Correct the metric."
-            )
-        if case.role == "search" and (
-            empty := [check for check in checks[case.name] if check.is_share and not check.items]
-        ):
+            raise InputError(f"accuracy.outputs: even the fp32 result fails on {case.name} ({check}). Correct it.")
+        empty = [check for check in checks[case.name] if check.is_share and not check.items]
+        if case.role == "search" and empty:
             raise InputError(
                 f"accuracy.outputs: the samples give {empty[0].output!r} nothing to match, so any engine would pass."
                 " Give samples with detections, or lower min_score."

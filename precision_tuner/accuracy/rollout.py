@@ -65,7 +65,5 @@ def check_rollout(decoder: Decoder, run: Run, inputs: Tensors, expected: Array, 
     ranking, scores = Ranking("logits", -1, True, True), {"logits": expected}
     near_ties = ranking.excused(scores, tokens, picked, limits.tensor_error)
     cap = Check.near_ties(decoder.logits, near_ties & ranking.flips(scores, tokens, picked))
-    return [
-        Check.share(decoder.logits, "rollout", (picked == tokens) | near_ties, limits.rollout.token_agreement),
-        replace(cap, rule=ROLLOUT_TIES),
-    ]
+    agreement = Check.share(decoder.logits, "rollout", (picked == tokens) | near_ties, limits.rollout.token_agreement)
+    return [agreement, replace(cap, rule=ROLLOUT_TIES)]

@@ -29,11 +29,8 @@ def check_runs(gate: Gate, inputs: Tensors, reference: Tensors, run: PoisonedRun
             Check.absolute(name, UNWRITTEN, count, f"{count} of {first[name].size} values are never written")
             for name, count in unwritten.items()
         ]
-        faults += [
-            Check.absolute(name, UNSTABLE, 1, "two runs on the same input differ by more than the gate allows")
-            for name in changed
-            if name in apart and name not in unwritten
-        ]
+        finding = "two runs on the same input differ by more than the accuracy limits allow"
+        faults += [Check.absolute(name, UNSTABLE, 1, finding) for name in changed if name in apart - unwritten.keys()]
         if faults:
             return [*faults, *checks]
         checks = worst_of_each_rule([*checks, *gate.check(inputs, reference, later)])

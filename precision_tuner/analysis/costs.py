@@ -21,9 +21,7 @@ class Costs:
     def __init__(self, model: Model, regions: Regions, shapes: dict[str, tuple[int, ...]]) -> None:
         self._model = model
         self._shapes = shapes
-        self.terms = {
-            name: self._terms(node) for name, node in model.float_nodes.items() if node.op_type in PRODUCT_OPS
-        }
+        self.terms = {node.name: self._terms(node) for node in model.float_nodes_of(PRODUCT_OPS)}
         unfused_when_pinned = regions.attention_nodes
         self._in_half = {}
         for name, node in model.float_nodes.items():

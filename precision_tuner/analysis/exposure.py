@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 
 import numpy as np
 from onnx import NodeProto
@@ -25,21 +25,19 @@ _SCORES_AND_BOUNDS = frozenset({"Clip", "Max", "Min", "Sigmoid", "Softmax", "Tan
 _SHIFTS = frozenset({"Add", "Clip", "Max", "Min", "Sub"})
 
 
-def headroom_pins(model: Model, regions: Regions, ranges: Ranges) -> list[PinGroup]:
+def headroom_pins(model: Model, regions: Regions, ranges: Ranges, taken: Set[str]) -> list[PinGroup]:
     """What a louder input overflows: as measured, and by rule for squares and sums, which token ids never make loud."""
     risks = [
         (reach, describe(model, tensor), nodes_touching(model, tensor))
         for tensor in ranges.peak.keys() - model.constants.keys()
         if (reach := max(ranges.loud.get(tensor, 0), ranges.peak[tensor] * _growth(model, tensor))) > FP16_MAX
     ]
-    risks += [
-        (reach, f"the sum of squares in {node.op_type}", {name})
-        for name, node in model.float_nodes.items()
-        if (reach := _inner_sum_of_squares(node, ranges) * LOUDER**2) > FP16_MAX
-    ]
+    sums = {name: _inner_sum_of_squares(node, ranges) * LOUDER**2 for name, node in model.float_nodes.items()}
+    for name in (name for name, reach in sums.items() if reach > FP16_MAX):
+        risks.append((sums[name], f"the sum of squares in {model.nodes[name].op_type}", {name}))
     if not risks:
         return []
-    reach, subject, _ = max(risks, key=lambda risk: risk[:2])
+    reach, subject, _ = max(risks, key=lambda risk: (not risk[2] <= taken, *risk[:2]))
     why = f"headroom: with inputs {LOUDER} times as large, {subject} reaches {short_number(reach)}"
     return [PinGroup(regions.with_whole_norms(name for *_, nodes in risks for name in nodes), why, guard="headroom")]
 
@@ -61,7 +59,7 @@ def _inner_sum_of_squares(node: NodeProto, ranges: Ranges) -> float:
     return 0
 
 
-def epsilon_pins(model: Model, regions: Regions, fused: frozenset[str]) -> list[PinGroup]:
+def epsilon_pins(model: Model, regions: Regions, fused: Set[str], taken: Set[str]) -> list[PinGroup]:
     """From each epsilon to the division or logarithm that it protects, if fp16 loses it or cannot invert it."""
     readers, nodes, sizes = divisors(model), set(), []
 
@@ -72,7 +70,7 @@ def epsilon_pins(model: Model, regions: Regions, fused: frozenset[str]) -> list[
             if reader.name in readers.get(node.output[0], ()) and (after is None or after > 1):
                 is_inverted = reader.op_type != "Log" and (after or 1 / floor) > 1 / _LEAST_DIVISOR
                 if is_inverted or epsilon < _LOST:
-                    sizes.append(epsilon)
+                    sizes.append(({*path, reader.name} <= taken, epsilon))
                     nodes.update([*path, reader.name])
                     nodes.update(nodes_touching(model, reader.output[0]) if is_inverted and after else ())
             elif after is not None:
@@ -83,16 +81,14 @@ def epsilon_pins(model: Model, regions: Regions, fused: frozenset[str]) -> list[
             follow(node, epsilon, epsilon, [])
     if not sizes:
         return []
-    why = f"epsilon: {short_number(min(sizes))} guards against zero, and fp16 loses it or its reciprocal"
+    why = f"epsilon: {short_number(min(sizes)[1])} guards against zero, and fp16 loses it or its reciprocal"
     return [PinGroup(regions.with_whole_norms(nodes & model.float_nodes.keys()), why, guard="epsilon")]
 
 
 def _epsilons(model: Model) -> Iterator[tuple[NodeProto, float]]:
     """The nodes that read a tiny constant, each with it."""
-    for node in model.float_nodes.values():
-        if node.op_type in _KEEP_A_FLOOR:
-            tiny = [value for value in _scalars(model, node) if 0 < value <= _LARGEST_EPSILON]
-            yield from ((node, value) for value in tiny)
+    for node in model.float_nodes_of(_KEEP_A_FLOOR):
+        yield from ((node, value) for value in _scalars(model, node) if 0 < value <= _LARGEST_EPSILON)
 
 
 def _scalars(model: Model, node: NodeProto) -> list[float]:
@@ -110,15 +106,14 @@ def absorbed_epsilon_pins(model: Model, regions: Regions) -> list[PinGroup]:
         added = map(abs, _scalars(model, node)) if node.op_type in ("Add", "Sub") else ()
         return node.op_type in _SHIFTS and any(0 < gap <= _LARGEST_EPSILON for gap in [*gaps, *added])
 
-    for node in model.float_nodes.values():
-        if node.op_type == "Sub":
-            before = [node, *(model.producers[name] for name in node.input if name in model.producers)]
-            reached = model.downstream(node.output, MOVEMENT_OPS | {"Cast"}) | {*node.output}
-            dividing = [name for tensor in reached for name in readers.get(tensor, ())]
-            if dividing and (holders := [step.name for step in before if holds_one(step)]):
-                scores = model.upstream(node.input, lambda step: step.op_type in _SCORES_AND_BOUNDS)
-                nodes.update(step.name for step in scores)
-                nodes.update(dividing, holders, (model.producers[one].name for one in reached))
+    for node in model.float_nodes_of({"Sub"}):
+        before = [node, *model.sources(node)]
+        reached = model.downstream(node.output, MOVEMENT_OPS | {"Cast"}) | {*node.output}
+        dividing = [name for tensor in reached for name in readers.get(tensor, ())]
+        if dividing and (holders := [step.name for step in before if holds_one(step)]):
+            scores = model.upstream(node.input, lambda step: step.op_type in _SCORES_AND_BOUNDS)
+            nodes.update(step.name for step in scores)
+            nodes.update(dividing, holders, (model.producers[one].name for one in reached))
     why = "epsilon: rounding would absorb it before a subtraction, and leave a divisor of zero"
     return [PinGroup(regions.with_whole_norms(nodes & model.float_nodes.keys()), why, guard="epsilon")]
 

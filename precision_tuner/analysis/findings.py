@@ -63,17 +63,10 @@ class Findings:
     def of(cls, model: Model, reference: Reference, cases: list[Case], waived: Collection[Guard] = ()) -> "Findings":
         """`waived` are guards beside those that the job waives."""
         waived, plugin_free = {*waived, *reference.gate.limits.waive}, reference.plugin_free
-        own, every = (
-            [plugin_free.cases[case.name] if plugin_free else case for case in part]
-            for part in (cases, reference.cases)
-        )
-        return cls(
-            plugin_free.model if plugin_free else model,
-            plugin_free.gate if plugin_free else reference.gate,
-            own,
-            every,
-            waived,
-        )
+        if plugin_free is None:
+            return cls(model, reference.gate, cases, reference.cases, waived)
+        own, every = ([plugin_free.cases[case.name] for case in part] for part in (cases, reference.cases))
+        return cls(plugin_free.model, plugin_free.gate, own, every, waived)
 
     @classmethod
     def of_one(cls, model: Model, reference: Reference, case: Case) -> "Findings":
@@ -164,11 +157,8 @@ class Findings:
         norms = [norm for norm in decomposed_norms(model) if norm.nodes <= fused]
         inner = {name for norm in norms for name in norm.inner_tensors}
         affine = {name for norm in norms for name in (norm.scale, norm.bias)}
-        inner.update(
-            name
-            for name in model.constants.keys() - affine
-            if all(reader.name in fused for reader in model.consumers(name))
-        )
+        others = model.constants.keys() - affine
+        inner.update(name for name in others if all(reader.name in fused for reader in model.consumers(name)))
         return self._ranges.only(lambda name: name not in inner)
 
     @cached_property
@@ -182,30 +172,29 @@ class Findings:
     def required_pins(self, precision: Precision, fused: frozenset[str] = frozenset()) -> list[PinGroup]:
         """The guards: what the precision's range or digits cannot hold. A node stands in one group only."""
         if (precision, fused) not in self._required:
-            groups, taken = [], frozenset[str]()
-            for group in self._all_pins(precision, fused):
+            groups, taken = [], set[str]()
+            for group in self._all_pins(precision, fused, taken):
                 if group.guard not in self.waived and (added := group.nodes - taken):
                     groups.append(replace(group, nodes=added))
                     taken |= added
             self._required[precision, fused] = groups
         return self._required[precision, fused]
 
-    def _all_pins(self, precision: Precision, fused: frozenset[str]) -> Iterator[PinGroup]:
+    def _all_pins(self, precision: Precision, fused: frozenset[str], taken: set[str]) -> Iterator[PinGroup]:
+        """`taken` grows meanwhile, so that each reason is about nodes that no earlier group has."""
         model, regions, ranges = self.model, self.regions, self.ranges_outside(fused)
         if precision == "fp16":
             yield from overflow_pins(model, regions, ranges, headroom="headroom" not in self.waived)
-            yield from headroom_pins(model, regions, ranges)
-            yield from epsilon_pins(model, regions, fused)
-            yield from underflow_pins(model, regions, ranges)
+            yield from headroom_pins(model, regions, ranges, taken)
+            yield from epsilon_pins(model, regions, fused, taken)
+            yield from underflow_pins(model, regions, ranges, taken)
         why = f"index arithmetic: {precision} counts exactly only to {NUMBER_TYPES[precision].exact_up_to}"
         yield PinGroup(regions.index_arithmetic, why, guard="indices")
         yield from absorbed_epsilon_pins(model, regions)
         yield from saturation_pins(model, ranges)
         yield PinGroup(open_ended_loops(model), "floats decide when this loop ends", guard="indices")
         if precision == "bf16":
-            yield PinGroup(
-                quantized_products(model), "a Cast after their DequantizeLinear would keep these out of INT8"
-            )
+            yield PinGroup(quantized_products(model), "a Cast after their DequantizeLinear would keep them out of INT8")
 
     def guards(self, precision: Precision, *, rewrites: bool = True) -> Guards:
         """Safe masks are no choice. Other `rewrites` spare pins, and are left out where an engine gets them wrong."""
@@ -240,9 +229,7 @@ class Findings:
         """The nodes that bf16 or enough rescaling spares a pin."""
         limit = FP16_MAX * (2 if "headroom" in self.waived else 1)  # `reach_of` includes some
         reach = {name: reach_of(self._ranges, self.model.nodes[name].output[0]) for name in RESCALE.targets(plan)}
-        return plan.in_bf16 | {
-            name for name, edit in plan.edits(RESCALE.key).items() if reach[name] <= edit.amount * limit
-        }
+        return plan.in_bf16 | {name for name, by in plan.edits(RESCALE.key).items() if reach[name] <= by.amount * limit}
 
     @cached_property
     def _seen_by_the_gate(self) -> frozenset[str]:

@@ -1,7 +1,7 @@
 """Turn measured ranges into the pins that fp16 cannot do without."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 
 from precision_tuner.analysis.ranges import Ranges, divisors
 from precision_tuner.formats.plan import Edit, PinGroup
@@ -24,11 +24,8 @@ _ADDITIVE = _BOUNDS | {"Add", "Sub"}
 def overflow_pins(model: Model, regions: Regions, ranges: Ranges, *, headroom: bool = True) -> list[PinGroup]:
     """Every node that makes or reads a value near fp16's limit: whole norms in one group, the rest in another."""
     limit = _OVERFLOW_RISK if headroom else FP16_MAX
-    touching = {
-        tensor: nodes_touching(model, tensor, ignoring=_BOUNDS if tensor in model.constants else ())
-        for tensor, peak in ranges.peak.items()
-        if peak > limit
-    }
+    large = [tensor for tensor, peak in ranges.peak.items() if peak > limit]
+    touching = {one: nodes_touching(model, one, ignoring=_BOUNDS if one in model.constants else ()) for one in large}
     nodes = regions.with_whole_norms(name for names in touching.values() for name in names)
     groups = []
     for part in filter(None, (nodes - regions.norm_nodes, nodes & regions.norm_nodes)):
@@ -69,7 +66,7 @@ def rescaling(model: Model, ranges: Ranges) -> frozenset[Edit]:
     return RESCALE.on(results, factor, why)
 
 
-def underflow_pins(model: Model, regions: Regions, ranges: Ranges) -> list[PinGroup]:
+def underflow_pins(model: Model, regions: Regions, ranges: Ranges, taken: Set[str] = frozenset()) -> list[PinGroup]:
     """Tensors that fp16 loses altogether, and small values on their way into a division, root or logarithm."""
     nodes: set[str] = set()
     sizes: dict[str, float] = {}
@@ -91,7 +88,7 @@ def underflow_pins(model: Model, regions: Regions, ranges: Ranges) -> list[PinGr
             nodes.update(step.name for step in model.upstream([divisor], lambda node: any(map(is_small, node.output))))
     if not nodes:
         return []
-    worst = min(sizes, key=lambda tensor: (sizes[tensor], tensor))
+    worst = min(sizes, key=lambda tensor: (nodes_touching(model, tensor) <= taken, sizes[tensor], tensor))
     why = f"underflow: {describe(model, worst)} falls to {short_number(sizes[worst])}, where fp16 loses its digits"
     return [PinGroup(regions.with_whole_norms(nodes & model.float_nodes.keys()), why, guard="underflow")]
 

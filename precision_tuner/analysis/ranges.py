@@ -38,9 +38,8 @@ def divisors(model: Model) -> dict[str, list[str]]:
     """The tensors in which a small value must not become zero, each with the nodes that would then go wrong."""
     found: dict[str, list[str]] = {}
     for node in model.float_nodes.values():
-        is_root_or_inverse = (
-            node.op_type == "Pow" and node.input[1] in model.constants and (model.values(node.input[1]) < 1).all()
-        )
+        has_fixed_power = node.op_type == "Pow" and node.input[1] in model.constants
+        is_root_or_inverse = has_fixed_power and (model.values(node.input[1]) < 1).all()
         if node.op_type in ("Div", "Log", "Reciprocal", "Sqrt") or is_root_or_inverse:
             found.setdefault(node.input[1 if node.op_type == "Div" else 0], []).append(node.name)
     return found
@@ -94,9 +93,7 @@ def _ranges_of_weights(model: Model, watched: set[str]) -> Ranges:
 
 
 def _both(first: Ranges, second: Ranges) -> Ranges:
-    def merged(
-        pick: Callable[[float, float], float], one: dict[str, float], other: dict[str, float]
-    ) -> dict[str, float]:
+    def merged(pick: Callable[..., float], one: dict[str, float], other: dict[str, float]) -> dict[str, float]:
         return one | {name: pick(size, one.get(name, size)) for name, size in other.items()}
 
     peak, inside = merged(max, first.peak, second.peak), merged(max, first.inside, second.inside)
@@ -160,9 +157,7 @@ def _probe_bodies(surgery: Surgery, node: gs.Node, zero: gs.Tensor) -> gs.Tensor
     """Give the node one more output, which holds the largest magnitude in each run of a body."""
     for body in node.subgraphs():
         with surgery.inside(body):
-            watched = [
-                tensor for inner in body.nodes for tensor in inner.outputs if surgery.model.is_float(tensor.name)
-            ]
+            watched = [one for inner in body.nodes for one in inner.outputs if surgery.model.is_float(one.name)]
             watched += [_probe_bodies(surgery, inner, zero) for inner in body.nodes if any(inner.subgraphs())]
             peak = surgery.add("Identity", zero)
             for tensor in watched:

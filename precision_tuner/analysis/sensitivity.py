@@ -30,6 +30,7 @@ _TERMS_PER_ROUNDING = 32  # tensor cores round a partial sum every 16 terms, and
 
 Score = TypeVar("Score")
 Group = tuple[int, ...]  # positions among the regions
+_Pass = tuple[Case, Group]
 _Session = tuple[SwitchedGraph, Fp32Runner]
 
 
@@ -89,14 +90,10 @@ class Sensitivity:
             del squares[group]
             squares |= squared_errors([group[: len(group) // 2], group[len(group) // 2 :]])
         total = sum(squares.values())
-        culprits = [
-            Culprit(
-                self.regions[group[0]].kind,
-                nodes_of(self.regions[index] for index in group),
-                square / total if total else 1 / len(squares),
-            )
-            for group, square in squares.items()
-        ]
+        culprits = []
+        for group, square in squares.items():
+            regions = [self.regions[index] for index in group]
+            culprits.append(Culprit(regions[0].kind, nodes_of(regions), square / total if total else 1 / len(squares)))
         return sorted(culprits, key=lambda culprit: -culprit.share / (1 + self.findings.costs.of_nodes(culprit.nodes)))
 
     @cached_property
@@ -115,9 +112,7 @@ class Sensitivity:
         ratio = max(worst(checks).ratio for checks in check_cases(cases, lambda case: scores[case][1]).values())
         return ratio, sorted(cases, key=lambda case: -scores[case][0])
 
-    def _emulate_all(
-        self, passes: list[tuple[Case, Group]], score: Callable[[Case, Tensors], Score], *, drift: bool
-    ) -> list[Score]:
+    def _emulate_all(self, passes: list[_Pass], score: Callable[[Case, Tensors], Score], *, drift: bool) -> list[Score]:
         session = self._session
 
         def emulate(case: Case, rounded: Group) -> Score:
@@ -126,9 +121,7 @@ class Sensitivity:
                 graph, runner = session
                 switches = np.isin(np.arange(len(self.regions)), rounded)
                 with suppress(Exception):  # rounding can break a run, as with an index that leaves its table
-                    results = runner.run(
-                        case.inputs | {graph.switches: switches, graph.drift: np.array(drift, np.float32)}
-                    )
+                    results = runner.run(case.inputs | {graph.switches: switches, graph.drift: np.array(drift, "f")})
             return score(case, results)
 
         return side_by_side(lambda arguments: emulate(*arguments), passes)

@@ -103,9 +103,8 @@ def _lone_node(node: NodeProto, types: dict[str, int], opset: int) -> bytes:
     inputs = [value for name, value in values.items() if name in node.input]
     outputs = [value for name, value in values.items() if name in node.output]
     graph = onnx.helper.make_graph([node], "probe", inputs, outputs)
-    return onnx.helper.make_model_gen_version(
-        graph, opset_imports=[onnx.helper.make_opsetid("", opset)]
-    ).SerializeToString()
+    opsets = [onnx.helper.make_opsetid("", opset)]
+    return onnx.helper.make_model_gen_version(graph, opset_imports=opsets).SerializeToString()
 
 
 def _loads(node: NodeProto, types: dict[str, int], opset: int) -> bool:

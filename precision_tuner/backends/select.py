@@ -10,11 +10,9 @@ from precision_tuner.backends.protocol import Backend
 from precision_tuner.backends.tensorrt import TensorRTBackend
 from precision_tuner.formats.job import Job
 from precision_tuner.system import cuda
-from precision_tuner.system.errors import InputError, MachineError
+from precision_tuner.system.errors import InputError, no_gpu
 
-BACKENDS: dict[str, type[Backend]] = {
-    backend.name: backend for backend in (TensorRTBackend, OnnxRuntimeBackend, EmulateBackend)
-}
+BACKENDS: dict[str, type[Backend]] = {kind.name: kind for kind in (TensorRTBackend, OnnxRuntimeBackend, EmulateBackend)}
 
 
 def backend_named(name: str | Backend, without_a_gpu: str, plugins: Sequence[Path] = ()) -> Backend:
@@ -29,10 +27,7 @@ def backend_named(name: str | Backend, without_a_gpu: str, plugins: Sequence[Pat
     kind = BACKENDS[name.lower()]
     backend: Backend = TensorRTBackend(plugins) if kind is TensorRTBackend else kind()
     if backend.uses_gpu and not cuda.has_gpu():
-        raise MachineError(
-            f"The {backend.name} back end needs an NVIDIA GPU, and none is visible. Run it on a GPU machine, or"
-            f" {without_a_gpu}."
-        )
+        raise no_gpu(f"The {backend.name} back end", without_a_gpu)
     return backend
 
 
@@ -43,10 +38,7 @@ def select_backend(job: Job, own: Backend | None = None) -> Backend:
     if not backend.uses_gpu and job.target_latency is not None:
         if cuda.has_gpu():
             raise InputError("Emulation measures no latency. Drop either the latency target or `--backend emulate`.")
-        raise MachineError(
-            "A latency target needs an NVIDIA GPU, and none is visible. Run it on a GPU machine, or drop the target"
-            " for a draft."
-        )
+        raise no_gpu("A latency target", "drop the target for a draft")
     return backend
 
 

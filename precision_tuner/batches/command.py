@@ -2,14 +2,14 @@
 
 import os
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from precision_tuner.batches.find import find_sources
 from precision_tuner.batches.jobs import Planned, kept_apart, plan_jobs
-from precision_tuner.batches.local import LocalScheduler, chosen_gpus
+from precision_tuner.batches.local import Gpus, LocalScheduler, chosen_gpus
 from precision_tuner.batches.ray_cluster import RayScheduler
 from precision_tuner.batches.result import BatchResult, JobResult
 from precision_tuner.batches.runner import BatchRunner, Scheduler
@@ -18,7 +18,7 @@ from precision_tuner.commands.settings import require_values
 from precision_tuner.commands.tune import RunOptions
 from precision_tuner.formats.job import Job, is_job_file
 from precision_tuner.system import cuda
-from precision_tuner.system.errors import InputError, MachineError
+from precision_tuner.system.errors import InputError, no_gpu
 from precision_tuner.system.interrupts import safe_interrupts
 from precision_tuner.trials.evaluator import Progress
 
@@ -29,7 +29,7 @@ def batch(
     *,
     defaults: str | Path | None = None,
     output: str | Path | None = None,
-    gpus: str | Sequence[int] | None = None,
+    gpus: Gpus = None,
     parallel: int | None = None,
     ray: str | None = None,
     storage: str | None = None,
@@ -93,15 +93,10 @@ def batch(
     return result
 
 
-def _scheduler(
-    planned: list[Planned], gpus: str | Sequence[int] | None, parallel: int | None, ray: str | None
-) -> Scheduler:
+def _scheduler(planned: list[Planned], gpus: Gpus, parallel: int | None, ray: str | None) -> Scheduler:
     needs_gpus = any(one.job.backend != "emulate" for one in planned if isinstance(one.job, Job))
     if ray is not None:
         return RayScheduler(ray, needs_gpus, parallel, len(planned))
     if (needs_gpus or gpus is not None) and not cuda.has_gpu():
-        raise MachineError(
-            "A batch needs an NVIDIA GPU, and none is visible. Run it on a GPU machine, or pass `--backend emulate`"
-            f"{' and no --gpus' * (gpus is not None)} for drafts."
-        )
+        raise no_gpu("A batch", f"pass `--backend emulate`{' and no --gpus' * (gpus is not None)} for drafts")
     return LocalScheduler(chosen_gpus(gpus) if needs_gpus or gpus is not None else [], parallel, len(planned))

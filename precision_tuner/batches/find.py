@@ -109,9 +109,7 @@ def _models_of_job(file: Path, models: list[Path]) -> list[Path] | None:
 
 def _is_meant_as_a_job(fields: dict[str, object]) -> bool:
     """It names a model, and either the key for that or all the other keys are a job's."""
-    naming = [
-        key for key, value in fields.items() if isinstance(value, str) and value.strip().lower().endswith(".onnx")
-    ]
+    naming = [key for key, text in fields.items() if isinstance(text, str) and text.strip().lower().endswith(".onnx")]
     if get_close_matches("model", [key.lower() for key in naming], cutoff=0.8):
         return True
     others = fields.keys() - naming

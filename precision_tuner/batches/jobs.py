@@ -50,9 +50,8 @@ def plan_jobs(
     load_job("model.onnx", options)
     for source in sources:
         try:
-            yield Planned(
-                source.location, _job(source, shared, defaults.parent if defaults else Path(), options, output)
-            )
+            job = _job(source, shared, defaults.parent if defaults else Path(), options, output)
+            yield Planned(source.location, job)
         except Exception as error:
             yield Planned(source.location, for_users(error))
 

@@ -12,6 +12,8 @@ from precision_tuner.system import cuda
 from precision_tuner.system.errors import InputError
 from precision_tuner.trials.evaluator import Progress
 
+Gpus = str | int | Sequence[int] | None
+
 
 class LocalScheduler:
     def __init__(self, gpus: Sequence[int], parallel: int | None, jobs: int) -> None:
@@ -28,10 +30,8 @@ class LocalScheduler:
         """On the GPU with the fewest jobs. At most `width` calls may be under way."""
         with self._lock:
             load = Counter(map(self._place_of.get, self._busy))
-            process = min(
-                (process for process in self._place_of if process not in self._busy),
-                key=lambda process: load[self._place_of[process]],
-            )
+            idle = [process for process in self._place_of if process not in self._busy]
+            process = min(idle, key=lambda process: load[self._place_of[process]])
             self._busy.add(process)
         try:
             return process.run(request, progress)
@@ -48,7 +48,7 @@ class LocalScheduler:
             process.close()
 
 
-def chosen_gpus(asked: str | int | Sequence[int] | None) -> list[int]:
+def chosen_gpus(asked: Gpus) -> list[int]:
     """Numbered among the visible ones, as CUDA does."""
     visible = list(map(str, range(cuda.device_count())))
     if asked is None:

@@ -37,9 +37,7 @@ class RayScheduler:
             self._last_had_nodes = time.monotonic()
             nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get(resource)]
             if not nodes:
-                raise MachineError(
-                    f"No node of the Ray cluster has a {resource}. Add one, or pass `--backend emulate` for drafts."
-                )
+                raise MachineError(f"No Ray node has a {resource}. Add one, or pass `--backend emulate` for drafts.")
             places = int(sum(node["Resources"]["GPU"] for node in nodes)) if needs_gpus else len(nodes)
             # Ray fills one GPU before the next, so a job takes as large a share as leaves none waiting.
             each = min(parallel or (JOBS_PER_GPU if needs_gpus else JOBS_ON_A_CPU), math.ceil(jobs / places))

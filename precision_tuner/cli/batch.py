@@ -15,7 +15,9 @@ def batch(
     context: typer.Context,
     sources: Annotated[list[str], typer.Argument(metavar="JOB.yaml | MODEL.onnx | FOLDER ...")],
     defaults: Annotated[list[str] | None, option("FILE.yaml", "Job keys for the jobs that do not set them.")] = None,
-    data: Annotated[list[str] | None, option("PATH", "Such as '{folder}/{name}-samples'. Default: made up.")] = None,
+    data: Annotated[
+        list[str] | None, option("PATH", "Such as '{folder}/{name}-samples'. Default: made up, for a draft.")
+    ] = None,
     target_latency: options.TargetLatency = None,
     objective: options.Objective = None,
     precisions: options.Precisions = None,

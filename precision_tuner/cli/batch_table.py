@@ -15,7 +15,7 @@ def print_summary(result: BatchResult) -> None:
     table = Table(box=box.SIMPLE_HEAD)
     for heading in ("job", "result", "winner"):
         table.add_column(heading, overflow="fold")
-    for heading in ("median ms", "of limit", "took"):
+    for heading in ("median ms", "error/limit", "took"):
         table.add_column(heading, justify="right", no_wrap=True)
     for job in result.jobs:
         style = "red" if job.outcome != "met" else "" if job.evidence == "verified" else "yellow"

@@ -16,10 +16,10 @@ def build(
     data: options.OtherData = None,
     job: options.JobFile = None,
     plugins: options.Plugins = None,
-    unchecked: Annotated[bool, typer.Option("--unchecked", help="Skip the gate, where there are no samples.")] = False,
+    unchecked: Annotated[bool, typer.Option("--unchecked", help="Skip the accuracy check (no samples).")] = False,
     force: options.Force = False,
 ) -> None:
-    """Build the policy's TensorRT engine with no search, and write it if it passes the gate."""
+    """Build the policy's TensorRT engine with no search, and write it if it passes the accuracy check."""
     from precision_tuner.cli.console import live_progress
     from precision_tuner.cli.verdicts import build_lines
 

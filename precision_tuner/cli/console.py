@@ -1,5 +1,6 @@
 """Live progress on stderr, and the result on stdout."""
 
+import math
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -67,7 +68,7 @@ def print_result(result: TuneResult) -> None:
         say(line)
     console.print(_table(result))
     if outcome.storage:
-        say(f"Trials are kept as {outcome.study} in {outcome.storage}", "dim")
+        say(f"Results are kept for resuming, as {outcome.study} in {outcome.storage}", "dim")
     for note in outcome.notes:
         say(f"Note: {note}.")
     if result.policy is None or outcome.winner is None:
@@ -105,7 +106,7 @@ def _table(result: TuneResult) -> Table:
     outcome, timed = result.outcome, result.context.environment.gpu is not None
     table = Table(box=box.SIMPLE_HEAD)
     table.add_column("candidate", overflow="fold")
-    for heading in ["pins", *(["median ms", "p99 ms"] if timed else []), "error", "of limit"]:
+    for heading in ["fp32 pins", *(["median ms", "p99 ms"] if timed else []), "error", "error/limit"]:
         table.add_column(heading, justify="right", no_wrap=True)
     table.add_column("verdict", overflow="fold")
     for trial in outcome.trials:
@@ -121,9 +122,10 @@ def _errors(trial: Trial) -> list[str]:
     """The worst whole-tensor error, and the worst share of any limit."""
     checks = [check for found in trial.checks.values() for check in found]
     if any(check.rule == "finite" and check.error for check in checks):
-        return ["NaN/inf", "-"]
+        return ["NaN/inf", "fails"]
     errors = [check.error for check in checks if check.rule.startswith("tensor")]
-    return [f"{max(errors):.1e}" if errors else "-", f"{trial.ratio():.3g}x" if trial.ratio() < float("inf") else "-"]
+    share = "-" if trial.failure else f"{trial.ratio():.3g}x" if math.isfinite(trial.ratio()) else "fails"
+    return [f"{max(errors):.1e}" if errors else "-", share]
 
 
 def _rule_lines(rules: PrecisionRules, winner: Trial) -> Iterator[str]:

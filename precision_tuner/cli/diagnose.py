@@ -22,7 +22,9 @@ def diagnose(
     rollout: options.Rollout = None,
     atol: options.Atol = None,
     rtol: options.Rtol = None,
-    time_limit: Annotated[str | None, option("TIME", "Such as 20m. Narrowing a fault stops then.")] = None,
+    time_limit: Annotated[
+        str | None, option("TIME", "Such as 20m. Ends the search for the smallest failing part.")
+    ] = None,
     share: Annotated[str | None, option("FILE.json", "Write a report with no names, weights or data.")] = None,
     subgraph: Annotated[
         str | None, option("FILE.onnx", "Write the smallest part that diverges, and its input.")

@@ -16,17 +16,14 @@ def build_lines(result: BuildResult) -> Iterator[str]:
     if result.path is None:
         yield "The engine fails, so it was not written. Restore the policy's rules, or tune again."
     elif result.latency:
-        yield f"Wrote {result.path}, which passes the gate and takes {result.latency.median_ms:.3f} ms."
+        yield f"Wrote {result.path}, which passes the accuracy check and takes {result.latency.median_ms:.3f} ms."
     else:
         yield f"Wrote {result.path}, UNCHECKED. Check it with `tune verify --engine` where the samples are."
 
 
 def diagnosis_lines(result: Diagnosis) -> Iterator[str]:
-    subject = (
-        f"The {result.precision} engine ({result.backend}, {result.gpu})"
-        if result.gpu
-        else f"Emulated {result.precision}"
-    )
+    engine = f"The {result.precision} engine ({result.backend}, {result.gpu})"
+    subject = engine if result.gpu else f"Emulated {result.precision}"
     data = "your samples" if result.on_real_data else "made-up data"
     if result.worst_check is None:
         yield f"{subject} did not run."
@@ -35,7 +32,7 @@ def diagnosis_lines(result: Diagnosis) -> Iterator[str]:
     else:
         yield f"{subject} passes on {data}."
     yield from finding_lines([cause for cause in result.findings if not cause.probe], f"Faults on {data}:")
-    heading = f"Faults on probes, which are made inputs and not among {data}:"
+    heading = f"Faults on probes, which are generated inputs (zeros, a padded row) and not among {data}:"
     yield from finding_lines([cause for cause in result.findings if cause.probe], heading)
     yield from [""] * bool(result.findings)
     yield from (f"Note: {note}." for note in result.notes)

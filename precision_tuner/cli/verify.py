@@ -25,7 +25,7 @@ def verify(
     junit: Annotated[str | None, option("FILE.xml", "Also write the result for a CI system.")] = None,
     force: options.Force = False,
 ) -> None:
-    """Check that a policy still holds. Exit 1 on a gate failure, a missed target or a latency regression."""
+    """Check that a policy still holds. Exit 1 if it is inaccurate, misses its target or has become slower."""
     from precision_tuner.cli.console import live_progress
     from precision_tuner.reports.verification import verify_json, verify_lines
 

@@ -62,7 +62,7 @@ def build(
         inputs = policy_inputs(stored, settings, job, stored.path, stored.measured_engine, *libraries)
         built_before = f"an engine that was built here from {stored.path.name}"
         require_free([Destination.recognised("-o", path, receipt.is_for, built_before)], inputs, force=force)
-        backend = backend_named(backend, "use `tune export` for a graph that needs none", libraries)
+        backend = backend_named(backend, "use `tune export` to write an ONNX model without one", libraries)
         if not backend.builds_engines:
             raise InputError(f"The {backend.name} back end builds no engine. Use tensorrt, or `tune export`.")
         if settings is None:
@@ -109,6 +109,5 @@ class _Receipt:
         return self.output
 
     def _entry(self, engine: Path) -> Path:
-        return cache.path_of(
-            digest_of(relative_to_policy(self.output, self.policy), self.policy.name, sha256(engine)), "json"
-        )
+        place = relative_to_policy(self.output, self.policy)
+        return cache.path_of(digest_of(place, self.policy.name, sha256(engine)), "json")

@@ -43,7 +43,7 @@ class Checked:
     def missing_guards(self) -> list[str]:
         return [
             f"the policy lacks the {group.guard} guard at {len(group.nodes)} node(s), such as {min(group.nodes)}"
-            f" ({group.why}). Add it with `tune --from`, or waive it under `accuracy`"
+            f" ({group.why}). Add it with `tune MODEL --data SAMPLES --from POLICY`, or list it under accuracy.waive"
             for group in self.trial.candidate.missing_guards
         ]
 
@@ -64,9 +64,7 @@ def job_for(
         )
     if samples is None or not (job.data or samples.exists()):
         where = f"The samples are not at {samples}" if samples else f"{stored.path} names no samples"
-        raise InputError(
-            f"{where}, so nothing can be checked. Give them with --data; `tune build` also takes --unchecked."
-        )
+        raise InputError(f"{where}, so nothing can be checked. Give them with --data, or build with --unchecked.")
     return job.model_copy(update={"data": samples, "plugins": stored.plugins_from(plugins or job.plugins)})
 
 

@@ -114,23 +114,19 @@ def diagnose(
         f"floats decide when loop {name} ends, so rounding may keep it running; emulation left it in fp32"
         for name in sorted(open_ended_loops(model))
     ]
-    if explanation.causes and (
-        job.always_fp32 or any(one.key.startswith("precision_tuner") for one in model.proto.metadata_props)
-    ):
+    is_an_export = any(one.key.startswith("precision_tuner") for one in model.proto.metadata_props)
+    if explanation.causes and (job.always_fp32 or is_an_export):
         notes.append(f"plain {asked} ignores pins and Casts, so check a fix with `tune verify`")
     notes += ["no fault was narrowed to a subgraph, so none was written"] * bool(subgraph and not explanation.part)
-    return Diagnosis(
-        asked, case, check, explanation.causes, bool(job.data), backend.name, environment.gpu, notes, written
-    )
+    causes = explanation.causes
+    return Diagnosis(asked, case, check, causes, bool(job.data), backend.name, environment.gpu, notes, written)
 
 
 def _destinations(share: str | Path | None, subgraph: str | Path | None) -> list[Destination]:
     found = [shareable_destination(Path(share))] if share else []
     if subgraph:
         parts = [(Path(subgraph), ".onnx"), (Path(subgraph).with_suffix(".npz"), ".npz")]
-        found += [
-            Destination("--subgraph", path, lambda _: "exists, and may be a file of yours", end) for path, end in parts
-        ]
+        found += [Destination("--subgraph", path, lambda _: "exists, and may be yours", end) for path, end in parts]
     return found
 
 
@@ -158,9 +154,7 @@ def _notes(
 ) -> list[str]:
     notes = [f"the {trial.candidate.label} engine passes" for trial in trials[:-1] if trial.passes(real)]
     answered = {case.name for case in reference.cases}
-    notes += [
-        f"{name} was left out, since it fails or is not finite even in fp32" for name in probes if name not in answered
-    ]
+    notes += [f"{name} was left out: even fp32 has no finite answer to it" for name in probes if name not in answered]
     if reference.plugin_free:
         notes.append(f"ONNX Runtime cannot run the model, so the reference is {reference.source}")
     if environment.gpu is None:

@@ -1,5 +1,6 @@
 """`tune export`: from a policy to a typed ONNX model, a trtexec command or ONNX Runtime options."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -49,11 +50,8 @@ def export(
         made = target.make(stored, graph_path.name, trt_version)
         graph, standing, text = made.graph, made.standing, made.text
         owner = relative_to_policy(stored.path, path)
-        require_free(
-            _destinations(stored, graph, path, graph_path, owner),
-            policy_inputs(stored, None, stored.path, stored.measured_engine),
-            force=force,
-        )
+        inputs = policy_inputs(stored, None, stored.path, stored.measured_engine)
+        require_free(_destinations(stored, graph, path, graph_path, owner), inputs, force=force)
         save_model(graph, graph_path, {EVIDENCE_KEY: standing, SEAL_KEY: UNSEALED}, partial(seal, owner=owner))
         if text is not None:
             with staged(path) as stand_in:
@@ -66,11 +64,7 @@ def export(
 
 def _destinations(stored: StoredPolicy, graph_model: Model, path: Path, graph: Path, owner: str) -> list[Destination]:
     what = f"an unedited export of {stored.path.name}"
-    files = [
-        Destination.recognised("-o", file, partial(is_sealed, owner=owner), what)
-        for file in dict.fromkeys([path, graph])
-    ]
-    weights = Destination.recognised(
-        "-o", weights_path(graph), lambda _: graph.is_file() and is_sealed(graph, owner), what
-    )
-    return [*files, *([weights] if needs_weight_file(graph_model) else [])]
+    ours: dict[Path, Callable[[Path], bool]] = dict.fromkeys([path, graph], partial(is_sealed, owner=owner))
+    if needs_weight_file(graph_model):
+        ours[weights_path(graph)] = lambda _: graph.is_file() and is_sealed(graph, owner)
+    return [Destination.recognised("-o", file, is_ours, what) for file, is_ours in ours.items()]

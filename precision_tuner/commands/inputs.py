@@ -19,10 +19,8 @@ def input_files(job: Job) -> list[Path]:
 
 def _model_files(job: Job) -> list[Path]:
     model = fetch(job.model)
-    return [
-        located(model),
-        *(located(model).parent / file.relative_to(model.parent) for file in weight_files_of(model)),
-    ]
+    weights = [located(model).parent / file.relative_to(model.parent) for file in weight_files_of(model)]
+    return [located(model), *weights]
 
 
 def local_files(job: Job) -> list[Path]:

@@ -71,28 +71,18 @@ def over_policy(job: Job, policy: Policy, path: Path) -> Job:
     """With the policy's limits and latency goal, wherever the job states none."""
     changes: dict[str, Any] = {"accuracy": _limits_over(job.accuracy, _inherited_limits(job.accuracy, policy, path))}
     if latency := policy.evidence and policy.evidence.latency:
-        goal = {
-            "target_latency": latency.target_ms,
-            "latency_statistic": latency.target_applies_to,
-            "objective": latency.objective,
-        }
+        goal: dict[str, object] = {"target_latency": latency.target_ms, "latency_statistic": latency.target_applies_to}
+        goal["objective"] = latency.objective
         changes |= {key: value for key, value in goal.items() if value and key not in job.model_fields_set}
     return job.model_copy(update=changes)
 
 
 def stated_profile(job: Job, model: Model, recorded: Profile | None = None) -> Profile:
     """The range of shapes that the flags and the job state, over a policy's."""
-    parts = [getattr(job, key) for key in _SHAPE_KEYS]
-    own, flags = (
-        Profile(
-            *(
-                {name: shape for name, shape in part.items() if isinstance(shape, _Overridable) == is_own}
-                for part in parts
-            )
-        )
-        for is_own in (True, False)
-    )
-    return _profile_over(flags, _profile_over(own, recorded or Profile({}, {}, {}), model), model)
+    stated = Profile(job.min_shapes, job.opt_shapes, job.max_shapes)
+    own = stated.where(lambda _, shape: isinstance(shape, _Overridable))
+    flags = stated.where(lambda _, shape: not isinstance(shape, _Overridable))
+    return _profile_over(flags, _profile_over(own, recorded or Profile(), model), model)
 
 
 def _flag(key: str) -> str:
@@ -100,9 +90,8 @@ def _flag(key: str) -> str:
 
 
 def _stated_over(upper: Settings, lower: Settings) -> Settings:
-    return upper.model_copy(
-        update={key: getattr(lower, key) for key in lower.model_fields_set - upper.model_fields_set}
-    )
+    inherited = lower.model_fields_set - upper.model_fields_set
+    return upper.model_copy(update={key: getattr(lower, key) for key in inherited})
 
 
 def _tolerances(atol: Any, rtol: Any) -> dict[str, dict[str, str]]:
@@ -147,18 +136,12 @@ def _inherited_limits(given: Limits, policy: Policy, path: Path) -> Limits:
                 " that names that function for this output: --job for `verify` and `build`."
             )
     stated = {key: getattr(given, key) for key in _GENERAL_LIMITS if key in given.model_fields_set}
-    return recorded.with_outputs_changed(
-        {
-            name: {"function": None, "function_sha256": None}
-            | {
-                key: min(limit, getattr(own, key) or limit)
-                for key, limit in stated.items()
-                if not given.of(name).metrics
-            }
-            for name, own in recorded.outputs.items()
-            if own.metrics
-        }
-    )
+    changes: dict[str, dict[str, Any]] = {}
+    for name, own in recorded.outputs.items():
+        if own.metrics:
+            tightest = {key: min(limit, getattr(own, key) or limit) for key, limit in stated.items()}
+            changes[name] = {"function": None, "function_sha256": None} | ({} if given.of(name).metrics else tightest)
+    return recorded.with_outputs_changed(changes)
 
 
 def _profile_over(upper: Profile, lower: Profile, model: Model) -> Profile:
@@ -167,16 +150,12 @@ def _profile_over(upper: Profile, lower: Profile, model: Model) -> Profile:
 
     def size(index: int, axis: Axis, own: int) -> int:
         least = max((sizes[axis] for sizes in above[: index + 1] if axis in sizes), default=0)
-        return above[index].get(
-            axis, min([max(own, least), *(sizes[axis] for sizes in above[index:] if axis in sizes)])
-        )
+        bounds = [sizes[axis] for sizes in above[index:] if axis in sizes]
+        return above[index].get(axis, min([max(own, least), *bounds]))
 
     parts = []
     for index, (part, shapes) in enumerate(lower.parts().items()):
         stated_sizes(model.inputs, shapes, part)
-        fitted = {
-            name: tuple(size(index, (name, axis), own) for axis, own in enumerate(shape))
-            for name, shape in shapes.items()
-        }
+        fitted = {name: tuple(size(index, (name, at), own) for at, own in enumerate(shapes[name])) for name in shapes}
         parts.append(fitted | upper.parts()[part])
     return Profile(parts[0], parts[1], parts[2], lower.values)

@@ -163,11 +163,7 @@ def _settled(job: Job, model: Model) -> tuple[Job, Profile]:
         return job, stated_profile(job, model)
     policy = read_policy(job.start_from)
     recorded = recorded_profile(policy, job.start_from, model)
-    low, usual, high = (
-        {name: shape for name, shape in shapes.items() if model.inputs[name].accepts(shape)}
-        for shapes in recorded.parts().values()
-    )
-    profile = stated_profile(job, model, Profile(low, usual, high, recorded.values))
+    profile = stated_profile(job, model, recorded.where(lambda name, shape: model.inputs[name].accepts(shape)))
     return over_policy(job, policy, job.start_from), profile
 
 

@@ -128,16 +128,10 @@ def _slowdowns(stored: StoredPolicy, checked: Checked, goal: Goal, tolerance: fl
     trial, before = checked.trial, stored.evidence.latency
     yield from goal.missed_target(checked.trial)
     is_same_shape = stored.stated_profile.opt == checked.context.profile.opt
-    if (
-        before
-        and trial.latency
-        and is_same_shape
-        and trial.latency.median_ms > before.median_ms * (1 + tolerance / 100)
-    ):
-        yield (
-            f"the median latency rose from {before.median_ms:.4g} to {trial.latency.median_ms:.4g} ms, more than"
-            f" {tolerance:g}%"
-        )
+    if before and trial.latency and is_same_shape:
+        then, now = before.median_ms, trial.latency.median_ms
+        if now > then * (1 + tolerance / 100):
+            yield f"the median latency rose from {then:.4g} to {now:.4g} ms, more than {tolerance:g}%"
 
 
 def _changes(stored: StoredPolicy, checked: Checked, job: Job, engine: str | Path | None) -> Iterator[str]:
@@ -159,10 +153,7 @@ def _changes(stored: StoredPolicy, checked: Checked, job: Job, engine: str | Pat
     if context.environment.gpu is None:
         return
     before = {"back end": evidence.backend, "GPU": evidence.gpu, **(evidence.versions or {})}
-    for name, now in {
-        "back end": context.backend,
-        "GPU": context.environment.gpu,
-        **context.environment.versions,
-    }.items():
+    current = {"back end": context.backend, "GPU": context.environment.gpu, **context.environment.versions}
+    for name, now in current.items():
         if before.get(name) not in (None, now):
             yield f"{name}: {before[name]} then, {now} now"

@@ -38,6 +38,6 @@ def finding_lines(causes: list[Cause], heading: str) -> Iterator[str]:
             "Sample": cause.sample and cause.sample.removeprefix("sample "),
             "Evidence": f"{cause.evidence}.",
             "Fix": cause.fix,
-            "Pins": " ".join(cause.pins[:_PATTERNS_SHOWN]) + " ..." * (len(cause.pins) > _PATTERNS_SHOWN),
+            "In fp32": " ".join(cause.pins[:_PATTERNS_SHOWN]) + " ..." * (len(cause.pins) > _PATTERNS_SHOWN),
         }
         yield from (f"   {label + ':':<10}{text}" for label, text in parts.items() if text)

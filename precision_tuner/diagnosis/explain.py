@@ -90,7 +90,7 @@ class Explanation:
         self._evaluator.progress(f"narrowing the fault on {case.name}")
         narrowed = narrow(self._evaluator, plan, case, self._reference.gate.limits)
         if narrowed is None:
-            evidence += ". A second engine, built for these shapes alone, did not show it under the default gate"
+            evidence += ". A second engine, built for these shapes alone, did not show it under the default limits"
             return Cause(name, None, case.name, evidence, f"{fix} {_REPORT_IT}", is_probe, numbers)
         self.part, nodes = narrowed.part, narrowed.part.model.nodes
         operators = ", ".join(node.op_type for node in list(nodes.values())[:8]) + ", ..." * (len(nodes) > 8)
@@ -98,9 +98,8 @@ class Explanation:
         if narrowed.is_cured_by_exposing:
             evidence += ". It passes with its inner tensors exposed, so a fusion is at fault"
             fix += " Mark those tensors as outputs of the model."
-        return Cause(
-            name, next(iter(nodes)), case.name, evidence, f"{fix} {_REPORT_IT}", is_probe, numbers, subgraph=(*nodes,)
-        )
+        fix = f"{fix} {_REPORT_IT}"
+        return Cause(name, next(iter(nodes)), case.name, evidence, fix, is_probe, numbers, subgraph=(*nodes,))
 
 
 def _most_telling(checks: list[Check]) -> Check:

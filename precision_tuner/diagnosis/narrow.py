@@ -45,11 +45,9 @@ def narrow(evaluator: Evaluator, plan: Plan, case: Case, limits: Limits) -> Narr
 class _Narrowing:
     def __init__(self, evaluator: Evaluator, plan: Plan, case: Case, limits: Limits) -> None:
         self._evaluator, self._model, self._plan, self._inputs = evaluator, evaluator.model, plan, case.inputs
+        waived = tuple(PROBE_GUARDS.values())
         self._limits = Limits(
-            tensor_error=limits.tensor_error,
-            row_error=limits.row_error,
-            expect_nan=True,
-            waive=tuple(PROBE_GUARDS.values()),
+            tensor_error=limits.tensor_error, row_error=limits.row_error, expect_nan=True, waive=waived
         )
         self._ignored = {name for name in self._model.outputs if limits.of(name).ignore}
 
@@ -113,7 +111,7 @@ class _Narrowing:
         part = extract(self._model, nodes, outputs, {name: known[name] for name in outside})
         inputs = {name: known[name] for name in part.inputs}
         try:
-            reference = make_reference(part, {"": inputs}, Profile({}, {}, {}), self._limits)
+            reference = make_reference(part, {"": inputs}, Profile(), self._limits)
         except InputError:
             return None
         self._evaluator.submit(Candidate(f"a part of {len(part.nodes)} node(s)", self._plan), reference, part=part)

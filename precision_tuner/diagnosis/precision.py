@@ -68,10 +68,9 @@ def precision_causes(emulator: Emulator, plan: Plan, failing: dict[Case, Check])
     """
     current, rounding_ratio = plan, 0.0
     examined = {False: 0, True: 0}
+    of_one_step = [case for case, seen in failing.items() if seen.rule not in ROLLOUT_RULES]
     only_on_engine = {
-        case
-        for case, seen in failing.items()
-        if emulator.backend.uses_gpu and seen.rule not in ROLLOUT_RULES and emulator.worst_check(plan, case).passes
+        one for one in of_one_step if emulator.backend.uses_gpu and emulator.worst_check(plan, one).passes
     }
     for case, seen in failing.items():
         is_probe = case.role == "probe"
@@ -99,7 +98,7 @@ def precision_causes(emulator: Emulator, plan: Plan, failing: dict[Case, Check])
 
 
 def _as_cause(model: Model, suspect: Suspect, case: Case, effect: Check | None, seen: Check) -> Cause:
-    evidence = suspect.evidence + (f". Emulated with no other fault, it gives {effect}" if effect else "")
+    evidence = suspect.evidence + (f". With only this fault emulated, the check fails for {effect}" if effect else "")
     numbers = figures(magnitude=suspect.magnitude, error_to_limit=(effect or seen).ratio)
     pins = patterns_for(suspect.pins & model.float_nodes.keys(), model.float_nodes)
     return Cause(suspect.cause, suspect.node, case.name, evidence, suspect.fix, case.role == "probe", numbers, (*pins,))
@@ -115,10 +114,7 @@ def _guilty(
     floor = emulator.worst_check(cured(plan, suspects), case).ratio
     if math.isinf(floor) or (floor > 1 and before.ratio <= _CLEARLY_WORSE * floor):
         return list(certain)
-    alone = [
-        (suspect, emulator.worst_check(cured(plan, (other for other in suspects if other != suspect)), case))
-        for suspect in suspects
-    ]
+    alone = [(one, emulator.worst_check(cured(plan, set(suspects) - {one}), case)) for one in suspects]
     limit = 1 if floor <= 1 else _CLEARLY_WORSE * floor
     # Where the pins of one cure another too, none shows alone.
     return [(suspect, effect) for suspect, effect in alone if effect.ratio > limit] or [(suspects[0], None)]
@@ -127,22 +123,20 @@ def _guilty(
 def _rounding(emulator: Emulator, findings: Findings, plan: Plan, case: Case, seen: Check) -> Cause | Case:
     nodes = findings.model.nodes
     products = {name for name, node in nodes.items() if has_products(node)}
-    rounded = plan.in_int8 or (
-        nodes.keys() - plan.pinned - open_ended_loops(findings.model) if plan.is_half else products
-    )
+    unpinned = nodes.keys() - plan.pinned - open_ended_loops(findings.model)
+    rounded = plan.in_int8 or (unpinned if plan.is_half else products)
     if seen.rule in ROLLOUT_RULES and emulator.backend.uses_gpu and not emulator.fails_rollout(plan, case):
         evidence = f"single steps pass and emulation does not show it, but the engine gives {seen}"
-        fix = (
-            "Its cache or a shape between the tested ones may be wrong. Add such steps as samples, and run this again."
-        )
+        fix = "Its cache or a shape between the tested ones may be wrong. Add such steps as samples, and try again."
         return Cause("drift", None, case.name, evidence, fix)
     emulator.unload()
     regions = findings.regions.within(rounded)
     sensitivity = Sensitivity(findings, plan, regions, emulator.backend.sums_in_half, lambda: False)
     is_graded = (seen.limit > 0 and seen.items is None) or seen.rule == "finite"
-    if emulator.backend.uses_gpu and (
-        not regions or (is_graded and seen.ratio > _SURPRISE * max(sensitivity.ratio, 0.2))
-    ):
+    is_explained = regions and not (
+        is_graded and emulator.backend.uses_gpu and seen.ratio > _SURPRISE * max(sensitivity.ratio, 0.2)
+    )
+    if emulator.backend.uses_gpu and not is_explained:
         return case
     if not regions:
         return Cause("rounding", None, case.name, f"moving values in {plan.default} gives {seen}", "Use fp32.")

@@ -60,24 +60,20 @@ class _Survey:
         pins, peaks = self._pins_for_overflow(of_masks=False), self._ranges.peak
         for name in self._in_order(pins):
             node = self._model.nodes[name]
-            sizes = [
-                (peaks.get(tensor, 0), describe(self._model, tensor))
-                for tensor in [*node.input, *node.output]
-                if tensor not in self._masked
-            ]
+            tensors = [tensor for tensor in [*node.input, *node.output] if tensor not in self._masked]
+            sizes = [(peaks.get(tensor, 0), describe(self._model, tensor)) for tensor in tensors]
             for peak, subject in [*sizes, (self._ranges.inside.get(name, 0), f"a value inside this {node.op_type}")]:
                 if peak > FP16_MAX:
                     evidence = f"{subject} reaches {short_number(peak)}, and fp16 ends at {FP16_MAX}"
-                    fix = f"Keep the {len(pins)} node(s) around such values in fp32, as `tune` does, or use bf16."
+                    fix = f"Keep the {len(pins)} node(s) around such values in fp32, as `tune` does."
                     yield Suspect("overflow", name, evidence, fix, peak, pins)
                     return
 
     def _masks(self) -> Iterator[Suspect]:
         plan, model = self._plan, self._model
         largest = FP16_MAX / 2 if plan.default == "fp16" else NUMBER_TYPES[plan.default].largest
-        fills = {
-            name: size for name, size in self._fills.items() if size > largest and name not in SAFE_MASKS.targets(plan)
-        }
+        safe = SAFE_MASKS.targets(plan)
+        fills = {name: size for name, size in self._fills.items() if size > largest and name not in safe}
         readers = frozenset(node.name for name in fills for node in model.consumers(name)) - plan.pinned
         if not readers:
             return
@@ -85,9 +81,8 @@ class _Survey:
         evidence = f"a mask is filled with {short_number(-size)}, which {plan.default} cannot hold or add to"
         fix = f"Keep the {len(pins)} node(s) that carry it in fp32" if pins else f"Use a fill such as {MASK_FILL:g}"
         softened = self._findings.masks.intersection(fills)
-        yield Suspect(
-            "mask constant", self._in_order(readers)[0], evidence, f"{fix}, as `tune` does.", size, pins, softened
-        )
+        first = self._in_order(readers)[0]
+        yield Suspect("mask constant", first, evidence, f"{fix}, as `tune` does.", size, pins, softened)
 
     def _underflow(self) -> Iterator[Suspect]:
         model, ranges = self._model, self._ranges
@@ -104,7 +99,7 @@ class _Survey:
                 loss = "fp16 flushes to zero" if size < 2.0**-25 else "keeps few digits in fp16"
                 subject = "an epsilon" if is_epsilon else describe(model, tensor)
                 evidence = f"{subject} is as small as {short_number(size)}, which {loss}"
-                fix = f"Keep the {len(pins)} node(s) around it in fp32, as `tune` does, or use bf16."
+                fix = f"Keep the {len(pins)} node(s) around it in fp32, as `tune` does."
                 yield Suspect("underflow", name, evidence, fix, size, pins)
 
     def _index_arithmetic(self) -> Iterator[Suspect]:
@@ -116,9 +111,6 @@ class _Survey:
         name = next((name for name, peak in peaks.items() if peak > exact), next(iter(peaks)))
         kind = "angles" if any(nodes[name].op_type in ("Cos", "Sin") for name in pins) else "positions or lengths"
         peak = max(peaks.values())
-        evidence = (
-            f"{kind} up to {peak:.5g} are computed in {half}, which has about {3 if half == 'fp16' else 2} digits and"
-            f" counts exactly only to {exact}"
-        )
+        evidence = f"{kind} up to {peak:.5g} are computed in {half}, which counts exactly only to {exact}"
         fix = f"Keep these {len(pins)} node(s) in fp32, as `tune` does."
         yield Suspect("index arithmetic", name, evidence, fix, peak, pins)

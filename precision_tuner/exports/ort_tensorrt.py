@@ -9,13 +9,11 @@ from precision_tuner.lowering.constrained import constrained_graph
 from precision_tuner.lowering.free_layers import own_precisions
 from precision_tuner.lowering.int8 import is_quantized
 from precision_tuner.policies.stored import StoredPolicy
-from precision_tuner.samples.shapes import Profile, shape_list
+from precision_tuner.samples.shapes import Profile, shape_lists
 from precision_tuner.system.destinations import UNSEALED
 from precision_tuner.system.errors import InputError
 
-_OTHER_ROUTES = (
-    "Use `tune build` for an engine, `--format trtexec`, or `--format onnx` for ONNX Runtime's CUDA provider."
-)
+_OTHER_ROUTES = "Use `tune build`, `--format trtexec`, or `--format onnx` for ONNX Runtime's CUDA provider."
 
 
 def provider_settings(stored: StoredPolicy, graph_name: str, version: int | None) -> Export:
@@ -37,9 +35,5 @@ def provider_options(model: Model, plan: Plan, profile: Profile) -> tuple[Model,
     options = {f"trt_{plan.default}_enable": "True"} if plan.is_half else {}
     if is_quantized(graph):
         options["trt_int8_enable"] = "True"
-    options |= {
-        f"trt_profile_{part}_shapes": shape_list(shapes)
-        for part, shapes in profile.as_trtexec_takes_it().items()
-        if shapes
-    }
+    options |= {f"trt_profile_{part}_shapes": shapes for part, shapes in shape_lists(profile).items()}
     return graph, options

@@ -12,18 +12,12 @@ from precision_tuner.graph.model import Model
 from precision_tuner.graph.regions import Regions
 from precision_tuner.graph.surgery import Surgery
 from precision_tuner.lowering.constrained import constrained_graph
-from precision_tuner.lowering.free_layers import (
-    HALF_LAYERS,
-    LAYER_KINDS,
-    can_insist_on_half,
-    is_one_layer,
-    own_precisions,
-)
+from precision_tuner.lowering.free_layers import HALF_LAYERS, can_insist_on_half, is_one_layer, own_precisions
 from precision_tuner.lowering.int8 import is_quantized
 from precision_tuner.lowering.layers import LayerLinks, layer_constraints
 from precision_tuner.lowering.typed import typed_graph
 from precision_tuner.policies.stored import StoredPolicy
-from precision_tuner.samples.shapes import Profile, shape_list
+from precision_tuner.samples.shapes import Profile, shape_lists
 from precision_tuner.system.destinations import UNSEALED
 from precision_tuner.system.errors import InputError
 
@@ -55,11 +49,7 @@ def trtexec_options(model: Model, plan: Plan, profile: Profile, version: int, *,
     else:
         graph, options = typed_graph(model, plan), ["--stronglyTyped"] * (version == 10)
     options += ["--noTF32"] * (not plan.uses_tf32)
-    options += [
-        f"--{part}Shapes={shape_list(shapes, quote=True)}"
-        for part, shapes in profile.as_trtexec_takes_it().items()
-        if shapes
-    ]
+    options += [f"--{part}Shapes={shapes}" for part, shapes in shape_lists(profile, quote=True).items()]
     return graph, options
 
 
@@ -80,10 +70,7 @@ def _layer_lists(graph: Model, plan: Plan) -> tuple[Model, list[str]]:
     kernels = {name for node in graph.nodes.values() if node.op_type == "Conv" for name in node.input[1:]}  # no layers
     constants = [name for name in graph.constants if graph.is_float(name) and name not in kernels]
     layers = [LayerLinks(name, "CONSTANT", (), (name,)) for name in constants]
-    layers += [
-        LayerLinks(name, LAYER_KINDS.get(node.op_type, ""), (*node.input,), (*node.output,))
-        for name, node in graph.float_nodes.items()
-    ]
+    layers += [LayerLinks.of(node) for node in graph.float_nodes.values()]
     constraints = layer_constraints(layers, graph, plan, insist=can_insist_on_half(graph, plan))
     may_be_shapes, precisions, types = Regions(graph).index_arithmetic, [], []
     for layer, constraint in ((layers[index], constraints[index]) for index in sorted(constraints)):

@@ -19,8 +19,6 @@ def _standing(evidence: Evidence, plan: Plan) -> str:
     if evidence.status != "verified":
         return f"unverified: the policy is a draft ({evidence.status})"
     if evidence.lowering != "typed-graph":
-        return (
-            "unverified: the policy was measured through builder constraints, and a typed graph may round differently"
-        )
+        return "unverified: the policy was measured with builder constraints, and a typed graph may round differently"
     caveat = "" if evidence.backend == "tensorrt" else ", but not with TensorRT"
     return f"verified with {evidence.backend} on {evidence.gpu}{caveat}"

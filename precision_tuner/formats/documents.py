@@ -8,8 +8,8 @@ import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
-from precision_tuner.system import size_limits
 from precision_tuner.system.errors import InputError, suggestion
+from precision_tuner.system.size_limits import DOCUMENT_BYTES, require_at_most
 
 FORMAT = 1
 
@@ -70,19 +70,15 @@ class _TextLoader(yaml.SafeLoader):
 
 def read_document(path: Path, schema: type[Document]) -> Document:
     try:
-        size_limits.require_at_most(
-            path.stat().st_size, size_limits.DOCUMENT_BYTES, str(path), "bytes", "Give a job or a policy."
-        )
+        require_at_most(path.stat().st_size, DOCUMENT_BYTES, str(path), "bytes", "Give a job or a policy.")
         content = path.read_bytes()
         fields = yaml.load(content, _TextLoader)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise InputError(
-            f"{path}, line {line}: {error.problem}. Correct the YAML: indent with spaces,"
-            " and quote values with *, { or :."
-        ) from error
+        remedy = "Correct the YAML: indent with spaces, and quote values with *, { or :."
+        raise InputError(f"{path}, line {line}: {error.problem}. {remedy}") from error
     except yaml.YAMLError as error:
         raise InputError(f"{path} is not a YAML text file. Save it as UTF-8.") from error
     if not isinstance(fields, dict) or not fields:

@@ -128,12 +128,8 @@ class Job(Section):
         if self.plugins:
             moved["plugins"] = tuple(map(move, self.plugins))
         if functions := self.accuracy.with_functions:
-            moved["accuracy"] = self.accuracy.with_outputs_changed(
-                {
-                    name: {"function": f"{move(own.function_file)}:{own.function_name}"}
-                    for name, own in functions.items()
-                }
-            )
+            names = {name: f"{move(own.function_file)}:{own.function_name}" for name, own in functions.items()}
+            moved["accuracy"] = self.accuracy.with_outputs_changed({name: {"function": names[name]} for name in names})
         return self.model_copy(update=moved)
 
 

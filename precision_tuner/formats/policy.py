@@ -126,9 +126,8 @@ class Policy(Section):
     @property
     def gate(self) -> Limits:
         recorded = (self.evidence and self.evidence.limits) or {}
-        return self.accuracy or Limits().model_copy(
-            update={f"{rule}_error": recorded[rule] for rule in ("tensor", "row") if rule in recorded}
-        )
+        stated = {f"{rule}_error": recorded[rule] for rule in ("tensor", "row") if rule in recorded}
+        return self.accuracy or Limits().model_copy(update=stated)
 
     @property
     def is_verified(self) -> bool:
@@ -137,9 +136,8 @@ class Policy(Section):
     @property
     def digest(self) -> str:
         """Of all but the model's identity, which changes when it is moved or retrained."""
-        return digest_of(
-            self.model_dump(exclude_defaults=True, exclude={"model": True, "evidence": {"policy_sha256"}})
-        )[:16]
+        fields = self.model_dump(exclude_defaults=True, exclude={"model": True, "evidence": {"policy_sha256"}})
+        return digest_of(fields)[:16]
 
     def with_digest(self, digest: str | None) -> "Policy":
         assert self.evidence is not None

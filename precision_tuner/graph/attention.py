@@ -9,7 +9,7 @@ import onnx_graphsurgeon as gs
 from onnx import NodeProto
 
 from precision_tuner.graph.masks import LEAST_FILL
-from precision_tuner.graph.model import PRODUCT_OPS, RESHAPING_OPS, Model, Tensors, with_inner_nodes
+from precision_tuner.graph.model import PRODUCT_OPS, RESHAPING_OPS, Model, Tensors, all_nodes, with_inner_nodes
 from precision_tuner.graph.surgery import Surgery
 
 _BEST_SCORE = "precision_tuner/lowest_best_score"
@@ -21,11 +21,9 @@ _AFTER_SOFTMAX = ("Cast", "Dropout", "Identity", "Mul", "Reshape", "Where")
 def with_best_scores(model: Model) -> Model:
     """With one more output: the best score of the attention row in which that is lowest."""
     softmaxes = [name for name, node in model.nodes.items() if _is_masked_attention(model, node)]
-    is_hidden = any(
-        one.op_type.endswith("Attention") or (one is not node and one.op_type == "Softmax")
-        for node in model.nodes.values()
-        for one in with_inner_nodes(node)
-    )
+    inner = (one for node in model.nodes.values() for one in with_inner_nodes(node) if one is not node)
+    is_hidden = any(one.op_type.endswith("Attention") for one in all_nodes(model.proto))
+    is_hidden |= any(one.op_type == "Softmax" for one in inner)
     if not softmaxes and not is_hidden:
         return model
     surgery = Surgery(model)

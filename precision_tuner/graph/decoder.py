@@ -26,12 +26,9 @@ class Decoder:
 
     @classmethod
     def of(cls, model: Model) -> "Decoder":
-        ids = [
-            name
-            for name, spec in model.inputs.items()
-            if spec.dtype.kind == "i" and len(spec.dims) == 2
-            if re.search("ids|token", name.lower()) and not re.search("position|type|mask", name.lower())
-        ]
+        tables = [name for name, spec in model.inputs.items() if spec.dtype.kind == "i" and len(spec.dims) == 2]
+        ids = [name for name in tables if re.search("ids|token", name.lower())]
+        ids = [name for name in ids if not re.search("position|type|mask", name.lower())]
         scores = [name for name in model.outputs if not is_cache(name) and _holds_floats(model, name)]
         logits = [name for name in scores if "logit" in name.lower()]
         logits = logits or (scores if any(map(is_cache, model.inputs)) else [])

@@ -7,7 +7,7 @@ from typing import Any
 import onnx
 from onnx import GraphProto, ValueInfoProto
 
-from precision_tuner.graph.model import Model, Tensors, tensors_read
+from precision_tuner.graph.model import SHAPE_OPS, Model, Tensors, tensors_read
 
 
 def with_outputs(model: Model, tensors: Iterable[str]) -> Model:
@@ -21,9 +21,8 @@ def expose_and_prune(graph: GraphProto, tensors: Iterable[str], source: Model) -
     added = dict.fromkeys(name for name in tensors if name not in source.outputs)
     for name in added:
         element = source.types.get(name)
-        graph.output.append(
-            onnx.helper.make_tensor_value_info(name, element, None) if element else ValueInfoProto(name=name)
-        )
+        declared = onnx.helper.make_tensor_value_info(name, element, None) if element else ValueInfoProto(name=name)
+        graph.output.append(declared)
     needed = {value.name for value in graph.output}
     for index in reversed(range(len(graph.node))):
         if needed.isdisjoint(graph.node[index].output):
@@ -49,13 +48,14 @@ def read_from_outside(model: Model, nodes: Sequence[str]) -> list[str]:
 def results_of(model: Model, nodes: Sequence[str]) -> list[str]:
     """The model's outputs among their results, and the floats that later nodes read."""
     inside = set(nodes)
-    return [
+    read_later = {
         name
-        for node in nodes
-        for name in model.nodes[node].output
-        if name in model.outputs
-        or (model.is_float(name) and any(reader.name not in inside for reader in model.consumers(name)))
-    ]
+        for other, node in model.nodes.items()
+        if other not in inside and node.op_type not in SHAPE_OPS
+        for name in tensors_read(node)
+    }
+    made = [name for node in nodes for name in model.nodes[node].output]
+    return [name for name in made if name in model.outputs or (model.is_float(name) and name in read_later)]
 
 
 def extract(model: Model, nodes: Sequence[str], outputs: Sequence[str], fed: Tensors) -> Model:

@@ -20,9 +20,9 @@ from precision_tuner.graph.names import name_nodes
 from precision_tuner.graph.opset import raise_opset
 from precision_tuner.graph.weights import WeightFile, inlined, read_chunks
 from precision_tuner.graph.widen import widen, widened
-from precision_tuner.system import size_limits
 from precision_tuner.system.errors import InputError, summary
 from precision_tuner.system.files import Workspace, sha256
+from precision_tuner.system.size_limits import GRAPH_BYTES, require_at_most
 
 _FIRST_IR_WITH_PLAIN_INITIALIZERS = 4
 _OLDEST_OPSET = 9  # for the nodes that analysis and rewrites add
@@ -42,9 +42,7 @@ def weight_files_of(path: Path) -> list[Path]:
 
 @contextmanager
 def _reading(path: Path) -> Iterator[ModelProto]:
-    size_limits.require_at_most(
-        path.stat().st_size, size_limits.GRAPH_BYTES, str(path), "bytes", "Save it with external data."
-    )
+    require_at_most(path.stat().st_size, GRAPH_BYTES, str(path), "bytes", "Save it with external data.")
     try:
         proto = onnx.load(path, format="protobuf", load_external_data=False)
         if not proto.graph.node or not proto.graph.output:
@@ -83,9 +81,7 @@ def _move_weights(source: ModelProto, base: Path, folder: Path) -> ModelProto:
     graph = source.graph
     constants, nodes = _constants_and_nodes(graph)
     weights = WeightFile.among(Workspace(folder))
-    stored = [
-        weights.store(name, tensor.dims, map(widened, read_chunks(tensor, base))) for name, tensor in constants.items()
-    ]
+    stored = [weights.store(name, one.dims, map(widened, read_chunks(one, base))) for name, one in constants.items()]
 
     inputs = [value for value in graph.input if value.name not in constants]
     described = {*constants, *(value.name for value in [*inputs, *graph.output])}
@@ -93,9 +89,8 @@ def _move_weights(source: ModelProto, base: Path, folder: Path) -> ModelProto:
     for value in annotations:
         if value.type.HasField("tensor_type"):
             value.type.tensor_type.ClearField("shape")  # often stale after an edit
-    plain = onnx.helper.make_graph(
-        nodes, graph.name or "model", inputs, graph.output, [], graph.doc_string, annotations
-    )
+    plain = GraphProto(node=nodes, name=graph.name or "model", input=inputs, output=graph.output)
+    plain.MergeFrom(GraphProto(doc_string=graph.doc_string or None, value_info=annotations))
     source.ClearField("graph")
     source.ClearField("training_info")
     proto = ModelProto()

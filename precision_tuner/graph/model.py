@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -52,6 +52,9 @@ class InputSpec:
         return len(shape) == len(self.dims) and all(
             isinstance(dim, str) or dim == size for dim, size in zip(self.dims, shape, strict=True)
         )
+
+
+Inputs = Mapping[str, InputSpec]
 
 
 class Model:
@@ -118,6 +121,12 @@ class Model:
         """The nodes that read a tensor's values, not just its shape."""
         return self._consumers.get(tensor, [])
 
+    def readers(self, node: NodeProto) -> list[NodeProto]:
+        return [reader for tensor in node.output for reader in self.consumers(tensor)]
+
+    def sources(self, node: NodeProto) -> list[NodeProto]:
+        return [self.producers[tensor] for tensor in node.input if tensor in self.producers]
+
     def downstream(self, tensors: Iterable[str], through: Collection[str] | None = None) -> set[str]:
         """`tensors` and all that is computed from their values, by any operator or only by those in `through`."""
         found = set(tensors)
@@ -169,6 +178,9 @@ class Model:
     def float_nodes(self) -> dict[str, NodeProto]:
         """The nodes for which precision means something."""
         return {name: node for name, node in self.nodes.items() if self.works_on_floats(node)}
+
+    def float_nodes_of(self, ops: Collection[str]) -> list[NodeProto]:
+        return [node for node in self.float_nodes.values() if node.op_type in ops]
 
     def works_on_floats(self, node: NodeProto) -> bool:
         return any(

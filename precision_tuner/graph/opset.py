@@ -30,13 +30,6 @@ def raise_with_pins(model: Model, plan: Plan, opset: int, needed_by: str) -> tup
     if model.opset >= opset:
         return model, plan
     raised = raise_opset(model, opset, needed_by)
-    helpers = {
-        neighbour.name
-        for name in plan.pinned & raised.nodes.keys()
-        for neighbour in [
-            *(raised.producers[tensor] for tensor in raised.nodes[name].input if tensor in raised.producers),
-            *(consumer for tensor in raised.nodes[name].output for consumer in raised.consumers(tensor)),
-        ]
-        if neighbour.name not in model.nodes
-    }
+    pinned = map(raised.nodes.__getitem__, plan.pinned & raised.nodes.keys())
+    helpers = {one.name for node in pinned for one in raised.sources(node) + raised.readers(node)} - model.nodes.keys()
     return raised, replace(plan, pinned=plan.pinned | helpers)

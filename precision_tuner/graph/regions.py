@@ -71,7 +71,7 @@ class Regions:
     def attentions(self) -> list[Nodes]:
         """Each Softmax, from the product of queries and keys to the product with the values."""
         model, found = self._model, []
-        for softmax in (node for node in model.float_nodes.values() if node.op_type in _SOFTMAXES):
+        for softmax in model.float_nodes_of(_SOFTMAXES):
             steps = model.upstream(softmax.input, lambda node: node.op_type in _SCORE_STEPS and self._is_scores(node))
             before = [model.producers.get(name) for node in [softmax, *steps] for name in node.input]
             weights = model.downstream(softmax.output, through=("Cast", "Dropout", "Identity"))
@@ -124,7 +124,7 @@ class Regions:
                 fed.add(name)
         kept = set(pinned)
         for name, node in reversed(model.float_nodes.items()):
-            if name in fed and all(reader.name in kept for tensor in node.output for reader in model.consumers(tensor)):
+            if name in fed and all(reader.name in kept for reader in model.readers(node)):
                 kept.add(name)
         return frozenset(kept - pinned)
 
@@ -143,50 +143,33 @@ class Regions:
             if (name := pending.pop()) in among and name not in found:
                 found.add(name)
                 node = model.nodes[name]
-                pending += [model.producers[tensor].name for tensor in node.input if tensor in model.producers]
-                pending += [reader.name for tensor in node.output for reader in model.consumers(tensor)]
+                pending += [neighbour.name for neighbour in model.sources(node) + model.readers(node)]
         return found
 
     @cached_property
     def index_arithmetic(self) -> Nodes:
         """Float arithmetic on positions and lengths that ends in an integer, a comparison or an angle."""
         model = self._model
-        embeddings = [
-            node.output[0]
-            for node in model.float_nodes.values()
-            if node.op_type == "Gather"
-            and node.input[0] in model.constants
-            and len(model.constants[node.input[0]].dims) > 1
-        ]
-        from_data = model.downstream(
-            [*(name for name, spec in model.inputs.items() if spec.dtype.kind == "f"), *embeddings]
-        )
+        lookups = [node for node in model.float_nodes_of({"Gather"}) if node.input[0] in model.constants]
+        embeddings = [node.output[0] for node in lookups if len(model.constants[node.input[0]].dims) > 1]
+        float_inputs = [name for name, spec in model.inputs.items() if spec.dtype.kind == "f"]
+        from_data = model.downstream([*float_inputs, *embeddings])
 
         def is_index_step(node: NodeProto) -> bool:
             return node.name in model.float_nodes and from_data.isdisjoint(node.output)
 
-        sinks = [
-            node
-            for node in filter(is_index_step, model.nodes.values())
-            if node.op_type in _NEED_EXACT_INPUT
-            or (node.op_type == "Cast" and model.types.get(node.output[0]) not in _NOT_COUNTS)
-        ]
-        sizes = [
-            name for node in model.nodes.values() if node.op_type in ("Resize", "Upsample") for name in node.input[1:]
-        ]
+        casts = [node for node in model.float_nodes_of({"Cast"}) if model.types.get(node.output[0]) not in _NOT_COUNTS]
+        sinks = filter(is_index_step, [*model.float_nodes_of(_NEED_EXACT_INPUT), *casts])
+        sizes = [name for node in model.float_nodes_of({"Resize", "Upsample"}) for name in node.input[1:]]
         return self._names(self._model.upstream([*sizes, *(node.output[0] for node in sinks)], is_index_step))
 
     @cached_property
     def invariant(self) -> Nodes:
         """The nodes that compute the same on every input."""
         model = self._model
-        sizes = [
-            node.output[0]
-            for node in model.nodes.values()
-            if node.op_type in SHAPE_OPS
-            and node.input[0] not in model.constants
-            and None in model.dims.get(node.input[0], (None,))
-        ]
+        shapes = [node for node in model.nodes.values() if node.op_type in SHAPE_OPS]
+        shapes = [node for node in shapes if node.input[0] not in model.constants]
+        sizes = [node.output[0] for node in shapes if None in model.dims.get(node.input[0], (None,))]
         varying = model.downstream([*model.inputs, *sizes])
         return frozenset(name for name, node in model.float_nodes.items() if varying.isdisjoint(node.output))
 
@@ -217,7 +200,7 @@ class Regions:
         while len(consumers := self._model.consumers(tensor)) == 1:
             node = consumers[0]
             joins_data = any(
-                name != tensor and name in self._varying for name in node.input if self._model.is_float(name)
+                name != tensor and name in self._varying for name in filter(self._model.is_float, node.input)
             )
             if node.op_type not in (_AFFINE_STEPS if applied else _STATISTIC_STEPS):
                 break

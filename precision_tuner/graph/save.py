@@ -32,10 +32,9 @@ def save_model(
     with staged(path) as stand_in:
         weights = WeightFile(weights_path(stand_in))
         for tensor in filter(is_external, proto.graph.initializer):
-            tensor.CopyFrom(
-                weights.store(tensor.name, tensor.dims, model.chunks(tensor.name))
-                if is_large
-                else inlined(tensor, model.files.folder)
-            )
+            if is_large:
+                tensor.CopyFrom(weights.store(tensor.name, tensor.dims, model.chunks(tensor.name)))
+            else:
+                tensor.CopyFrom(inlined(tensor, model.files.folder))
         onnx.save(proto, stand_in, format="protobuf")
         finish(stand_in)

@@ -44,9 +44,8 @@ def is_one_layer(node: NodeProto) -> bool:
 def bound_precisions(model: Model, plan: Plan) -> dict[str, Precision]:
     """The assigned precision of each node but those of the first point."""
     free = {node.name for node in all_nodes(model.proto) if node.op_type in QDQ_OPS} - plan.pinned
-    return {
-        name: one.precision for name, one in assign_types(model, plan).items() if not (one.lacks_half or name in free)
-    }
+    types = assign_types(model, plan)
+    return {name: types[name].precision for name in types.keys() - free if not types[name].lacks_half}
 
 
 def own_precisions(model: Model, plan: Plan) -> set[str]:

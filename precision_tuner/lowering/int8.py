@@ -43,11 +43,8 @@ def int8_layers(model: Model) -> list[dict[str, str]]:
 
     A convolution comes with the residual Add that it feeds: TensorRT fuses the two only if the shortcut is INT8 too.
     """
-    layers = {
-        node.output[0]: {node.name: node.input[0]}
-        for node in model.float_nodes.values()
-        if channel_axis(model, node) is not None
-    }
+    products = [node for node in model.float_nodes.values() if channel_axis(model, node) is not None]
+    layers = {node.output[0]: {node.name: node.input[0]} for node in products}
     for node in model.float_nodes.values():
         if node.op_type != "Add" or not model.constants.keys().isdisjoint(node.input):
             continue

@@ -8,10 +8,12 @@ tensor that a Shuffle reads, leaves only the fp32 version, and asking them for h
 from collections import defaultdict
 from dataclasses import dataclass
 
+from onnx import NodeProto
+
 from precision_tuner.formats.plan import Plan
 from precision_tuner.formats.precisions import Precision
 from precision_tuner.graph.model import MOVEMENT_OPS, Model, all_nodes
-from precision_tuner.lowering.free_layers import HALF_LAYERS, bound_precisions
+from precision_tuner.lowering.free_layers import HALF_LAYERS, LAYER_KINDS, bound_precisions
 
 _WIDEST_FIRST = ("fp32", None, "bf16", "fp16")
 
@@ -22,6 +24,10 @@ class LayerLinks:
     kind: str
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
+
+    @classmethod
+    def of(cls, node: NodeProto) -> "LayerLinks":
+        return cls(node.name, LAYER_KINDS.get(node.op_type, ""), (*node.input,), (*node.output,))
 
 
 @dataclass(frozen=True)

@@ -35,34 +35,29 @@ def half_on_request(model: Model) -> frozenset[str]:
 
 def half_slots(model: Model, node: NodeProto, half: Precision, opset: int) -> tuple[frozenset[int], frozenset[int]]:
     """The positions of the inputs and outputs that take `half` at that opset. None do where it must stay in fp32."""
+    op = node.op_type
     if (
         not model.works_on_floats(node)
         or node.domain not in ONNX_DOMAINS
-        or node.op_type in _ALWAYS_FP32
-        or (half == "bf16" and node.op_type in _WITHOUT_BF16 | QDQ_OPS)
+        or op in _ALWAYS_FP32
+        or (half == "bf16" and op in _WITHOUT_BF16 | QDQ_OPS)
         or attribute(node, "output_dtype") == TensorProto.FLOAT
         or subgraphs(node)
         or any(name and name not in model.types for name in [*node.input, *node.output])
-        or not onnx.defs.has(node.op_type, opset)
+        or not onnx.defs.has(op, opset)
     ):
         return frozenset(), frozenset()
-    if node.op_type == "Cast":
+    if op == "Cast":
         return frozenset(), frozenset({0} if model.is_float(node.output[0]) else ())
 
-    schema, wanted = onnx.defs.get_schema(node.op_type, opset), schema_type(NUMBER_TYPES[half].element)
+    schema, wanted = onnx.defs.get_schema(op, opset), schema_type(NUMBER_TYPES[half].element)
     allowed = {rule.type_param_str for rule in schema.type_constraints if wanted in rule.allowed_type_strs}
-    inputs = {
-        index: type_variable(schema.inputs, index)
-        for index, name in enumerate(node.input)
-        if model.is_float(name) and index not in _EXACT_INPUTS.get(node.op_type, ())
-    }
+    data = [at for at, name in enumerate(node.input) if model.is_float(name) and at not in _EXACT_INPUTS.get(op, ())]
+    inputs = {at: type_variable(schema.inputs, at) for at in data}
     if not allowed.issuperset(inputs.values()):
         return frozenset(), frozenset()
-    outputs = (
-        index
-        for index, name in enumerate(node.output)
-        if name and (type_variable(schema.outputs, index) in inputs.values() or node.op_type == "DequantizeLinear")
-    )
+    results = {at: type_variable(schema.outputs, at) for at, name in enumerate(node.output) if name}
+    outputs = [at for at in results if results[at] in inputs.values() or op == "DequantizeLinear"]
     return frozenset(inputs), frozenset(outputs)
 
 

@@ -42,15 +42,11 @@ class _Switcher(Rounder):
         surgery, self._drifts = self.surgery, drifts
         switches = surgery.add_input(surgery.variable("switches"), TensorProto.BOOL, [len(regions)])
         self._drift = surgery.add_input(surgery.variable("drift"), TensorProto.FLOAT, [])
-        replaced: set[int] = set()
+        replaced, outputs = set[int](), set(self.model.outputs)
         for region, nodes in self._stretches(regions):
             inside = {node.name for node in nodes}
-            results = [
-                tensor
-                for node in nodes
-                for tensor in node.outputs
-                if tensor.name in self.model.outputs or any(reader.name not in inside for reader in tensor.outputs)
-            ]
+            made = [tensor for node in nodes for tensor in node.outputs]
+            results = [one for one in made if one.name in outputs or {reader.name for reader in one.outputs} - inside]
             switch = surgery.add("Gather", switches, surgery.constant("region", region, np.int64))
             on, off = (self._branch(nodes, results, rounded=rounded) for rounded in (True, False))
             branches = {"then_branch": on, "else_branch": off}
@@ -78,9 +74,7 @@ class _Switcher(Rounder):
     def _branch(self, nodes: list[gs.Node], results: list[gs.Tensor], *, rounded: bool) -> gs.Graph:
         """A copy of the nodes, whose results have new names."""
         own = {name: gs.Variable(name) for name in {one.name for node in nodes for one in node.inputs + node.outputs}}
-        copies = [
-            node.copy(*([own[one.name] for one in part] for part in (node.inputs, node.outputs)), own) for node in nodes
-        ]
+        copies = [one.copy([own[t.name] for t in one.inputs], [own[t.name] for t in one.outputs], own) for one in nodes]
         branch = gs.Graph(copies, outputs=[own[tensor.name] for tensor in results], name="branch")
         if rounded:
             self.retype(branch)

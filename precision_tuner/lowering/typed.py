@@ -89,16 +89,11 @@ class Retyper:
 
     def _would_lose_fp32_weights(self, node: gs.Node) -> bool:
         """TensorRT compiles a lone fp32 product between Casts with half-precision weights, even ones that overflow."""
-        return (
-            node.name in self.plan.pinned
-            and node.op in PRODUCT_OPS
-            and any(factor.name in self.model.constants for factor in node.inputs[:2])
-            and any(factor.name in self._forms for factor in node.inputs[:2])
-            and any(
-                self.plan.precision_of(reader.name) != "fp32" or reader.op_type in ("Identity", "Mul")
-                for reader in self.model.consumers(node.outputs[0].name)
-            )
-        )
+        if node.op not in PRODUCT_OPS or node.name not in self.plan.pinned:
+            return False
+        factors, readers = {one.name for one in node.inputs[:2]}, self.model.consumers(node.outputs[0].name)
+        is_cast = any(self.plan.precision_of(to.name) != "fp32" or to.op_type in ("Identity", "Mul") for to in readers)
+        return bool(is_cast and factors & self.model.constants.keys() and factors & self._forms.keys())
 
     def read(self, node: gs.Node, index: int, assigned: NodeType) -> gs.Tensor:
         tensor, precision = node.inputs[index], assigned.precision

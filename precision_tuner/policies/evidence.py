@@ -41,12 +41,10 @@ class RunContext:
     @property
     def standing(self) -> str:
         """One sentence on how far the result can be trusted."""
-        made_up = "made-up data" if self.status == "synthetic" else "your data"
+        data = "made-up data" if self.status == "synthetic" else "your data"
         if self.environment.gpu is None:
             remedy = "on a GPU with --data" if self.status == "synthetic" else "on a GPU"
-            return (
-                f"DRAFT ({self.status}): scored by emulation on {made_up}, not by an engine. Tune {remedy} to verify."
-            )
+            return f"DRAFT ({self.status}): scored by emulation on {data}, not by an engine. Tune {remedy} to verify."
         where = f"{self.backend} on {self.environment.gpu}"
         if self.status == "synthetic":
             return f"DRAFT (synthetic): measured with {where}, but on made-up data. Tune with --data to verify."

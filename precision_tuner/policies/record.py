@@ -42,17 +42,14 @@ def promote(stored: StoredPolicy, context: RunContext, trial: Trial, goal: Goal)
     unseen = held_back[: before.held_back] if before and before.sha256 == context.data_sha256 else held_back
     risks = (stored.evidence.notes or []) if stored.evidence.plan == trial.plan.fingerprint() else []
     identity = _identity(document.model.path, stored.model, stored.files)
-    policy = _policy(
-        stored.path, identity, document.precision, context, Outcome(goal, [trial], trial, unseen, [], risks), trial
-    )
+    outcome = Outcome(goal, [trial], trial, unseen, [], risks)
+    policy = _policy(stored.path, identity, document.precision, context, outcome, trial)
     digest = EDITED if is_edited(document, stored.model) else stored.evidence.policy_sha256 and policy.digest
     return _write(policy.with_digest(digest), stored.path, context, trial)
 
 
-def _identity(location: str, model: Model, files: ModelFiles) -> ModelIdentity:
-    return ModelIdentity(
-        path=location, sha256=files.sha256, weights_sha256=files.weights_sha256, graph=model.fingerprint
-    )
+def _identity(source: str, model: Model, files: ModelFiles) -> ModelIdentity:
+    return ModelIdentity(path=source, sha256=files.sha256, weights_sha256=files.weights_sha256, graph=model.fingerprint)
 
 
 def _policy(
@@ -60,13 +57,8 @@ def _policy(
 ) -> Policy:
     limits = as_recorded(context.reference.gate.limits)
     engine = EngineEvidence(path=engine_path(path).name, sha256=sha256(winner.engine)) if winner.engine else None
-    return Policy(
-        format=FORMAT,
-        model=identity,
-        precision=rules,
-        accuracy=None if limits == Limits() else limits,
-        evidence=gather_evidence(context, outcome, winner, engine),
-    )
+    accuracy, evidence = None if limits == Limits() else limits, gather_evidence(context, outcome, winner, engine)
+    return Policy(format=FORMAT, model=identity, precision=rules, accuracy=accuracy, evidence=evidence)
 
 
 def _write(policy: Policy, path: Path, context: RunContext, winner: Trial) -> list[Path]:

@@ -1,7 +1,6 @@
 """Write a plan as a policy's rules, and resolve those rules to a plan for a model."""
 
 from collections.abc import Collection, Iterator
-from functools import partial
 
 from precision_tuner.formats.patterns import patterns_for, select
 from precision_tuner.formats.plan import PinGroup, Plan
@@ -16,14 +15,10 @@ from precision_tuner.system.errors import InputError
 
 def rules_for(plan: Plan, groups: Collection[PinGroup], model: Model) -> PrecisionRules:
     ranges, activations = dict(plan.int8_ranges), int8_inputs(model)
-    layers = [
-        LayerRule(
-            precision=group.precision,
-            nodes=patterns_for(group.nodes, activations if group.precision == "int8" else model.float_nodes),
-            why=group.why,
-        )
-        for group in groups
-    ]
+    layers = []
+    for group in groups:
+        patterns = patterns_for(group.nodes, activations if group.precision == "int8" else model.float_nodes)
+        layers.append(LayerRule(precision=group.precision, nodes=patterns, why=group.why))
     return PrecisionRules(
         default=plan.default,
         allow_tf32=plan.allow_tf32 if plan.is_half else None,
@@ -42,16 +37,11 @@ def resolve_rules(rules: PrecisionRules, model: Model) -> Plan:
         raise InputError(f"The policy has bf16 layers, but its default is {rules.default}. Make the default fp16.")
     activations = int8_inputs(model)
     in_int8 = _nodes_in(rules, "int8", activations, "node that can run in INT8") - pinned - in_bf16
-    return Plan(
-        rules.default,
-        pinned,
-        bool(rules.allow_tf32) and rules.default in HALF_PRECISIONS,
-        frozenset().union(*(one.read(rule, model) for one in REWRITES if (rule := getattr(rules, one.key)))),
-        in_bf16,
-        in_int8,
-        frozenset(map(partial(_int8_range, rules), (activations[name] for name in sorted(in_int8)))),
-        select(rules.also_half or [], half_on_request(model), "If, Loop, Scan or Q/DQ node") - pinned,
-    )
+    edits = frozenset().union(*(one.read(rule, model) for one in REWRITES if (rule := getattr(rules, one.key))))
+    ranges = frozenset(_int8_range(rules, activations[name]) for name in sorted(in_int8))
+    also_half = select(rules.also_half or [], half_on_request(model), "If, Loop, Scan or Q/DQ node") - pinned
+    allow_tf32 = bool(rules.allow_tf32) and rules.default in HALF_PRECISIONS
+    return Plan(rules.default, pinned, allow_tf32, edits, in_bf16, in_int8, ranges, also_half)
 
 
 def change_lines(plan: Plan) -> Iterator[str]:

@@ -88,8 +88,7 @@ class StoredPolicy:
             stated_sizes(inputs, shapes, part)
         if missing := [name for name, spec in inputs.items() if spec.holds_shape and name not in profile.values]:
             raise InputError(f"{self.path} records no values for the shape input {missing[0]!r}. Tune again.")
-        low, usual, high = ({name: shapes[name] for name in dynamic} for shapes in profile.parts().values())
-        return Profile(low, usual, high, profile.values)
+        return profile.where(lambda name, _: name in dynamic)
 
     def plugins_from(self, given: PluginPaths) -> tuple[Path, ...]:
         """Those that the user names."""
@@ -114,14 +113,11 @@ class StoredPolicy:
 
 def recorded_profile(policy: Policy, path: Path, model: Model) -> Profile:
     """The shapes of the inputs that the model still has."""
-    recorded = {
-        name: parts
-        for name, parts in ((policy.evidence and policy.evidence.shapes) or {}).items()
-        if name in model.inputs
-    }
+    evidence = policy.evidence or Evidence(status="synthetic")
+    recorded = {name: parts for name, parts in (evidence.shapes or {}).items() if name in model.inputs}
     values = {
         name: (tuple(ends.min), tuple(ends.opt), tuple(ends.max))
-        for name, ends in ((policy.evidence and policy.evidence.shape_values) or {}).items()
+        for name, ends in (evidence.shape_values or {}).items()
         if name in model.inputs and model.inputs[name].holds_shape
         if {len(ends.min), len(ends.opt), len(ends.max)} == {math.prod(map(int, model.inputs[name].dims))}
     }

@@ -109,10 +109,8 @@ def write_report(context: RunContext, outcome: Outcome, policy: Policy | None, m
 
 def _trade_off(outcome: Outcome) -> dict[str, Any] | None:
     """A draft has no latency, so its candidates are laid out by their pins."""
-    goal, scored = (
-        outcome.goal,
-        [(number, trial) for number, trial in enumerate(outcome.trials, 1) if not trial.failure],
-    )
+    goal = outcome.goal
+    scored = [(number, trial) for number, trial in enumerate(outcome.trials, 1) if not trial.failure]
     if not scored:
         return None
     is_timed = all(trial.latency for _, trial in scored)
@@ -140,17 +138,13 @@ def _ranges(outcome: Outcome) -> dict[str, Any] | None:
     findings = outcome.findings
     if findings is None:
         return None
-    peaks, nodes, plan = (
-        findings.ranges_outside(frozenset()).peak,
-        findings.model.nodes,
-        outcome.winner and outcome.winner.plan,
-    )
+    peaks, nodes = findings.ranges_outside(frozenset()).peak, findings.model.nodes
+    plan = outcome.winner and outcome.winner.plan
     bars, changed = [], FUSE_NORMS.targets(plan) | beyond_fp16(plan) if plan else ()
     for region in findings.regions.partition:
         peak, name = max((peaks.get(tensor, 0), name) for name in region.nodes for tensor in nodes[name].output)
-        treatment = (
-            "pinned" if plan and plan.precision_of(name) == "fp32" else "rewritten" if name in changed else "half"
-        )
+        is_fp32 = plan and plan.precision_of(name) == "fp32"
+        treatment = "pinned" if is_fp32 else "rewritten" if name in changed else "half"
         bars.append(_Bar(region.kind, name, peak, treatment))
     if not bars:
         return None
@@ -172,12 +166,7 @@ def _nearest_without(group: PinGroup, outcome: Outcome) -> tuple[Trial | None, b
         return beyond_fp16(plan := trial.plan) | plan.in_int8 | FUSE_NORMS.targets(plan) | SAFE_MASKS.targets(plan)
 
     rest, default = treated(outcome.winner) - group.nodes, outcome.winner.plan.default
-    others = [
-        trial
-        for trial in outcome.trials
-        if not trial.failure
-        and trial.plan.default == default
-        and group.nodes.isdisjoint(treated(trial) - FUSE_NORMS.targets(trial.plan))
-    ]
+    alike = [trial for trial in outcome.trials if not trial.failure and trial.plan.default == default]
+    others = [trial for trial in alike if group.nodes.isdisjoint(treated(trial) - FUSE_NORMS.targets(trial.plan))]
     nearest = min(others, key=lambda trial: len(treated(trial) ^ rest), default=None)
     return nearest, nearest is not None and treated(nearest) - group.nodes == rest

@@ -93,11 +93,8 @@ def _nodes(model: Model, names: list[str]) -> list[dict[str, Any]]:
         source = positions[model.producers[tensor].name] if tensor in model.producers else "input"
         return {"from": source, "shape": model.dims.get(tensor)}
 
-    return [
-        {
-            "position": positions[name],
-            "operator": _operator(model.nodes[name]),
-            "inputs": list(map(operand, filter(None, model.nodes[name].input))),
-        }
-        for name in names
-    ]
+    def described(name: str) -> dict[str, Any]:
+        inputs = list(map(operand, filter(None, model.nodes[name].input)))
+        return {"position": positions[name], "operator": _operator(model.nodes[name]), "inputs": inputs}
+
+    return list(map(described, names))

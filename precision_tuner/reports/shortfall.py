@@ -16,7 +16,7 @@ def closest_lines(outcome: Outcome) -> Iterator[str]:
 def _shortfalls(trial: Trial, goal: Goal) -> Iterator[str]:
     if not trial.passes():
         case, check = trial.worst_case()
-        yield f"fails the gate on {case} ({check})"
+        yield f"fails the accuracy check on {case} ({check})"
     elif not trial.qualifies():
         yield trial.verdict
     if not goal.meets_target(trial):

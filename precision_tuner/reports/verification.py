@@ -37,8 +37,8 @@ class VerifyResult:
 
 def verify_lines(result: VerifyResult) -> Iterator[str]:
     for name, check in _worst_by_output(result).items():
-        size = f"{check.ratio:.3g}x of the limit" if math.isfinite(check.ratio) else "beyond any limit"
-        yield f"{name}: {size} at worst ({check.rule}), over {len(result.checks)} case(s)"
+        size = f"{check.ratio:.3g}x the limit" if math.isfinite(check.ratio) else "beyond any limit"
+        yield f"{name}: the worst error on {len(result.checks)} input(s) is {size} (the {check.rule} check)"
     if result.latency:
         yield f"Latency: {result.latency.median_ms:.3f} ms median, {result.latency.p99_ms:.3f} ms p99"
     yield from (f"Changed: {change}." for change in result.changes)
@@ -61,13 +61,12 @@ def verify_json(result: VerifyResult) -> str:
 
 def write_junit(result: VerifyResult, path: Path, policy: Path) -> None:
     """A test for each output, and one for the latency."""
-    tests: dict[str, tuple[str, str] | None] = (
-        {} if result.checks else {"build": ("failure", result.accuracy_failures[0])}
-    )
+    tests: dict[str, tuple[str, str] | None] = {}
+    if not result.checks:
+        tests["build"] = "failure", result.accuracy_failures[0]
     for name, check in _worst_by_output(result).items():
-        tests[f"accuracy of {name}"] = (
-            ("failure", " ".join(map(str, [f"{check}.", *result.causes]))) if not check.passes else None
-        )
+        message = " ".join(map(str, [f"{check}.", *result.causes]))
+        tests[f"accuracy of {name}"] = None if check.passes else ("failure", message)
     if result.accuracy_failures and not any(tests.values()):  # a missing guard, or a replaced engine
         tests["policy"] = ("failure", "; ".join(result.accuracy_failures))
     if result.latency_failures:

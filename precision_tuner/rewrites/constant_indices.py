@@ -23,12 +23,8 @@ def constant_indices(model: Model, nodes: Collection[str]) -> Tensors:
         if constant.issuperset(tensors_read(node)) and not node.op_type.startswith(_NOT_CONSTANT):
             constant.update(node.output)
             result = node.output[0]
-            if (
-                node.name in nodes
-                and len(node.output) == 1
-                and (node.op_type in ("Cos", "Sin") or not model.is_float(result))
-                and result not in model.outputs
-            ):
+            is_wanted = node.op_type in ("Cos", "Sin") or not model.is_float(result)
+            if is_wanted and node.name in nodes and len(node.output) == 1 and result not in model.outputs:
                 foldable.append(result)
     if not foldable:
         return {}

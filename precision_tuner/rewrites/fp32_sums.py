@@ -13,12 +13,12 @@ from precision_tuner.rewrites.rewrite import Rewrite
 class Fp32Sums(Rewrite):
     key = "fp32_accumulation"
     kind = "MatMul"
-    summary = "product(s) summed in fp32"
+    summary = "matrix product(s) summed in fp32"
     label = "fp32 sums"
     speed = "slower"
 
     def find(self, model: Model) -> list[str]:
-        return [name for name, node in model.float_nodes.items() if node.op_type == "MatMul"]
+        return [node.name for node in model.float_nodes_of({"MatMul"})]
 
     def apply(self, surgery: Surgery, edits: dict[str, Edit], pinned: set[str]) -> None:
         for product in map(surgery.nodes.__getitem__, sorted(edits.keys() - pinned)):

@@ -18,7 +18,7 @@ class SafeMasks(Rewrite):
 
     key = "masks"
     kind = "mask tensor"
-    summary = "mask fill(s) set to {edit.amount:g}"
+    summary = "attention-mask constant(s) set to {edit.amount:g}"
     speed = "same"
 
     def find(self, model: Model) -> list[str]:

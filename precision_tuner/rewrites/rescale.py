@@ -15,17 +15,13 @@ class Rescale(Rewrite):
 
     key = "rescale"
     kind = "matrix product with constant weights"
-    summary = "product(s) rescaled by {edit.amount}: {edit.why}"
+    summary = "matrix product(s) rescaled by {edit.amount}: {edit.why}"
     label = "rescaled"
     speed = "same"
 
     def find(self, model: Model) -> list[str]:
-        return [
-            name
-            for name, node in model.float_nodes.items()
-            if node.op_type in _LINEAR_IN_WEIGHTS
-            and all(one in model.constants and model.is_float(one) for one in filter(None, node.input[1:]))
-        ]
+        weights = {"", *filter(model.is_float, model.constants)}
+        return [node.name for node in model.float_nodes_of(_LINEAR_IN_WEIGHTS) if weights.issuperset(node.input[1:])]
 
     def apply(self, surgery: Surgery, edits: dict[str, Edit], pinned: set[str]) -> None:
         for name, factor in sorted((name, edit.amount) for name, edit in edits.items()):

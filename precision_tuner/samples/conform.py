@@ -47,13 +47,10 @@ def _conformed(array: Array, spec: InputSpec, origin: str) -> Array:
         with np.errstate(all="ignore"):
             converted = array.astype(spec.dtype, order="C", copy=False)
         # Floats may round. Pixels saved as uint8 for a float input have most likely missed their preprocessing.
-        only_rounded = array.dtype.kind == spec.dtype.kind == "f" and np.array_equal(
-            np.isinf(converted), np.isinf(array)
-        )
+        are_floats = array.dtype.kind == spec.dtype.kind == "f"
+        only_rounded = are_floats and np.array_equal(np.isinf(converted), np.isinf(array))
         raw_pixels = array.dtype == np.uint8 and spec.dtype.kind == "f" and array.max(initial=0) > 1
         if only_rounded or (np.array_equal(converted, array) and not raw_pixels):
             return converted
-    raise InputError(
-        f"{origin}: {spec.name!r} is {array.dtype}, but the model takes {spec.dtype}."
-        " Save it as the model will receive it."
-    )
+    remedy = "Save it as the model will receive it."
+    raise InputError(f"{origin}: {spec.name!r} is {array.dtype}, but the model takes {spec.dtype}. {remedy}")

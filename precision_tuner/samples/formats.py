@@ -124,6 +124,8 @@ def _looks_twice_as_wide(values: Array) -> bool:
 
 
 def is_polygraphy_inputs(file: Path) -> bool:
+    if file.suffix.lower() != ".json":
+        return False
     with file.open("rb") as stream:
         heading = stream.read(_HEADING_BYTES).replace(b"\0", b"")  # in any Unicode encoding
     return bool(_ENCODED_ARRAY.search(heading)) and b'"lst"' not in heading  # which lists a run's outputs
@@ -131,17 +133,14 @@ def is_polygraphy_inputs(file: Path) -> bool:
 
 def polygraphy_samples(file: Path) -> list[Arrays]:
     """From `polygraphy run --save-inputs`, or `save_json` on a list of feed dictionaries."""
-    reading = partial(
-        _reading, file, "a Polygraphy file of NumPy inputs", "Save NumPy arrays with `polygraphy run --save-inputs`."
-    )
+    remedy = "Save NumPy arrays with `polygraphy run --save-inputs`."
+    reading = partial(_reading, file, "a Polygraphy file of NumPy inputs", remedy)
 
     def read(entry: Any) -> Array:
         with reading():
             entry = entry.get("values", entry) if isinstance(entry, dict) else {}
             if "array" not in entry:
-                raise ValueError(
-                    "it holds a pickled PyTorch tensor" if "tensor" in entry else "it holds plain JSON values"
-                )
+                raise ValueError(f"it holds {'a pickled PyTorch tensor' if 'tensor' in entry else 'plain JSON values'}")
             return _npy(BytesIO(base64.b64decode(entry["array"], validate=True)))
 
     with reading():

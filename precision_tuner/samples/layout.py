@@ -2,12 +2,12 @@
 
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from precision_tuner.graph.model import Array, InputSpec
+from precision_tuner.graph.model import Array, Inputs, InputSpec
 from precision_tuner.samples import formats
 from precision_tuner.samples.formats import Arrays
 from precision_tuner.samples.shapes import Axis
@@ -26,9 +26,7 @@ class Stored:
     files: list[Path]
 
 
-def find_stored(
-    data: Path, inputs: Mapping[str, InputSpec], weights: Collection[str]
-) -> tuple[list[Stored], list[Path]]:
+def find_stored(data: Path, inputs: Inputs, weights: Collection[str]) -> tuple[list[Stored], list[Path]]:
     """The samples in the order of their names, and what else lies there, such as the model's `weights`."""
     if not data.exists():
         raise InputError(f"There is no data at {data}. {_FORMS}")
@@ -62,16 +60,14 @@ def find_stored(
     return stored, sorted((path for path in entries if path not in read), key=_is_an_output)
 
 
-def _holds_whole_samples(file: Path, data: Path, inputs: Mapping[str, InputSpec]) -> bool:
+def _holds_whole_samples(file: Path, data: Path, inputs: Inputs) -> bool:
     """In a subfolder, an .npz file without any of the inputs may hold expected outputs."""
     if file.suffix.lower() == ".npz":
         return file.parent == data or not inputs.keys().isdisjoint(formats.npz_arrays(file))
-    return file.suffix.lower() == ".json" and formats.is_polygraphy_inputs(file)
+    return formats.is_polygraphy_inputs(file)
 
 
-def _sample_folders(
-    arrays: dict[Path, list[Path]], inputs: Mapping[str, InputSpec], *, beside_others: bool
-) -> list[Stored]:
+def _sample_folders(arrays: dict[Path, list[Path]], inputs: Inputs, *, beside_others: bool) -> list[Stored]:
     folders = [Stored(folder, [file for file in files if _input_of(file, inputs)]) for folder, files in arrays.items()]
     misnamed = [one.path for one in folders if not one.files]
     if misnamed and (len(misnamed) < len(folders) or not beside_others):
@@ -82,9 +78,7 @@ def _sample_folders(
     return [one for one in folders if one.files]
 
 
-def _loose_samples(
-    data: Path, files: list[Path], loose: list[Path], named: list[Path], inputs: Mapping[str, InputSpec]
-) -> list[Stored]:
+def _loose_samples(data: Path, files: list[Path], loose: list[Path], named: list[Path], inputs: Inputs) -> list[Stored]:
     if len(inputs) == 1 and loose:
         return [Stored(file, [file]) for file in loose]
     if named:
@@ -100,12 +94,7 @@ def possible_sample_files(data: Path) -> list[Path]:
     if not data.is_dir():
         return [data]
     files = [path for path in _walk(data) if not _is_hidden(path) and path.is_file()]
-    return [
-        file
-        for file in files
-        if file.suffix.lower() in (".npz", *_ONE_ARRAY)
-        or (file.suffix.lower() == ".json" and formats.is_polygraphy_inputs(file))
-    ]
+    return [one for one in files if one.suffix.lower() in (".npz", *_ONE_ARRAY) or formats.is_polygraphy_inputs(one)]
 
 
 def _walk(folder: Path, above: frozenset[str] = frozenset()) -> Iterator[Path]:
@@ -128,9 +117,7 @@ def _is_an_output(path: Path) -> bool:
     return path.name.startswith("output")
 
 
-def samples_in(
-    stored: Stored, data: Path, inputs: Mapping[str, InputSpec], sizes: dict[Axis, int]
-) -> Iterator[tuple[str, Arrays]]:
+def samples_in(stored: Stored, data: Path, inputs: Inputs, sizes: dict[Axis, int]) -> Iterator[tuple[str, Arrays]]:
     """Each with its name. `sizes` are those stated for raw files."""
     path, suffix = stored.path, stored.path.suffix.lower()
     name = (path.name or path.resolve().name) if path == data else path.relative_to(data).as_posix()
@@ -162,7 +149,7 @@ def _array(file: Path, spec: InputSpec | None, sizes: dict[Axis, int]) -> Array:
     return formats.raw_array(file, spec, tuple(sizes.get((spec.name, axis), dim) for axis, dim in enumerate(spec.dims)))
 
 
-def _input_of(file: Path, inputs: Mapping[str, InputSpec]) -> str | None:
+def _input_of(file: Path, inputs: Inputs) -> str | None:
     """By the name in it, by its own name, where any sign stands for any other, or by the number in `input_N`."""
     position = _BY_POSITION.fullmatch(file.stem)
     if position and file.suffix.lower() == ".pb" and (name := formats.onnx_tensor(file)[0]) in inputs:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import combinations, product
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from precision_tuner.graph.decoder import is_cache
-from precision_tuner.graph.model import Array, InputSpec, Tensors
+from precision_tuner.graph.model import Array, Inputs, Tensors
 from precision_tuner.system.errors import InputError, suggestion
 from precision_tuner.system.size_limits import SAMPLE_BYTES, require_at_most
 
@@ -24,13 +24,17 @@ _SHORTEST_COUNT = 8  # fewer values may count up by chance
 class Profile:
     """As stated by the user, each part may name only some inputs. As settled, each names all."""
 
-    min: Shapes
-    opt: Shapes
-    max: Shapes
+    min: Shapes = field(default_factory=dict)
+    opt: Shapes = field(default_factory=dict)
+    max: Shapes = field(default_factory=dict)
     values: dict[str, tuple[Shape, Shape, Shape]] = field(default_factory=dict)  # of inputs that hold a shape
 
     def parts(self) -> dict[str, Shapes]:
         return {"min": self.min, "opt": self.opt, "max": self.max}
+
+    def where(self, keep: Callable[[str, Shape], bool]) -> "Profile":
+        low, usual, high = ({key: one for key, one in part.items() if keep(key, one)} for part in self.parts().values())
+        return Profile(low, usual, high, self.values)
 
     def as_trtexec_takes_it(self) -> dict[str, Shapes]:
         """An input that holds a shape stands with its values."""
@@ -46,22 +50,22 @@ def format_shape(shape: tuple[int | str, ...]) -> str:
     return "x".join(map(str, shape)) or "scalar"
 
 
-def shape_list(shapes: Shapes, *, quote: bool = False) -> str:
-    """As `a:1x3,b:1x4`. With `quote`, a name that holds a colon is put in quotes, as trtexec wants."""
-    if unfit := [name for name in shapes if "," in name or "'" in name]:
+def shape_lists(profile: Profile, *, quote: bool = False) -> dict[str, str]:
+    """Each part as `a:1x3,b:1x4`. With `quote`, a name that holds a colon is put in quotes, as trtexec wants."""
+    parts = {part: shapes for part, shapes in profile.as_trtexec_takes_it().items() if shapes}
+    if unfit := [name for name in parts.get("opt", ()) if "," in name or "'" in name]:
         raise InputError(f"The name of input {unfit[0]!r} cannot stand in a list of shapes. Use `tune build`.")
-    names = [f"'{name}'" if quote and ":" in name else name for name in shapes]
-    return ",".join(f"{name}:{format_shape(shape)}" for name, shape in zip(names, shapes.values(), strict=True))
+    names = {name: f"'{name}'" if quote and ":" in name else name for shapes in parts.values() for name in shapes}
+    return {part: ",".join(f"{names[name]}:{format_shape(one[name])}" for name in one) for part, one in parts.items()}
 
 
 def shapes_of(sample: Tensors) -> Shapes:
     return {name: array.shape for name, array in sample.items()}
 
 
-def shapes_or_values(inputs: Mapping[str, InputSpec], sample: Tensors) -> Shapes:
-    return shapes_of(sample) | {
-        name: tuple(sample[name].ravel().tolist()) for name in sample if inputs[name].holds_shape
-    }
+def shapes_or_values(inputs: Inputs, sample: Tensors) -> Shapes:
+    values = {name: tuple(sample[name].ravel().tolist()) for name in sample if inputs[name].holds_shape}
+    return shapes_of(sample) | values
 
 
 def resized(sample: Tensors, shapes: Shapes) -> Tensors:
@@ -78,11 +82,8 @@ def resized(sample: Tensors, shapes: Shapes) -> Tensors:
             elif missing:
                 array = array.take(range(size), axis, mode="wrap")
         result[name] = array
-    return result | {
-        name: _cropped_lengths(result[name], sample, shapes)
-        for name, array in sample.items()
-        if holds_lengths(name, array.dtype, array.ndim)
-    }
+    lengths = [name for name, array in sample.items() if holds_lengths(name, array.dtype, array.ndim)]
+    return result | {name: _cropped_lengths(result[name], sample, shapes) for name in lengths}
 
 
 def holds_lengths(name: str, dtype: np.dtype[Any], rank: int) -> bool:
@@ -91,12 +92,8 @@ def holds_lengths(name: str, dtype: np.dtype[Any], rank: int) -> bool:
 
 def _cropped_lengths(lengths: Array, sample: Tensors, shapes: Shapes) -> Array:
     """They go with the shortest axis that held them, among those whose size changes."""
-    axes = [
-        (old, new)
-        for name, array in sample.items()
-        for old, new in zip(array.shape[1:], shapes[name][1:], strict=True)
-        if old != new and old >= lengths.max(initial=0)
-    ]
+    sizes = [pair for name, array in sample.items() for pair in zip(array.shape[1:], shapes[name][1:], strict=True)]
+    axes = [(old, new) for old, new in sizes if old != new and old >= lengths.max(initial=0)]
     return np.asarray(np.minimum(lengths, min(axes)[1]), lengths.dtype) if axes else lengths
 
 
@@ -105,16 +102,14 @@ def _holds_positions(name: str, array: Array) -> bool:
     return array.dtype.kind == "i" and (counts_up or "position" in name.lower())
 
 
-def stated_sizes(inputs: Mapping[str, InputSpec], shapes: Shapes, part: str) -> dict[Axis, int]:
+def stated_sizes(inputs: Inputs, shapes: Shapes, part: str) -> dict[Axis, int]:
     """Check one part of a stated profile. A size given for a named dimension holds for every input that has it."""
     sizes: dict[Axis, int] = {}
     by_symbol: dict[int | str, int] = {}
     for name, shape in shapes.items():
         if name not in inputs:
-            raise InputError(
-                f"The {part} shapes name {name!r}, but the model's inputs are {', '.join(inputs)}."
-                f"{suggestion(name, inputs)}"
-            )
+            known = f"the model's inputs are {', '.join(inputs)}.{suggestion(name, inputs)}"
+            raise InputError(f"The {part} shapes name {name!r}, but {known}")
         if not inputs[name].accepts(shape):
             raise InputError(
                 f"The {part} shape of {name!r} is {format_shape(shape)}, but the model takes"
@@ -124,16 +119,12 @@ def stated_sizes(inputs: Mapping[str, InputSpec], shapes: Shapes, part: str) -> 
         require_at_most(size, SAMPLE_BYTES, f"The {part} shape of {name!r}", "bytes", "Narrow the range.")
         sizes |= {(name, axis): size for axis, size in enumerate(shape)}
         by_symbol |= {dim: size for dim, size in zip(inputs[name].dims, shape, strict=True) if dim != "?"}
-    shared = {
-        (name, axis): by_symbol[dim]
-        for name, spec in inputs.items()
-        for axis, dim in enumerate(spec.dims)
-        if dim in by_symbol
-    }
+    dims = {(name, axis): dim for name, spec in inputs.items() for axis, dim in enumerate(spec.dims)}
+    shared = {axis: by_symbol[dim] for axis, dim in dims.items() if dim in by_symbol}
     return shared | sizes
 
 
-def settle_profile(inputs: Mapping[str, InputSpec], stated: Profile, samples: Mapping[str, Tensors]) -> Profile:
+def settle_profile(inputs: Inputs, stated: Profile, samples: Mapping[str, Tensors]) -> Profile:
     """Fill in what is not stated: min and max are the samples' extremes, and opt is their commonest shape."""
     low, usual, high = (stated_sizes(inputs, shapes, part) for part, shapes in stated.parts().items())
     axes = [(name, axis) for name, spec in inputs.items() for axis in range(len(spec.dims))]
@@ -157,12 +148,8 @@ def settle_profile(inputs: Mapping[str, InputSpec], stated: Profile, samples: Ma
     profile = Profile(shapes(least), shapes(opt), shapes(most))
     profile.values.update(_shape_values(inputs, stated, samples, profile.opt))
     for label, sample in samples.items():
-        _require_within(
-            profile,
-            shapes_of(sample),
-            f"sample {label}",
-            "Widen the range with min_shapes and max_shapes, or remove the sample.",
-        )
+        remedy = "Widen the range with min_shapes and max_shapes, or remove the sample."
+        _require_within(profile, shapes_of(sample), f"sample {label}", remedy)
     _require_within(profile, profile.opt, "the opt shapes", "Keep min <= opt <= max in every dimension.")
     return profile
 
@@ -177,7 +164,7 @@ def _sums(columns: dict[Axis, tuple[int, ...]]) -> dict[Axis, tuple[Axis, Axis]]
     return {axis: totals[sizes] for axis, sizes in columns.items() if sizes in totals and sizes in varying}
 
 
-def _mask_lengths(inputs: Mapping[str, InputSpec], columns: dict[Axis, Shape]) -> dict[Axis, tuple[Axis, Axis]]:
+def _mask_lengths(inputs: Inputs, columns: dict[Axis, Shape]) -> dict[Axis, tuple[Axis, Axis]]:
     """The same for a decoder whose samples all have one length of cache, or all one new token."""
     lengths = [(name, axis) for name, axis in columns if axis and isinstance(inputs[name].dims[axis], str)]
     masks = [(name, axis) for name, axis in lengths if "mask" in name.lower() and axis + 1 == len(inputs[name].dims)]
@@ -192,7 +179,7 @@ def _mask_lengths(inputs: Mapping[str, InputSpec], columns: dict[Axis, Shape]) -
 
 
 def _shape_values(
-    inputs: Mapping[str, InputSpec], stated: Profile, samples: Mapping[str, Tensors], opt: Shapes
+    inputs: Inputs, stated: Profile, samples: Mapping[str, Tensors], opt: Shapes
 ) -> Iterator[tuple[str, tuple[Shape, Shape, Shape]]]:
     """From the least to the largest in the samples. Opt is that of the sample that is timed, if there is one."""
     timed = next((sample for sample in samples.values() if shapes_of(sample) == opt), next(iter(samples.values())))
@@ -206,7 +193,5 @@ def _require_within(profile: Profile, shapes: Shapes, owner: str, remedy: str) -
     for name, shape in shapes.items():
         low, high = profile.min[name], profile.max[name]
         if not all(least <= size <= most for least, size, most in zip(low, shape, high, strict=True)):
-            raise InputError(
-                f"{name!r} is {format_shape(shape)} in {owner}, outside its range of {format_shape(low)} to"
-                f" {format_shape(high)}. {remedy}"
-            )
+            span = f"{format_shape(low)} to {format_shape(high)}"
+            raise InputError(f"{name!r} is {format_shape(shape)} in {owner}, outside its range of {span}. {remedy}")

@@ -92,12 +92,6 @@ def _padding_mask(shape: Shape, random: np.random.Generator, padded: bool) -> Ar
 
 def _table_rows(model: Model, tensor: str) -> int | None:
     """The size of the smallest table that an input indexes."""
-    return min(
-        (
-            model.constants[node.input[0]].dims[attribute(node, "axis", 0)]
-            for ids in model.downstream([tensor], through=_ID_CARRIERS)
-            for node in model.consumers(ids)
-            if node.op_type == "Gather" and node.input[0] in model.constants
-        ),
-        default=None,
-    )
+    readers = [node for ids in model.downstream([tensor], through=_ID_CARRIERS) for node in model.consumers(ids)]
+    lookups = [node for node in readers if node.op_type == "Gather" and node.input[0] in model.constants]
+    return min((model.constants[node.input[0]].dims[attribute(node, "axis", 0)] for node in lookups), default=None)

@@ -44,9 +44,7 @@ def available_precisions(scheduler: TrialScheduler, *, forbids_tf32: bool) -> Av
         notes.append(f"INT8 skipped: {no_int8}")
 
     gaps, model = {}, evaluator.model
-    plugins = frozenset(node.name for node in foreign_nodes(model) if reference.plugin_free).intersection(
-        model.float_nodes
-    )
+    plugins = frozenset(model.float_nodes.keys() & {one.name for one in foreign_nodes(model) if reference.plugin_free})
     for precision in filter(HALF_PRECISIONS.__contains__, precisions):
         if plugins:
             gaps[precision] = PinGroup(plugins, "what happens inside a plugin cannot be measured")
@@ -55,6 +53,5 @@ def available_precisions(scheduler: TrialScheduler, *, forbids_tf32: bool) -> Av
             why = f"{evaluator.backend.name} has no {precision} kernel for {operators}"
             gaps[precision] = PinGroup(nodes, why)
             notes.append(f"{why}: those nodes stay in fp32")
-    return AvailablePrecisions(
-        environment.habits, precisions, gaps, best and "bf16" in precisions, best and not no_int8, notes
-    )
+    mixes_bf16, mixes_int8 = best and "bf16" in precisions, best and not no_int8
+    return AvailablePrecisions(environment.habits, precisions, gaps, mixes_bf16, mixes_int8, notes)

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Literal
 
 from precision_tuner.formats.job import Job
@@ -57,27 +56,15 @@ class Goal:
         pool = [trial for trial in pool if trial.candidate.is_edited] or pool
         pool = [trial for trial in pool if not _is_a_needless_draft_in_bf16(trial, pool)]
 
-        def handicapped_cost(trial: Trial) -> float:
+        def handicapped(trial: Trial) -> float:
             """A candidate that barely passes must be clearly faster than one with a margin."""
             return self.cost(trial) * (_THIN_MARGIN_HANDICAP if trial.ratio(cases) > _THIN_MARGIN else 1)
 
-        measures: dict[str, Callable[[Trial], float]] = {
-            "latency": handicapped_cost,
-            "error": partial(Trial.ratio, cases=cases),
-        }
+        measures: dict[str, Callable[..., float]] = {"latency": handicapped, "error": lambda one: one.ratio(cases)}
         for criterion, tie in self.objective.criteria.items():
             best = min(map(measures[criterion], pool))
             pool = [trial for trial in pool if measures[criterion](trial) <= best * tie]
-        return min(
-            pool,
-            key=lambda trial: (
-                trial.candidate.label != WARM_START,  # so that tuning again changes the policy only for a gain
-                len(trial.plan.pinned),
-                len(SAFE_MASKS.targets(trial.plan)),
-                sum(len(edits) for rewrite, edits in rewrites_in(trial.plan).items() if rewrite.label),
-                handicapped_cost(trial),
-            ),
-        )
+        return min(pool, key=lambda trial: (*_changes(trial), handicapped(trial)))
 
     def could_end_with(self, plan: Plan) -> bool:
         """Nothing is more accurate than true fp32, so it wins outright if it meets the target."""
@@ -103,6 +90,12 @@ class Goal:
         fast = [trial for trial in scored if self.meets_target(trial)]
         found = sorted(accurate, key=self.cost)[:1] + sorted(fast, key=Trial.ratio)[:1]
         return found or sorted(scored, key=Trial.ratio)[:1]
+
+
+def _changes(trial: Trial) -> tuple[int, ...]:
+    """The earlier policy comes first, so that tuning again changes it only for a gain."""
+    edits = sum(len(edits) for rewrite, edits in rewrites_in(trial.plan).items() if rewrite.label)
+    return trial.candidate.label != WARM_START, len(trial.plan.pinned), len(SAFE_MASKS.targets(trial.plan)), edits
 
 
 def _is_a_needless_draft_in_bf16(trial: Trial, pool: list[Trial]) -> bool:

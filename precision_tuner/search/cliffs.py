@@ -1,17 +1,15 @@
 """Notice an engine that is much slower than its pins explain, and say why."""
 
-from collections.abc import Mapping
-
 from precision_tuner.search.choice import REBUILD_NOISE, Goal
 from precision_tuner.search.forecast import Forecast
-from precision_tuner.search.space import Configuration
+from precision_tuner.search.space import Configuration, Results
 from precision_tuner.trials.trial import Trial
 
 _CLIFF = 1.2
 _SAME_ENGINE = 1.1
 
 
-def fell_back(trial: Trial, results: Mapping[Configuration, Trial], goal: Goal) -> bool:
+def fell_back(trial: Trial, results: Results, goal: Goal) -> bool:
     """Whether a weakly typed builder left a half-precision engine in fp32."""
     full = results.get(Configuration("tf32" if trial.plan.uses_tf32 else "fp32"))
     if not trial.plan.is_half or trial.latency is None:
@@ -27,7 +25,7 @@ def fell_back(trial: Trial, results: Mapping[Configuration, Trial], goal: Goal) 
     return should_be_faster and is_as_slow and is_as_exact
 
 
-def cliff(config: Configuration, results: Mapping[Configuration, Trial], goal: Goal, forecast: Forecast) -> str | None:
+def cliff(config: Configuration, results: Results, goal: Goal, forecast: Forecast) -> str | None:
     """What the pins of a tried configuration cost beyond their own work, if much."""
     trial, plain = results[config], results.get(Configuration(config.base))
     if not config.guarded or config.int8 or trial.latency is None or plain is None or plain.latency is None:

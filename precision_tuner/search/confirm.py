@@ -1,10 +1,8 @@
 """Make sure of a result before it is believed."""
 
-from collections.abc import Mapping
-
 from precision_tuner.search.cliffs import fell_back
 from precision_tuner.search.scheduler import TrialScheduler
-from precision_tuner.search.space import Configuration
+from precision_tuner.search.space import Results
 from precision_tuner.trials.trial import Trial
 
 
@@ -15,9 +13,7 @@ def rejected_winner(scheduler: TrialScheduler) -> Trial | None:
     rejecting = scheduler.reference.case(winner.worst_case()[0])
     is_pooled = any(check.is_share or (check.items and check.error) for check in winner.checks[rejecting.name])
     scheduler.evaluator.progress(f"{rejecting.name} rejects {winner.candidate.label}, and joins the search")
-    joining = [
-        one for one in scheduler.reference.cases if one == rejecting or (is_pooled and one.pool == rejecting.pool)
-    ]
+    joining = [one for one in scheduler.reference.cases if is_pooled and one.pool == rejecting.pool] or [rejecting]
     scheduler.steering += [case.name for case in joining]
     return winner
 
@@ -36,7 +32,7 @@ def rerun_recalled(scheduler: TrialScheduler) -> Trial | None:
     return scheduler.run_again(trial.candidate) if engine and again.failure else again
 
 
-def rebuild_if_disturbed(scheduler: TrialScheduler, results: Mapping[Configuration, Trial]) -> bool:
+def rebuild_if_disturbed(scheduler: TrialScheduler, results: Results) -> bool:
     """A weakly typed builder picks fp32 or half by timing both, and other builds on the GPU can mislead it."""
     evaluator, goal, cases = scheduler.evaluator, scheduler.goal, scheduler.steering
     passing = [trial for trial in scheduler.trials.values() if trial.plan.is_half and trial.qualifies(cases)]

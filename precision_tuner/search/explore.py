@@ -1,15 +1,14 @@
 """Where engines fail for reasons that emulation does not show, an Optuna study goes by their results alone."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import replace
 
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
 
 from precision_tuner.search.choice import Goal
-from precision_tuner.search.space import Configuration, Space
-from precision_tuner.trials.trial import Trial
+from precision_tuner.search.space import Configuration, Results, Space
 
 _SWITCHES = ("rewrites", "allow_tf32", "pin_attention", "pin_movement", "bridges")
 _WORST_RATIO = 1e6
@@ -17,7 +16,7 @@ _DRAWS = 30
 
 
 def suggestions(
-    space: Space, root: Configuration, results: Mapping[Configuration, Trial], goal: Goal, cases: Collection[str]
+    space: Space, root: Configuration, results: Results, goal: Goal, cases: Collection[str]
 ) -> list[Configuration]:
     """Variations of `root`, likely ones first. Some may repeat."""
     parameters: dict[str, BaseDistribution] = {name: CategoricalDistribution([False, True]) for name in _SWITCHES}

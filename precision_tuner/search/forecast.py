@@ -1,7 +1,7 @@
 """What a candidate's error and latency will be, from emulation as corrected by the engines built so far."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import replace
 from statistics import NormalDist
 
@@ -10,7 +10,7 @@ import numpy as np
 from precision_tuner.analysis.sensitivity import LARGEST_ERROR
 from precision_tuner.rewrites.table import is_within
 from precision_tuner.search.choice import Goal
-from precision_tuner.search.space import Configuration, Space
+from precision_tuner.search.space import Configuration, Results, Space
 from precision_tuner.trials.trial import Trial
 
 _SPREAD = 0.4  # of the logarithm of measured over forecast error
@@ -19,9 +19,7 @@ _SURPRISE = 4
 
 
 class Forecast:
-    def __init__(
-        self, space: Space, goal: Goal, cases: Collection[str], results: Mapping[Configuration, Trial]
-    ) -> None:
+    def __init__(self, space: Space, goal: Goal, cases: Collection[str], results: Results) -> None:
         """`cases` are those that the search may look at."""
         self._space = space
         self._goal = goal
@@ -30,14 +28,11 @@ class Forecast:
 
     def ratio(self, config: Configuration) -> float:
         """Of error to limit. Engines from the same ladder correct it, the nearest rungs most."""
-        relatives = {other: trial for other, trial in self._results.items() if _ladder(other) == _ladder(config)}
-        if not relatives:
+        kin = {other: trial for other, trial in self._results.items() if _ladder(other) == _ladder(config)}
+        if not kin:
             return self.emulated_ratio(config)
-        logarithms = [
-            math.log(_bounded(trial.ratio(self._cases)) / self.emulated_ratio(other))
-            for other, trial in relatives.items()
-        ]
-        weights = [1 / (1 + abs(other.depth - config.depth)) ** 2 for other in relatives]
+        logarithms = [math.log(_bounded(one.ratio(self._cases)) / self.emulated_ratio(key)) for key, one in kin.items()]
+        weights = [1 / (1 + abs(other.depth - config.depth)) ** 2 for other in kin]
         return self.emulated_ratio(config) * math.exp(np.average(logarithms, weights=weights))
 
     def emulated_ratio(self, config: Configuration) -> float:
@@ -62,11 +57,8 @@ class Forecast:
         timed = {other: trial for other, trial in self._results.items() if trial.latency}
         if not timed:
             return candidate.work
-        comparable = [
-            trial
-            for other, trial in timed.items()
-            if not other.guarded or _kind_of_engine(other) == _kind_of_engine(config)
-        ]
+        kind = _kind_of_engine(config)
+        comparable = [trial for other, trial in timed.items() if not other.guarded or _kind_of_engine(other) == kind]
         # Pins cost time, so it is no faster than any candidate with a subset of its pins.
         floors = [self._goal.cost(trial) for trial in timed.values() if is_within(trial.plan, candidate.plan)]
         return max([*floors, self.interpolated(candidate.work, comparable or list(timed.values()))])

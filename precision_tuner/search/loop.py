@@ -161,9 +161,8 @@ class Search:
     def _take_in_new_cases(self, rejected: Trial) -> None:
         """After a near miss that calls for no new pins, the rankings and what was learned along them still hold."""
         before, self._findings = self._findings, self._findings.steered_by(self._steering_cases())
-        has_new_guards = (
-            self._findings.guards(half).plan != before.guards(half).plan for half in self._available.halves
-        )
+        after, halves = self._findings, self._available.halves
+        has_new_guards = (after.guards(half).plan != before.guards(half).plan for half in halves)
         if rejected.ratio() > REBUILD_NOISE or any(has_new_guards):
             self._submit(self._start_proposing().seeds(screen=False))
         self._explore()
@@ -172,7 +171,7 @@ class Search:
         scheduler, study, notes = self._scheduler, self._scheduler.study, self._scheduler.notes
         trials, winner = list(scheduler.trials.values()), scheduler.winner
         if winner and self._constraints.keeps_edits and not winner.candidate.is_edited:
-            notes.append("the edited rules fail the gate or the target, so only their fp32 pins were kept")
+            notes.append("the edited rules miss the accuracy limits or the target, so only their pins were kept")
         if self._available.mixes_int8 and not any(trial.plan.in_int8 for trial in trials):
             notes.append("INT8 was not built: no set of layers seemed likely both to pass and to be faster")
         if is_complete := not self._clock.expired and all(trial.state in ("scored", "stopped") for trial in trials):
@@ -181,9 +180,7 @@ class Search:
         self._evaluator.on_result = lambda _: None  # what is built to explain a failure is no trial
         unseen = [case for case in scheduler.reference.cases if case.name not in scheduler.steering]
         risks = list(risks_of(trials, winner, unseen, self._findings))
-        notes, findings = (
-            [*dict.fromkeys([*notes, *study.notes, *cliffs])],
-            self._findings if self._available.halves else None,
-        )
+        notes = list(dict.fromkeys([*notes, *study.notes, *cliffs]))
+        findings = self._findings if self._available.halves else None
         kept = study.location, study.location and study.name
         return Outcome(scheduler.goal, trials, winner, unseen, notes, risks, interrupted, findings, is_complete, *kept)

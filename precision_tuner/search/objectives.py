@@ -24,7 +24,7 @@ FASTEST = Objective(
     "fastest",
     {"latency": LATENCY_TIE, "error": ACCURACY_TIE},
     "the fastest that passes",
-    "the passing one with the least fp32 work",
+    "estimated to be the fastest that passes",
 )
 ACCURATE = Objective("accurate", {"error": ACCURACY_TIE, "latency": LATENCY_TIE}, *["the most accurate"] * 2)
 OBJECTIVES = {objective.name: objective for objective in (FASTEST, ACCURATE)}

@@ -81,16 +81,14 @@ class Proposer:
         if forecast.ratio(roots[0]) <= LIKELY_TO_PASS:
             roots = [root for root in roots if root.int8 or root.bf16_for_range]
         else:  # bf16 has fewer digits still, so it waits for fp16's results
-            roots = [
-                *(root for root in roots if root.base == roots[0].base),
-                *self._remedies(forecast, [roots[0].base]),
-            ]
+            base = roots[0].base
+            roots = [root for root in roots if root.base == base] + self._remedies(forecast, [base])
         batch = self._most_promising(self._rungs(roots, forecast), forecast, size, winner)
         return self._ask([*batch, *(self._deferred if self._builds("fp16") else [])], most=size)
 
     def next_batch(self, size: int) -> list[Configuration]:
         """Up to `size` untried candidates that might win. Empty when the search is over."""
-        forecast, results = self._forecast(), self.results
+        forecast = self._forecast()
         winner = self._goal.choose(self._trials.values(), self._cases)
         self._fruitless += winner is not None and winner.plan.is_half and winner is self._last_winner
         self._last_winner = winner
@@ -111,7 +109,7 @@ class Proposer:
         configs = filter(might_win, self._rungs(filter(might_win, roots), forecast))
         batch = self._most_promising(configs, forecast, size, winner)
         if not batch and not (winner and winner.plan.is_half):
-            return self._explore(size, results, forecast, filter(might_win, roots))
+            return self._explore(size, forecast, filter(might_win, roots))
         return self._ask(batch)
 
     def _forecast(self) -> Forecast:
@@ -140,21 +138,17 @@ class Proposer:
 
     def _rungs(self, roots: Iterable[Configuration], forecast: Forecast) -> list[Configuration]:
         """A root that is untried and likely to pass needs no ranking."""
-        return [
-            rung
-            for root in roots
-            for rung in (
-                [root] if self._is_open(root) and forecast.ratio(root) <= LIKELY_TO_PASS else self.space.ladder(root)
-            )
-        ]
+        rungs = []
+        for root in roots:
+            is_promising = self._is_open(root) and forecast.ratio(root) <= LIKELY_TO_PASS
+            rungs += [root] if is_promising else self.space.ladder(root)
+        return rungs
 
     def _most_promising(
         self, configs: Iterable[Configuration], forecast: Forecast, size: int, winner: Trial | None
     ) -> list[Configuration]:
         """Greedily, those that most lower the expected latency of the fastest one that passes."""
-        by_plan = {
-            self.space.candidate(config).plan: config for config in reversed(list(configs)) if self._is_open(config)
-        }
+        by_plan = {self.space.candidate(one).plan: one for one in reversed(list(configs)) if self._is_open(one)}
         if not by_plan:
             return []
         results = self.results
@@ -188,31 +182,21 @@ class Proposer:
         """With the target met, the rung that should gain most within it."""
         if not winner.plan.is_half or winner.ratio(self._cases) == 0:
             return []
-        target, root = self._goal.target_ms, self.space.root(winner.plan.default)
-        configs = [
-            config
-            for config in self.space.ladder(root)
-            if self._is_open(config)
-            and (target is None or forecast.cost(config) <= target)
-            and forecast.ratio(config) * ACCURACY_TIE < winner.ratio(self._cases)
-        ]
+        target, root = self._goal.target_ms or math.inf, self.space.root(winner.plan.default)
+        in_time = [one for one in self.space.ladder(root) if self._is_open(one) and forecast.cost(one) <= target]
+        configs = [config for config in in_time if forecast.ratio(config) * ACCURACY_TIE < winner.ratio(self._cases)]
         tried = sum(config.depth > 0 for config in self.results)
         return sorted(configs, key=forecast.ratio)[: tried < _MOST_EXPLORED]
 
-    def _explore(
-        self, size: int, results: dict[Configuration, Trial], forecast: Forecast, roots: Iterable[Configuration]
-    ) -> list[Configuration]:
-        surprising = {
-            config.base
-            for config, trial in results.items()
-            if config.guarded and not trial.failure and forecast.was_surprised_by(config, trial)
-        }
+    def _explore(self, size: int, forecast: Forecast, roots: Iterable[Configuration]) -> list[Configuration]:
+        scored = {config: trial for config, trial in self.results.items() if config.guarded and not trial.failure}
+        surprising = {config.base for config, trial in scored.items() if forecast.was_surprised_by(config, trial)}
         root = next((root for root in roots if root.base in surprising and not root.int8), None)
         if root is None or self._explored >= _MOST_EXPLORED:
             return []
         from precision_tuner.search.explore import suggestions  # Optuna takes half a second to import
 
-        configs = suggestions(self.space, root, results, self._goal, self._cases)
+        configs = suggestions(self.space, root, self.results, self._goal, self._cases)
         batch = self._ask(configs, most=min(size, _MOST_EXPLORED - self._explored))
         self._explored += len(batch)
         return batch

@@ -1,6 +1,6 @@
 """The candidates that the search may try, as a few parameters."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 
 from precision_tuner.analysis.findings import Findings
@@ -20,7 +20,7 @@ from precision_tuner.rewrites.rescale import RESCALE
 from precision_tuner.rewrites.table import rewrites_in
 from precision_tuner.search.available import AvailablePrecisions
 from precision_tuner.search.user_constraints import UserConstraints
-from precision_tuner.trials.trial import Candidate
+from precision_tuner.trials.trial import Candidate, Trial
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,9 @@ class Configuration:
     pin_attention: bool = True
     pin_movement: bool = True  # where digits require it. Where the range does, it is always pinned.
     bridges: bool = False  # movement between nodes that are pinned against rounding is pinned too
+
+
+Results = Mapping[Configuration, Trial]
 
 
 class Space:
@@ -78,9 +81,9 @@ class Space:
         return rungs if root.int8 else rungs + [replace(rung, pin_attention=False) for rung in rungs]
 
     def sensitivity(self, config: Configuration) -> Sensitivity:
-        return (
-            self._rankings.in_int8(self.findings) if config.int8 else self._rankings.in_half(self.findings, config.base)
-        )
+        if config.int8:
+            return self._rankings.in_int8(self.findings)
+        return self._rankings.in_half(self.findings, config.base)
 
     def culprits(self, config: Configuration) -> list[Culprit]:
         """Those that the configuration takes out of its lowest precision."""
@@ -112,12 +115,8 @@ class Space:
         added = nodes_of(missing)
         groups = [replace(group, nodes=kept) for group in earlier.groups if (kept := group.nodes - added)]
         in_int8 = plan.in_int8 - added
-        plan = replace(
-            with_int8_only_in(plan, in_int8, self.findings.model),
-            pinned=plan.pinned | added,
-            in_bf16=plan.in_bf16 - added,
-            also_half=plan.also_half - added,
-        )
+        plan = with_int8_only_in(plan, in_int8, self.findings.model)
+        plan = replace(plan, pinned=plan.pinned | added, in_bf16=plan.in_bf16 - added, also_half=plan.also_half - added)
         return self.assessed(replace(earlier, plan=plan, groups=(*groups, *missing)))
 
     def work(self, plan: Plan) -> float:
@@ -146,23 +145,15 @@ class Space:
                 taken |= added
                 groups.append(replace(group, nodes=added))
                 parts.append(part)
-        pinned, in_bf16 = (
-            frozenset(name for group in groups if group.precision == precision for name in group.nodes)
-            for precision in ("fp32", "bf16")
-        )
+        pinned, in_bf16 = (nodes_of(one for one in groups if one.precision == name) for name in ("fp32", "bf16"))
         edits = plan.rewrites | findings.wherever_exact(FP32_SUMS) if config.accumulate else plan.rewrites
-        plan = replace(
-            plan,
-            pinned=pinned,
-            in_bf16=in_bf16,
-            also_half=plan.also_half - pinned,
-            rewrites=frozenset(edit for edit in edits if self._still_applies(edit, pinned)),
-            allow_tf32=(config.allow_tf32 and not self._constraints.forbids_tf32)
-            or not any(has_products(nodes[name]) for name in pinned),
-        )
+        edits = frozenset(edit for edit in edits if self._still_applies(edit, pinned))
+        may_use_tf32 = config.allow_tf32 and not self._constraints.forbids_tf32
+        allow_tf32 = may_use_tf32 or not any(has_products(nodes[name]) for name in pinned)
+        plan = Plan(config.base, pinned, allow_tf32, edits, in_bf16, also_half=plan.also_half - pinned)
         left = half_on_request(findings.model) - pinned - plan.also_half
         is_left = any(nodes[name].op_type not in QDQ_OPS or not self._available.habits.is_weakly_typed for name in left)
-        return Candidate(_label(parts, plan) + ", bodies and Q/DQ left in fp32" * is_left, plan, tuple(groups))
+        return Candidate(_label(parts, plan) + ", If/Loop/Scan and Q/DQ left in fp32" * is_left, plan, tuple(groups))
 
     def _still_applies(self, edit: Edit, pinned: frozenset[str]) -> bool:
         """A pin replaces a product's rewrite, and the user's pins keep a sine's result from being rounded."""
@@ -181,14 +172,9 @@ class Space:
         by_kind: dict[str, list[Culprit]] = {}
         for culprit in self.culprits(config):
             by_kind.setdefault(culprit.kind, []).append(culprit)
-        groups = [
-            PinGroup(
-                nodes_of(culprits),
-                f"rounding: these {kind} cause {sum(culprit.share for culprit in culprits):.1%} of the squared error"
-                " in emulation",
-            )
-            for kind, culprits in by_kind.items()
-        ]
+        why = "rounding: these {} cause {:.1%} of the squared error in emulation"
+        shares = {kind: sum(culprit.share for culprit in culprits) for kind, culprits in by_kind.items()}
+        groups = [PinGroup(nodes_of(by_kind[kind]), why.format(kind, share)) for kind, share in shares.items()]
         if groups and config.bridges:
             bridges = self.findings.regions.bridges(required | nodes_of(groups))
             groups.append(PinGroup(bridges, "rounding: these carry values between fp32 nodes"))
@@ -212,7 +198,7 @@ def _label(parts: list[str], plan: Plan) -> str:
     if SAFE_MASKS.targets(plan) and "range pins" not in parts:
         parts = [*parts, "safe masks"]
     options = [rewrite.label for rewrite in rewrites_in(plan) if rewrite.label]
-    options += ["bodies and Q/DQ too"] * bool(plan.also_half) + ["TF32 off"] * (not plan.allow_tf32)
+    options += ["If/Loop/Scan and Q/DQ too"] * bool(plan.also_half) + ["TF32 off"] * (not plan.allow_tf32)
     name = " + ".join(dict.fromkeys(filter(None, parts)))
     name = name.replace("rounding pins", f"rounding pins ({len(plan.pinned)} in all)")
     return ", ".join([name, *options])

@@ -77,9 +77,8 @@ class Child:
             return pickle.load(self._process.stdout)
         except (EOFError, pickle.UnpicklingError):
             self.kill()
-            return ChildError(
-                f"stopped at its time limit, after {seconds:.0f} s" if expired.is_set() else self._death()
-            )
+            reason = f"stopped at its time limit, after {seconds:.0f} s" if expired.is_set() else self._death()
+            return ChildError(reason)
         except KeyboardInterrupt:
             self.kill()  # its answer would be taken for that of the next call
             raise

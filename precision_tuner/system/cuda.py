@@ -40,9 +40,7 @@ def has_gpu() -> bool:
         (status,) = driver.cuInit(0)
     except RuntimeError as error:
         if any(Path("/dev").glob("nvidia[0-9]*")):
-            raise MachineError(
-                f"This machine has an NVIDIA GPU, but no CUDA driver library. {_DRIVER_REMEDY}"
-            ) from error
+            raise MachineError(f"This machine has an NVIDIA GPU, but no CUDA driver. {_DRIVER_REMEDY}") from error
         return False
     if status.name not in ("CUDA_SUCCESS", "CUDA_ERROR_NO_DEVICE", "CUDA_ERROR_STUB_LIBRARY"):
         raise MachineError(f"The NVIDIA driver failed to start ({status.name}). {_DRIVER_REMEDY}")
@@ -74,9 +72,8 @@ def device(index: int = 0) -> Device:
             f"The driver supports CUDA {version // 1000}, but cuda-bindings is for CUDA {driver.CUDA_VERSION // 1000}."
             f" Run `pip install 'cuda-bindings=={version // 1000}.*'`."
         )
-    return Device(
-        name, _text(call("cuDeviceGetPCIBusId", 32, handle)), f"{version // 1000}.{version % 1000 // 10}", major
-    )
+    pci_bus_id = _text(call("cuDeviceGetPCIBusId", 32, handle))
+    return Device(name, pci_bus_id, f"{version // 1000}.{version % 1000 // 10}", major)
 
 
 @cache

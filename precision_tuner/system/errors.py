@@ -72,3 +72,7 @@ def summary(error: BaseException | str, limit: int = 400) -> str:
 def printable(text: str) -> str:
     """Names come from users' files, and must not steer a terminal."""
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+
+
+def no_gpu(subject: str, otherwise: str) -> MachineError:
+    return MachineError(f"{subject} needs an NVIDIA GPU, and none is visible. Run it on a GPU machine, or {otherwise}.")

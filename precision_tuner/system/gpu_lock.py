@@ -50,10 +50,8 @@ def building(say_waiting: Callable[[], None] | None = None, gives_up: Callable[[
 def alone(say_waiting: Callable[[], None] | None = None, gives_up: Callable[[], bool] = bool) -> Iterator[bool]:
     """Yield False if the others never left."""
     wait = _Wait(say_waiting, gives_up)
-    with (
-        locked(_lock("queue"), shared=True, keep_waiting=wait.goes_on),
-        locked(_lock("use"), keep_waiting=wait.goes_on),
-    ):
+    queued = locked(_lock("queue"), shared=True, keep_waiting=wait.goes_on)
+    with queued, locked(_lock("use"), keep_waiting=wait.goes_on):
         yield not wait.ran_out
 
 

@@ -35,9 +35,7 @@ def parse(location: str | Path) -> URL:
         url = url.set(drivername="postgresql+psycopg")
     if url.get_backend_name() not in _CONNECT_ARGUMENTS or url.database in (None, "", ":memory:"):
         raise InputError(f"--storage: this names no PostgreSQL database or SQLite file. {_FORMS}")
-    if (
-        url.get_backend_name() == "postgresql" and "@" in f"{url.host}{url.database}"
-    ):  # a password may have slipped there
+    if url.get_backend_name() == "postgresql" and "@" in f"{url.host}{url.database}":  # it may hold a password
         raise InputError(f"--storage: an @ is out of place. {_FORMS} In a password, write it as %40.")
     return url
 

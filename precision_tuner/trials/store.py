@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import optuna
@@ -42,13 +43,8 @@ class TrialStore:
 
     def entries(self) -> list[Entry]:
         trials = self._storage.get_all_trials(self._id, states=(TrialState.RUNNING, TrialState.COMPLETE))
-        return [
-            Entry(
-                self._storage.get_trial_id_from_study_id_trial_number(self._id, one.number), one.params, one.user_attrs
-            )
-            for one in trials
-            if one.number >= self._first
-        ]
+        id_of = partial(self._storage.get_trial_id_from_study_id_trial_number, self._id)
+        return [Entry(id_of(one.number), one.params, one.user_attrs) for one in trials if one.number >= self._first]
 
     def add(
         self, parameters: dict[str, Any], attributes: dict[str, Any], ratio: float | None, value: float | None

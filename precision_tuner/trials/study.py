@@ -144,9 +144,8 @@ class Study:
             entry, record = found
             return record.gpu_was_busy, record.latency.median_ms if record.latency else math.inf, -entry
 
-        return min(
-            [found for found in records if found[1].engine not in wrong_engines] or failing, key=rank, default=None
-        )
+        passing = [found for found in records if found[1].engine not in wrong_engines]
+        return min(passing or failing, key=rank, default=None)
 
     def keep(self, trial: Trial) -> None:
         """A failure to build or run is shown in the study but never recalled, since it may have been the machine's."""
@@ -183,12 +182,5 @@ class Study:
 
 
 def _trial(candidate: Candidate, record: _Record) -> Trial:
-    return Trial(
-        candidate,
-        checks=record.checks,
-        layers=record.layers,
-        latency=record.latency,
-        latency_under_load=record.latency,
-        gpu_was_busy=record.gpu_was_busy,
-        origin="recalled",
-    )
+    trial = Trial(candidate, origin="recalled", checks=record.checks, layers=record.layers)
+    return replace(trial, latency=record.latency, latency_under_load=record.latency, gpu_was_busy=record.gpu_was_busy)

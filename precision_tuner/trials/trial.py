@@ -79,7 +79,8 @@ class Trial:
     def verdict(self) -> str:
         if not self.passes():
             return self.failure or "fails on {}: {}".format(*self.worst_case())
-        return f"lacks a guard ({missing[0].why})" if (missing := self.candidate.missing_guards) else "passes"
+        missing = self.candidate.missing_guards
+        return f"lacks a guard against other inputs ({missing[0].why})" if missing else "passes"
 
     def worst_case(self, cases: Iterable[str] | None = None) -> tuple[str, Check]:
         """The worst check on the given cases, or on all."""

@@ -154,7 +154,7 @@ def test_a_missing_output_fails():
 
 def reference_for(proto, samples, folder, limits=None):
     model, samples = load(proto, folder), dict(enumerate(samples))
-    profile = settle_profile(model.inputs, Profile({}, {}, {}), samples)
+    profile = settle_profile(model.inputs, Profile(), samples)
     return make_reference(model, samples, profile, limits or Limits())
 
 
@@ -303,7 +303,7 @@ def test_top1_agreement_leaves_other_outputs_to_the_default_gate():
 def test_agreement_is_counted_over_samples_but_held_back_ones_apart(tmp_path):
     model = load(parse("(float[1,10] x) => (float[1,10] y) { y = Identity(x) }"), tmp_path)
     samples = {index: {"x": normal(1, 10, seed=index)} for index in range(16)}
-    reference = make_reference(model, samples, settle_profile(model.inputs, Profile({}, {}, {}), samples), top1())
+    reference = make_reference(model, samples, settle_profile(model.inputs, Profile(), samples), top1())
 
     def ratios(wrong):
         def check(case):
@@ -326,7 +326,7 @@ def test_agreement_is_counted_over_samples_but_held_back_ones_apart(tmp_path):
 def test_top1_agreement_that_would_check_nothing_is_refused(tmp_path, graph, message):
     model, samples = load(parse(graph), tmp_path), {0: {"x": normal(8, 1)}}
     with pytest.raises(InputError, match=message):
-        make_reference(model, samples, settle_profile(model.inputs, Profile({}, {}, {}), samples), top1())
+        make_reference(model, samples, settle_profile(model.inputs, Profile(), samples), top1())
 
 
 def test_a_second_run_must_meet_a_share_too():

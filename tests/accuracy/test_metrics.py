@@ -140,7 +140,7 @@ def test_scores_and_labels_may_be_outputs_of_their_own():
 def reference_for(tmp_path, outputs):
     proto = parse("(float[8,6] x) => (float[8,6] y, float[8,6] junk) { y = Tanh(x) junk = Log(x) }")
     model, samples = load(proto, tmp_path), {0: {"x": normal(8, 6)}}
-    profile = settle_profile(model.inputs, Profile({}, {}, {}), samples)
+    profile = settle_profile(model.inputs, Profile(), samples)
     return make_reference(model, samples, profile, Limits(outputs={"junk": {"ignore": True}} | outputs))
 
 

@@ -2,10 +2,14 @@ import numpy as np
 import pytest
 from graphs import FAULTS, HEALTHY, MASKED_ATTENTION, ROUNDING, WEIGHT, evaluate, findings_for, load, normal, parse
 
+from precision_tuner.accuracy.reference import make_reference
+from precision_tuner.analysis.findings import Findings
 from precision_tuner.analysis.ranges import measure_ranges
+from precision_tuner.formats.limits import Limits
 from precision_tuner.formats.plan import Plan
 from precision_tuner.graph.regions import Regions
 from precision_tuner.rewrites.rescale import RESCALE
+from precision_tuner.samples.shapes import Profile
 
 
 def required(findings, precision="fp16"):
@@ -82,3 +86,16 @@ def test_regions_are_found_without_names(tmp_path):
     assert "hidden" not in attention.attention_nodes
     residual = Regions(load(FAULTS["residual passes 65504 through the model's own Cast"].model, tmp_path))
     assert residual.residuals == {"stream"}
+
+
+def test_a_reason_gives_the_figure_of_its_own_nodes(tmp_path):
+    proto = parse(
+        """(float[4] x) => (float[4] y, float[4] z) {
+            big = Mul(x, gain)  huge = Mul(big, big)  y = Sqrt(huge)  square = Mul(x, x)  z = Sqrt(square) }""",
+        gain=100.0,
+    )
+    model = load(proto, tmp_path)
+    reference = make_reference(model, {"0": {"x": np.full(4, 100, np.float32)}}, Profile(), Limits())
+    groups = Findings.of(model, reference, reference.cases).guards("fp16").groups
+    (headroom,) = (group for group in groups if "square" in group.nodes)
+    assert headroom.why.endswith("Mul reaches 1.6e5")

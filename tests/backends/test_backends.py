@@ -58,7 +58,7 @@ def backend(request):
 
 
 def profile_of(model, samples):
-    return settle_profile(model.inputs, Profile({}, {}, {}), dict(enumerate(samples)))
+    return settle_profile(model.inputs, Profile(), dict(enumerate(samples)))
 
 
 def runner_for(backend, model, plan, samples):
@@ -234,7 +234,7 @@ def test_a_whole_run_records_what_it_measured(backend, tmp_path):
 def test_an_unusual_model_passes_twice_with_the_pins_that_it_needs(backend, tmp_path, example):
     model = load(example.model, tmp_path)
     samples = {seed: {name: np.asarray(one) for name, one in example.make_inputs(seed).items()} for seed in range(4)}
-    reference = make_reference(model, samples, Profile({}, {}, {}), Limits())
+    reference = make_reference(model, samples, Profile(), Limits())
     plan = Findings.of(model, reference, reference.cases).guards("fp16").plan
     checks = reference.score(backend.load(backend.build(model, plan, reference.profile), plan).run, runs=2)
     assert worst(check for found in checks.values() for check in found).ratio <= 1

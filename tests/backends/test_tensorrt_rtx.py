@@ -59,7 +59,7 @@ def build(trt, builder, model, plan, profile):
 
 
 def profile_of(model, example):
-    return settle_profile(model.inputs, Profile({}, {}, {}), dict(enumerate(example.samples())))
+    return settle_profile(model.inputs, Profile(), dict(enumerate(example.samples())))
 
 
 @pytest.mark.parametrize("pin_norms", [False, True])
@@ -102,7 +102,7 @@ def test_a_real_model_builds_with_fused_norms_and_fp32_sums_and_keeps_half_weigh
 def test_a_lone_pinned_product_keeps_its_fp32_weights(trt, builder, tmp_path):
     weights = normal(1024, 1024)
     proto = parse("(float[64,1024] x) => (float[64,1024] y) { a = Relu(x) h = MatMul(a, w) y = Tanh(h) }", w=weights)
-    _, engine = build(trt, builder, load(proto, tmp_path), Plan("fp16", frozenset({"h"})), Profile({}, {}, {}))
+    _, engine = build(trt, builder, load(proto, tmp_path), Plan("fp16", frozenset({"h"})), Profile())
     assert len(engine) > weights.nbytes
 
 
@@ -111,7 +111,7 @@ def test_int8_and_bf16_layers_build_among_fp16_ones(trt, builder, tmp_path):
     inputs = {name: tensor for name, tensor in int8_inputs(model).items() if name not in ("stem", "logits")}
     ranges = frozenset((tensor, 8.0) for tensor in inputs.values())
     plan = Plan("fp16", in_bf16=frozenset({"logits"}), in_int8=frozenset(inputs), int8_ranges=ranges)
-    prepared, engine = build(trt, builder, model, plan, Profile({}, {}, {}))
+    prepared, engine = build(trt, builder, model, plan, Profile())
     assert sum(layer.type.name == "QUANTIZE" for layer in layers_of(prepared.network)) == 4
     assert len(engine) > 0
 
@@ -119,7 +119,7 @@ def test_int8_and_bf16_layers_build_among_fp16_ones(trt, builder, tmp_path):
 def test_an_operator_that_tensorrt_lacks_is_bad_input(builder, tmp_path):
     model = load(parse("(float[4,4] x) => (float y) { y = Det(x) }"), tmp_path)
     with pytest.raises(InputError, match=r"cannot parse the model.*Det"):
-        builder.prepare(model, Plan("fp32"), Profile({}, {}, {}))
+        builder.prepare(model, Plan("fp32"), Profile())
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -127,7 +127,7 @@ def test_the_trtexec_export_names_every_layer_that_the_builder_would_pin(builder
     example = FAULTS[fault]
     model = load(example.model, tmp_path)
     profile, pinned = profile_of(model, example), frozenset(model.float_nodes) - example.innocent
-    graph, options = trtexec_options(model, Plan("fp16", pinned), Profile({}, {}, {}), 8, weak=True)
+    graph, options = trtexec_options(model, Plan("fp16", pinned), Profile(), 8, weak=True)
     (option,) = (option for option in options if option.startswith("--layerPrecisions="))
     named = {spec.rpartition(":")[0] for spec in option.partition("=")[2].split(",")}
     layers = list(map(layer_links, layers_of(builder.prepare(graph, Plan("fp32"), profile).network)))
@@ -154,7 +154,7 @@ def test_builder_constraints_ask_for_fp32_at_a_transpose_only_if_it_is_pinned(bu
     assert constraints_by_layer(builder, example, tmp_path, "a", insist=True) == {
         "a": Constraint("fp32", binds_outputs=False),
         "b": Constraint("fp16"),
-        "y": Constraint("fp16"),
+        "y": Constraint("fp16", binds_outputs=False),  # an output of the model keeps its type
     }
     assert constraints_by_layer(builder, example, tmp_path, "at") == dict.fromkeys("at", Constraint("fp32"))
 

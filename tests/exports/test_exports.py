@@ -106,6 +106,6 @@ def test_names_are_shortened_where_they_would_not_fit_on_a_command_line(tmp_path
     for node in proto.graph.node:
         node.name = node.name.ljust(1000, "_")
     plan = Plan("fp16", frozenset({proto.graph.node[7].name}))
-    graph, options = trtexec_options(load(proto, tmp_path), plan, Profile({}, {}, {}), 8, weak=True)
+    graph, options = trtexec_options(load(proto, tmp_path), plan, Profile(), 8, weak=True)
     expected = [f"{name}:{'fp32' if index == 7 else 'fp16'}" for index, name in enumerate(graph.nodes)]
     assert f"--layerPrecisions={','.join(expected)}" in options

@@ -30,7 +30,7 @@ from precision_tuner.lowering.types import assign_types
 from precision_tuner.rewrites.table import rewritten
 from precision_tuner.samples.shapes import Profile
 
-ANY_SHAPES = Profile({}, {}, {})
+ANY_SHAPES = Profile()
 seeded = settings(max_examples=100, derandomize=True, database=None, deadline=None)
 BRANCH = parse(
     """(float[4] x, bool flag) => (float[4] y) { y = If(flag) <
@@ -50,16 +50,10 @@ def switched(model, plan, inputs, *, on):
     return run(graph.model, inputs | {graph.switches: np.array([on]), graph.drift: np.array(0, np.float32)})
 
 
-def layers_of(model):
-    """One for each node, as the parser makes for most."""
-    nodes = all_nodes(model.proto)
-    return [LayerLinks(one.name, LAYER_KINDS.get(one.op_type, ""), (*one.input,), (*one.output,)) for one in nodes]
-
-
 def constrained(model, plan):
     """The graph for a weakly typed builder, its plan, and the precision that each layer is held to."""
     graph, plan = constrained_graph(model, plan)
-    layers = layers_of(graph)
+    layers = list(map(LayerLinks.of, all_nodes(graph.proto)))
     found = layer_constraints(layers, graph, plan, insist=can_insist_on_half(graph, plan))
     return graph, plan, {layers[index].name: constraint.precision for index, constraint in found.items()}
 

@@ -44,7 +44,7 @@ def test_a_new_one_is_checked_proposed_lowered_stored_and_described(tmp_path, mo
         monkeypatch.setattr(module, "REWRITES", (*REWRITES, Squares()))
     monkeypatch.setattr(rules, "PrecisionRules", create_model("Rules", __base__=PrecisionRules, squares=(list, None)))
     model = load(parse("(float[64] x) => (float[64] y) { y = Pow(x, power) }", power=power), tmp_path)
-    reference = make_reference(model, {"0": {"x": normal(64)}}, Profile({}, {}, {}), Limits())
+    reference = make_reference(model, {"0": {"x": normal(64)}}, Profile(), Limits())
     plan = Findings.of(model, reference, reference.cases).guards("fp16").plan
 
     assert typed_graph(model, plan).nodes["y"].op_type == ("Mul" if is_exact else "Pow")

@@ -30,7 +30,7 @@ def test_a_mask_stays_as_long_as_past_plus_new():
     inputs = {name: InputSpec(name, np.dtype("int64"), (name,)) for name in ("past", "new", "mask")}
     sizes = [(0, 8, 8), (8, 1, 9), (9, 1, 10)]
     samples = {str(row): dict(zip(inputs, map(np.zeros, row), strict=True)) for row in sizes}
-    profile = settle_profile(inputs, Profile({}, {}, {}), samples)
+    profile = settle_profile(inputs, Profile(), samples)
     assert profile.min == {"past": (0,), "new": (1,), "mask": (1,)}
     assert profile.max == {"past": (9,), "new": (8,), "mask": (17,)}
 
@@ -84,4 +84,4 @@ def test_a_made_up_mask_covers_the_cache_and_the_new_tokens(tmp_path):
 
 def test_made_up_images_have_an_ordinary_size(tmp_path):
     model = load(parse("(float[N,3,H,W] x) => (float[N,3,H,W] y) { y = Relu(x) }"), tmp_path)
-    assert {sample["x"].shape for sample in synthesize(model, Profile({}, {}, {})).values()} == {(1, 3, 224, 224)}
+    assert {sample["x"].shape for sample in synthesize(model, Profile()).values()} == {(1, 3, 224, 224)}

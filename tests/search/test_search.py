@@ -192,7 +192,7 @@ def test_plain_fp16_that_lacks_a_guard_stops_no_build_and_does_not_win(search):
     near_overflow = Example(OVERFLOW.model, lambda seed: dict.fromkeys("ab", with_outlier(seed, 100)))
     result = search(near_overflow, precisions="fp16")
     assert by_label(result)["fp16"].ratio() <= 1
-    assert by_label(result)["fp16"].verdict.startswith("lacks a guard (near overflow")
+    assert by_label(result)["fp16"].verdict.startswith("lacks a guard against other inputs (near overflow")
     assert result.outcome.winner.candidate.label == "fp16 + range pins"
     assert not result.policy.evidence.baselines["fp16"].passes
 

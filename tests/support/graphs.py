@@ -347,5 +347,5 @@ CLASSIFIER = Example(
 
 def findings_for(proto, samples, folder):
     model, samples = load(proto, folder), dict(enumerate(samples))
-    reference = make_reference(model, samples, settle_profile(model.inputs, Profile({}, {}, {}), samples), Limits())
+    reference = make_reference(model, samples, settle_profile(model.inputs, Profile(), samples), Limits())
     return Findings.of(model, reference, reference.cases)

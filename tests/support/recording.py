@@ -39,7 +39,7 @@ SMALL_GRAPHS = {
     for name, example in (vars(graphs) | graphs.FAULTS | kinds.KINDS | vars(field_faults)).items()
     if isinstance(example, graphs.Example)
 }
-ANY_SHAPES = Profile({}, {}, {})
+ANY_SHAPES = Profile()
 
 
 def digest(*parts):

@@ -37,9 +37,8 @@ class TensorRTBackend(Backend):
         if not library.has_bf16:
             lacks["bf16"] = f"{library.title} has no bf16"
         versions = {library.trt.__name__: library.trt.__version__, "cuda_driver": device.cuda_driver}
-        return Environment(
-            library.lowering, versions, device.name, lacks, {path.name: sha256(path) for path in self._plugins}
-        )
+        plugins = {path.name: sha256(path) for path in self._plugins}
+        return Environment(library.lowering, versions, device.name, lacks, plugins)
 
     def prepare_to_build(self) -> None:
         self._builder  # noqa: B018

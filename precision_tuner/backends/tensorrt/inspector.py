@@ -13,11 +13,7 @@ def count_layers(report: str) -> EngineLayers:
     layers = json.loads(report, strict=False)["Layers"]  # 8.6 leaves control characters unescaped
     if not all(isinstance(layer, dict) for layer in layers):
         raise ValueError("the engine was built without details")
-    reduced = sum(
-        any(
-            _REDUCED.search(tensor.get("Datatype") or tensor.get("Format/Datatype", ""))
-            for tensor in [*layer.get("Inputs", []), *layer.get("Outputs", [])]
-        )
-        for layer in layers
-    )
+    tensors = [[*layer.get("Inputs", []), *layer.get("Outputs", [])] for layer in layers]
+    types = [" ".join(one.get("Datatype") or one.get("Format/Datatype", "") for one in own) for own in tensors]
+    reduced = sum(bool(_REDUCED.search(own)) for own in types)
     return EngineLayers(len(layers), reduced)
