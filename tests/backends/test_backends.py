@@ -240,6 +240,21 @@ def test_an_unusual_model_passes_twice_with_the_pins_that_it_needs(backend, tmp_
     assert worst(check for found in checks.values() for check in found).ratio <= 1
 
 
+@pytest.mark.parametrize("in_half", [False, True])
+def test_a_body_is_in_half_precision_only_if_the_plan_lists_it(backend, tmp_path, in_half):
+    proto = parse(
+        """(float[8,64] x, bool flag) => (float[8,64] y) { first = Neg(x)  y = If(flag) <
+            then_branch = t () => (float[8,64] r) { m = MatMul(first, w)  r = Tanh(m) },
+            else_branch = e () => (float[8,64] s) { s = Relu(first) }> }""",
+        w=normal(64, 64, scale=0.1),
+    )
+    sample = {"x": normal(8, 64, seed=1), "flag": np.array(True)}
+    plan = Plan("fp16", frozenset({"first"}), also_half=frozenset("y" * in_half))
+    actual = runner_for(backend, load(proto, tmp_path), plan, [sample]).run(sample)["y"]
+    error = relative_error(actual, evaluate(proto, sample)["y"])
+    assert 1e-5 < error < 1e-2 if in_half else error <= 1e-5
+
+
 @pytest.mark.gpu
 def test_tensorrt_is_its_own_reference_where_onnx_runtime_lacks_an_operator(tmp_path):
     """Its parser goes by an operator's name, whatever the domain."""
