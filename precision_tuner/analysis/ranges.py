@@ -12,11 +12,13 @@ from onnx import TensorProto
 
 from precision_tuner.accuracy.fp32 import Fp32Runner
 from precision_tuner.graph.model import RESHAPING_OPS, Array, Model, Tensors
+from precision_tuner.graph.regions import is_square
 from precision_tuner.graph.sessions import side_by_side
-from precision_tuner.graph.surgery import Surgery
+from precision_tuner.graph.surgery import Surgery, collector_paused
 from precision_tuner.samples.probes import LOUDER
 
 _SAME_VALUES = RESHAPING_OPS | {"Cast", "Transpose"}
+_NEVER_NEGATIVE = frozenset({"Abs", "Relu", "Sigmoid", "Softmax", "Sqrt"})
 _STEPS_BEFORE_A_DIVISOR = 4
 
 
@@ -62,16 +64,17 @@ def measure_ranges(
     def measure(load: Callable[[], Tensors]) -> Ranges:
         results, inputs = runner.run(sample := load()), list(filter(model.is_float, model.inputs))
         peak = {name: _peak(sample[name]) for name in inputs}
-        peak |= {name: max(_peak(results[probe]) for probe in pair) for name, pair in probes.peak.items()}
+        peak |= {name: _peak(np.array([results[one] for one in ends])) for name, ends in probes.peak.items()}
         for name, source in probes.aliases.items():
             peak[name] = peak.get(source, weights.peak.get(source, 0))
         least = {name: _least(sample[name]) for name in watched.intersection(inputs)}
         least |= {name: _least(results[probe]) for name, probe in probes.least.items()}
-        shapes = {name: sample[name].shape for name in inputs}
+        shapes = fixed | {name: sample[name].shape for name in inputs}
         shapes |= {name: tuple(results[probe].tolist()) for name, probe in probes.shape.items()}
         return Ranges(peak, least, shapes, {name: _peak(results[probe]) for name, probe in probes.inside.items()})
 
     weights = _ranges_of_weights(model, watched)
+    fixed = {name: tuple(filter(None, dims)) for name, dims in model.dims.items() if all(dims) and model.is_float(name)}
     each = side_by_side(measure, samples)
     ranges = reduce(_both, each, weights)
     if quiet_and_loud is not None:
@@ -128,6 +131,7 @@ class _Probes:
     aliases: dict[str, str] = field(default_factory=dict)  # tensors that hold another's values need no peak
 
 
+@collector_paused()
 def _add_probes(model: Model, watched: set[str], masked: Collection[str]) -> tuple[Model, _Probes]:
     surgery, probes = Surgery(model), _Probes()
     add, zero, infinity = surgery.add, surgery.constant("zero", 0), surgery.constant("infinity", np.inf)
@@ -139,16 +143,18 @@ def _add_probes(model: Model, watched: set[str], masked: Collection[str]) -> tup
         if node.name in model.float_nodes and any(node.subgraphs()):
             probes.inside[node.name] = surgery.expose(_probe_bodies(surgery, node, zero))
         for name, tensor in [(one.name, one) for one in node.outputs if model.is_float(one.name)]:
-            probes.shape[name] = surgery.expose(add("Shape", tensor))
+            if None in model.dims.get(name, (None,)) or name in model.outputs:  # which may be declared wrongly
+                probes.shape[name] = surgery.expose(add("Shape", tensor))
             if node.op in _SAME_VALUES and model.is_float(node.inputs[0].name) and name not in watched:
                 probes.aliases[name] = node.inputs[0].name
                 continue
             # Two huge fills add up to -inf, which would hide one alone.
             finite = add("Where", add("Less", add("Abs", tensor), infinity), tensor, zero) if name in masked else tensor
             # Two reductions, since the -inf of a mask would hide the peak of an absolute value.
-            probes.peak[name] = [probe("ReduceMax", finite), probe("ReduceMin", finite)]
+            is_signed = node.op not in _NEVER_NEGATIVE and not is_square(model, model.nodes[node.name])
+            probes.peak[name] = [probe(op, finite) for op in ("ReduceMax", "ReduceMin")[: 1 + is_signed]]
             if name in watched:
-                size = add("Abs", tensor)
+                size = add("Abs", tensor) if is_signed else tensor
                 probes.least[name] = probe("ReduceMin", add("Where", add("Greater", size, zero), size, infinity))
     return surgery.finish(), probes
 

@@ -137,7 +137,8 @@ class Sensitivity:
         # The pins behind fp32 sums would keep their products from rounding at all.
         plan = replace(self.plan, rewrites=self.plan.rewrites - FP32_SUMS.on(FP32_SUMS.targets(self.plan)))
         try:
-            graph = switched_graph(with_outputs(self.findings.model, self._scores), plan, self.regions, drifts)
+            model = with_outputs(self.findings.model, self._scores) if self._scores else self.findings.model
+            graph = switched_graph(model, plan, self.regions, drifts)
             return graph, Fp32Runner(graph.model, fold=False)
         except InputError:
             return None

@@ -25,10 +25,10 @@ def expose_and_prune(graph: GraphProto, tensors: Iterable[str], source: Model) -
         graph.output.append(declared)
     needed = {value.name for value in graph.output}
     for index in reversed(range(len(graph.node))):
-        if needed.isdisjoint(graph.node[index].output):
+        if needed.isdisjoint((node := graph.node[index]).output[:]):
             del graph.node[index]
         else:
-            needed.update(tensors_read(graph.node[index]))
+            needed.update(tensors_read(node))
     _keep_only(graph.initializer, needed)
     _keep_only(graph.value_info, needed - added.keys() - {value.name for value in graph.input})
 

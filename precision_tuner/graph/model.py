@@ -106,7 +106,7 @@ class Model:
 
     @cached_property
     def producers(self) -> dict[str, NodeProto]:
-        return {tensor: node for node in self.nodes.values() for tensor in node.output if tensor}
+        return {tensor: node for node in self.nodes.values() for tensor in node.output[:] if tensor}
 
     @cached_property
     def _consumers(self) -> dict[str, list[NodeProto]]:
@@ -184,7 +184,7 @@ class Model:
 
     def works_on_floats(self, node: NodeProto) -> bool:
         return any(
-            one.op_type not in SHAPE_OPS and any(map(self.is_float, [*one.input, *one.output]))
+            one.op_type not in SHAPE_OPS and any(map(self.is_float, one.input[:] + one.output[:]))
             for one in with_inner_nodes(node)
         )
 
@@ -229,11 +229,11 @@ def _input_spec(value: ValueInfoProto, decides_a_shape: Callable[[str], bool]) -
 
 
 def attribute(node: NodeProto, name: str, default: Any = None) -> Any:
-    return next((onnx.helper.get_attribute_value(entry) for entry in node.attribute if entry.name == name), default)
+    return next((onnx.helper.get_attribute_value(entry) for entry in node.attribute[:] if entry.name == name), default)
 
 
 def subgraphs(node: NodeProto) -> list[GraphProto]:
-    return [entry.g for entry in node.attribute if entry.HasField("g")]
+    return [entry.g for entry in node.attribute[:] if entry.HasField("g")]  # a slice is quicker to go through
 
 
 def nested_graphs(graph: GraphProto) -> Iterator[GraphProto]:
@@ -257,10 +257,11 @@ def has_products(node: NodeProto) -> bool:
 
 def tensors_read(node: NodeProto) -> list[str]:
     """A node's inputs, and every name that its bodies mention, which covers what they capture."""
-    names = list(node.input)
+    names = node.input[:]
     for body in subgraphs(node):
-        names += [value.name for value in body.output]
-        names += [name for inner in body.node for name in tensors_read(inner)]
+        names += [value.name for value in body.output[:]] + [
+            one for inner in body.node[:] for one in tensors_read(inner)
+        ]
     return [name for name in names if name]
 
 

@@ -29,7 +29,7 @@ def all_names(proto: ModelProto) -> set[str]:
         names.update(value.name for value in graph.input)
         names.update(tensor.name for tensor in graph.initializer)
         for node in graph.node:
-            names.update([node.name, *node.output])
+            names.update([node.name, *node.output[:]])
     return names
 
 

@@ -5,11 +5,12 @@ from dataclasses import replace
 import onnx
 
 from precision_tuner.formats.plan import Plan
-from precision_tuner.graph.model import Model
+from precision_tuner.graph.model import Model, per_model
 from precision_tuner.graph.names import name_nodes
 from precision_tuner.system.errors import InputError, summary
 
 
+@per_model
 def raise_opset(model: Model, opset: int, needed_by: str) -> Model:
     if model.opset >= opset:
         return model

@@ -4,10 +4,10 @@ Only nodes, their links, their numbers and their bodies enter the library. It ca
 it drops or alters metadata, some attributes and some types, so all of those are put back from the original.
 """
 
+import gc
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
@@ -15,10 +15,11 @@ import numpy as np
 import onnx_graphsurgeon as gs
 from numpy.typing import ArrayLike, DTypeLike
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, ValueInfoProto
+from onnx_graphsurgeon.exporters.onnx_exporter import OnnxExporter
 
 from precision_tuner.formats.plan import Plan
 from precision_tuner.graph.extract import expose_and_prune
-from precision_tuner.graph.model import Array, Model, subgraphs, tensors_read
+from precision_tuner.graph.model import Array, Model, subgraphs
 from precision_tuner.graph.names import Names, all_names
 from precision_tuner.graph.weights import WeightFile, read_values
 
@@ -100,8 +101,9 @@ class Surgery:
 
     def finish(self) -> Model:
         """The new model, without the nodes and constants that no output needs."""
-        proto = deepcopy(self.model.proto)
-        proto.graph.CopyFrom(gs.export_onnx(self.graph, do_type_check=False).graph)
+        _sort(self.graph, early=self.added)
+        fields = {field.name: value for field, value in self.model.proto.ListFields()}
+        proto = ModelProto(**fields | {"graph": OnnxExporter.export_graph(self.graph, do_type_check=False)})
         self._restore(proto.graph)
         del proto.graph.initializer[:]
         proto.graph.initializer.extend(self._constants.values())
@@ -120,7 +122,7 @@ class Surgery:
         for value in [*graph.input, *graph.output]:
             value.ClearField("type")
         for node, whole in zip(graph.node, original.node, strict=True):
-            if node.metadata_props or node.doc_string or not all(map(_survives, node.attribute)):
+            if node.metadata_props or node.doc_string or not all(map(_survives, node.attribute[:])):
                 del node.attribute[:]
                 node.attribute.extend(filter(_survives, whole.attribute))
                 node.attribute.add(name=_ORIGINAL, type=AttributeProto.INT, i=len(self._originals))
@@ -129,7 +131,7 @@ class Surgery:
                 self._strip(body, whole_body)
 
     def _restore(self, graph: GraphProto) -> None:
-        for node in graph.node:
+        for node in graph.node if self._originals[1:2] else ():
             attributes = {entry.name: index for index, entry in enumerate(node.attribute)}
             if _ORIGINAL in attributes:
                 whole = self._originals[node.attribute.pop(attributes[_ORIGINAL]).i]
@@ -137,7 +139,6 @@ class Surgery:
                 node.MergeFrom(NodeProto(metadata_props=whole.metadata_props, doc_string=whole.doc_string or None))
             for body in subgraphs(node) if attributes else ():
                 self._restore(body)
-        _sort(graph, early=self.added)
         if graph.doc_string:  # else it is a new body
             whole = self._originals[int(graph.doc_string)]
             inputs, outputs = [one for one in graph.input if one.HasField("type")], graph.output[len(whole.output) :]
@@ -145,6 +146,18 @@ class Surgery:
             graph.MergeFrom(GraphProto(input=[*whole.input, *inputs], output=[*whole.output, *outputs]))
             graph.MergeFrom(GraphProto(initializer=whole.initializer, value_info=whole.value_info))
             graph.doc_string = whole.doc_string
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """For a large edit, whose many objects Python would scan again and again. They are freed right after it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def become(node: gs.Node, op: str, *inputs: gs.Tensor, **attributes: Any) -> None:
@@ -156,20 +169,24 @@ def _survives(entry: AttributeProto) -> bool:
     return entry.type in (AttributeProto.INT, AttributeProto.FLOAT, AttributeProto.GRAPH) or bool(entry.ints)
 
 
-def _sort(graph: GraphProto, early: Collection[str]) -> None:
-    """Keep the order, and run the `early` nodes as soon as their inputs exist, so that those are freed early too.
+def _sort(graph: gs.Graph, early: Collection[str]) -> set[str]:
+    """Keep the order, but run the `early` nodes as soon as their inputs exist. Returns all that the graph reads.
 
     `Graph.toposort` goes level by level, which would keep the results of all branches in memory at once.
     """
-    pending = [(node, tensors_read(node)) for node in sorted(graph.node, key=lambda node: node.name not in early)][::-1]
-    unmade, waiting, ranks = {name for node in graph.node for name in node.output}, defaultdict(list), dict[str, int]()
+    pending, waiting = [], defaultdict(list)
+    for node in sorted(graph.nodes, key=lambda node: node.name not in early)[::-1]:
+        bodies = [_sort(body, early) for body in node.attrs.values() if isinstance(body, gs.Graph)]
+        pending.append((node, {tensor.name for tensor in node.inputs}.union(*bodies)))
+    read = {tensor.name for tensor in graph.outputs}.union(*(names for _, names in pending))
+    unmade, graph.nodes = {tensor.name for node in graph.nodes for tensor in node.outputs} - {""}, []
     while pending:
-        node, reads = entry = pending.pop()
-        if missing := unmade.intersection(reads):
+        node, names = entry = pending.pop()
+        if missing := unmade & names:
             waiting[min(missing)].append(entry)
             continue
-        ranks[node.name] = len(ranks)
-        for name in node.output:
-            unmade.discard(name)
-            pending += reversed(waiting.pop(name, ()))
-    graph.node.sort(key=lambda node: ranks[node.name])
+        graph.nodes.append(node)
+        for tensor in node.outputs:
+            unmade.discard(tensor.name)
+            pending += reversed(waiting.pop(tensor.name, ()))
+    return read

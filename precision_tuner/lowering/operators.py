@@ -9,7 +9,7 @@ from onnx import NodeProto, TensorProto
 from precision_tuner.formats.precisions import NUMBER_TYPES, Precision
 from precision_tuner.graph.loops import open_ended_loops
 from precision_tuner.graph.model import ONNX_DOMAINS, Model, attribute, per_model, subgraphs
-from precision_tuner.graph.schemas import schema_type, type_variable
+from precision_tuner.graph.schemas import signature, type_variable
 
 QDQ_OPS = frozenset({"DequantizeLinear", "QuantizeLinear"})
 
@@ -43,21 +43,20 @@ def half_slots(model: Model, node: NodeProto, half: Precision, opset: int) -> tu
         or (half == "bf16" and op in _WITHOUT_BF16 | QDQ_OPS)
         or attribute(node, "output_dtype") == TensorProto.FLOAT
         or subgraphs(node)
-        or any(name and name not in model.types for name in [*node.input, *node.output])
+        or any(name and name not in model.types for name in node.input[:] + node.output[:])
         or not onnx.defs.has(op, opset)
     ):
         return frozenset(), frozenset()
     if op == "Cast":
         return frozenset(), frozenset({0} if model.is_float(node.output[0]) else ())
 
-    schema, wanted = onnx.defs.get_schema(op, opset), schema_type(NUMBER_TYPES[half].element)
-    allowed = {rule.type_param_str for rule in schema.type_constraints if wanted in rule.allowed_type_strs}
-    data = [at for at, name in enumerate(node.input) if model.is_float(name) and at not in _EXACT_INPUTS.get(op, ())]
-    inputs = {at: type_variable(schema.inputs, at) for at in data}
+    parameters, results, allowed = signature(op, opset, NUMBER_TYPES[half].element)
+    data = [at for at, name in enumerate(node.input[:]) if model.is_float(name) and at not in _EXACT_INPUTS.get(op, ())]
+    inputs = {at: type_variable(parameters, at) for at in data}
     if not allowed.issuperset(inputs.values()):
         return frozenset(), frozenset()
-    results = {at: type_variable(schema.outputs, at) for at, name in enumerate(node.output) if name}
-    outputs = [at for at in results if results[at] in inputs.values() or op == "DequantizeLinear"]
+    made = {at: type_variable(results, at) for at, name in enumerate(node.output[:]) if name}
+    outputs = [at for at in made if made[at] in inputs.values() or op == "DequantizeLinear"]
     return frozenset(inputs), frozenset(outputs)
 
 

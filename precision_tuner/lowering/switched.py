@@ -9,8 +9,9 @@ from onnx import TensorProto
 
 from precision_tuner.formats.plan import Plan
 from precision_tuner.formats.precisions import Precision
-from precision_tuner.graph.model import Model, tensors_read, with_inner_nodes
+from precision_tuner.graph.model import Model, per_model, tensors_read, with_inner_nodes
 from precision_tuner.graph.regions import Region
+from precision_tuner.graph.surgery import collector_paused
 from precision_tuner.lowering.emulated import Rounder
 from precision_tuner.lowering.int8 import int8_operands
 from precision_tuner.lowering.typed import fits
@@ -25,6 +26,7 @@ class SwitchedGraph:
     drift: str  # the input that is 1 for sums in half precision, and 0 for sums in fp32
 
 
+@collector_paused()
 def switched_graph(model: Model, plan: Plan, regions: Sequence[Region], drifts: Mapping[str, float]) -> SwitchedGraph:
     """A region that is on rounds as the emulated graph does, and everything else is exact.
 
@@ -86,8 +88,8 @@ class _Switcher(Rounder):
 
     def narrow_weights(self, weights: gs.Tensor, precision: Precision) -> gs.Tensor:
         """Rounding them at each run spares a second copy of the model."""
-        is_in_range = all(fits(chunk, precision) for chunk in self.model.chunks(weights.name))
-        return self.narrow(weights, precision) if is_in_range else super().narrow_weights(weights, precision)
+        narrow = self.narrow if _is_in_range(self.model, weights.name, precision) else super().narrow_weights
+        return narrow(weights, precision)
 
     def write(self, node: gs.Node, result: gs.Tensor, precision: Precision) -> gs.Tensor:
         """Drift leaves values between the steps of the type, so a node that only moves them rounds them too."""
@@ -96,3 +98,8 @@ class _Switcher(Rounder):
             return rounded
         times = add("Mul", self._drift, self.surgery.constant("drift", drift))
         return add("Add", rounded, add("Mul", add("Sub", rounded, result), times))
+
+
+@per_model
+def _is_in_range(model: Model, weights: str, precision: Precision) -> bool:
+    return all(fits(chunk, precision) for chunk in model.chunks(weights))

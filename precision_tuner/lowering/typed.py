@@ -10,13 +10,14 @@ from precision_tuner.formats.plan import Plan
 from precision_tuner.formats.precisions import NUMBER_TYPES, Precision
 from precision_tuner.graph.model import PRODUCT_OPS, SHAPE_OPS, Array, Model
 from precision_tuner.graph.opset import raise_with_pins
-from precision_tuner.graph.surgery import Surgery
+from precision_tuner.graph.surgery import Surgery, collector_paused
 from precision_tuner.lowering.int8 import Operand, int8_operands, through_int8
 from precision_tuner.lowering.operators import numpy_type
 from precision_tuner.lowering.types import HALF_SCALE_OPSET, NodeType, assign_types, raise_for_half
 from precision_tuner.rewrites.table import rewritten
 
 
+@collector_paused()
 def typed_graph(model: Model, plan: Plan) -> Model:
     """Weights and nodes in their assigned types, with Casts between. Inputs and outputs keep their types."""
     lowered, lowered_plan = raise_for_half(*rewritten(model, plan))

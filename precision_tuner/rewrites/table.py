@@ -6,7 +6,7 @@ from precision_tuner.formats.plan import Edit, Plan
 from precision_tuner.formats.precisions import INT8
 from precision_tuner.graph.model import Model
 from precision_tuner.graph.opset import raise_with_pins
-from precision_tuner.graph.surgery import Surgery
+from precision_tuner.graph.surgery import Surgery, collector_paused
 from precision_tuner.rewrites.constant_indices import constant_indices
 from precision_tuner.rewrites.early_sines import EARLY_SINES
 from precision_tuner.rewrites.fp32_sums import FP32_SUMS
@@ -22,6 +22,7 @@ def rewrites_in(plan: Plan) -> dict[Rewrite, dict[str, Edit]]:
     return {rewrite: edits for rewrite in REWRITES if (edits := plan.edits(rewrite.key))}
 
 
+@collector_paused()
 def rewritten(model: Model, plan: Plan) -> tuple[Model, Plan]:
     """The fp32 graph that every lowering starts from, and the plan with its pins moved to that graph's nodes."""
     used, folded = rewrites_in(plan), constant_indices(model, plan.pinned)
