@@ -13,7 +13,7 @@ from precision_tuner.accuracy.gate import Gate
 from precision_tuner.accuracy.rollout import check_rollout
 from precision_tuner.accuracy.stability import FILLS, PoisonedRun, check_runs
 from precision_tuner.graph.decoder import Decoder
-from precision_tuner.graph.model import Model, Tensors
+from precision_tuner.graph.model import Model, Run, Tensors
 from precision_tuner.samples.shapes import Profile
 from precision_tuner.system.errors import TunerError, summary
 
@@ -41,7 +41,7 @@ class Case:
         """The inputs, and the reference's results."""
         return pickle.loads(self.file.read_bytes())
 
-    def check(self, gate: Gate, run: Callable[[Tensors], Tensors]) -> list[Check]:
+    def check(self, gate: Gate, run: Run) -> list[Check]:
         return self.check_runs(gate, lambda inputs, _: run(inputs), runs=1)
 
     def check_runs(self, gate: Gate, run: PoisonedRun, runs: int) -> list[Check]:

@@ -1,18 +1,16 @@
 """Find which axis of each output an `attention_mask` covers, by experiment."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import numpy as np
 
-from precision_tuner.graph.model import Array, Tensors
+from precision_tuner.graph.model import Array, Run, Tensors
 
 MASK_INPUT = "attention_mask"
 _UNCHANGED = 1e-4
 
 
-def find_padded_axes(
-    run: Callable[[Tensors], Tensors], samples: Iterable[Tensors], outputs: list[str]
-) -> dict[str, int]:
+def find_padded_axes(run: Run, samples: Iterable[Tensors], outputs: list[str]) -> dict[str, int]:
     """Change the tokens under the padding. An axis is covered if exactly its padded positions change.
 
     Shapes alone cannot tell: a pooled embedding may be as wide as the sequence is long.

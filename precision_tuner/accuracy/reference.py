@@ -18,15 +18,7 @@ from precision_tuner.graph.decoder import Decoder
 from precision_tuner.graph.foreign import without_foreign_nodes
 from precision_tuner.graph.model import Model, Tensors, all_nodes
 from precision_tuner.samples.probes import make_probes
-from precision_tuner.samples.shapes import (
-    Profile,
-    Shapes,
-    format_shape,
-    resized,
-    settle_profile,
-    shapes_of,
-    shapes_or_values,
-)
+from precision_tuner.samples.shapes import Profile, format_shape, resized, settle_profile, shapes_of, shapes_or_values
 from precision_tuner.system.errors import InputError, summary
 
 _HOLD_BACK_EVERY = 4
@@ -186,7 +178,7 @@ def _require_usable_metrics(gate: Gate, cases: list[Case]) -> None:
             )
 
 
-def _key(shapes: Shapes) -> Hashable:
+def _key(shapes: dict[str, tuple[int, ...]]) -> Hashable:
     return frozenset(shapes.items())
 
 

@@ -1,6 +1,5 @@
 """Greedy decoding on an engine's own KV cache, against the reference's tokens."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,13 +8,12 @@ from precision_tuner.accuracy.checks import NEAR_TIES, Check
 from precision_tuner.accuracy.decisions import Ranking
 from precision_tuner.formats.limits import Limits
 from precision_tuner.graph.decoder import Decoder
-from precision_tuner.graph.model import Array, Tensors
+from precision_tuner.graph.model import Array, Run, Tensors
 from precision_tuner.samples.shapes import format_shape
 from precision_tuner.system.errors import InputError, summary
 
 ROLLOUT_TIES = f"{NEAR_TIES}_in_rollout"
 ROLLOUT_RULES = ("rollout_mismatch", ROLLOUT_TIES)
-Run = Callable[[Tensors], Tensors]
 
 
 @dataclass(frozen=True)

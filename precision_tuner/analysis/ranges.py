@@ -64,7 +64,7 @@ def measure_ranges(
     def measure(load: Callable[[], Tensors]) -> Ranges:
         results, inputs = runner.run(sample := load()), list(filter(model.is_float, model.inputs))
         peak = {name: _peak(sample[name]) for name in inputs}
-        peak |= {name: _peak(np.array([results[one] for one in ends])) for name, ends in probes.peak.items()}
+        peak |= {name: _finite_peak(results[one] for one in ends) for name, ends in probes.peak.items()}
         for name, source in probes.aliases.items():
             peak[name] = peak.get(source, weights.peak.get(source, 0))
         least = {name: _least(sample[name]) for name in watched.intersection(inputs)}
@@ -107,6 +107,10 @@ def _peak(values: Array) -> float:
     return float(np.max(np.abs(values), where=np.isfinite(values), initial=0))
 
 
+def _finite_peak(scalars: Iterable[Array]) -> float:
+    return max(filter(math.isfinite, map(abs, map(float, scalars))), default=0.0)
+
+
 def _least(values: Array) -> float:
     return float(np.min(np.abs(values), where=(values != 0) & np.isfinite(values), initial=np.inf))
 
@@ -133,7 +137,7 @@ class _Probes:
 
 @collector_paused()
 def _add_probes(model: Model, watched: set[str], masked: Collection[str]) -> tuple[Model, _Probes]:
-    surgery, probes = Surgery(model), _Probes()
+    surgery, probes = Surgery(model, short_names=True), _Probes()
     add, zero, infinity = surgery.add, surgery.constant("zero", 0), surgery.constant("infinity", np.inf)
 
     def probe(op: str, tensor: gs.Tensor) -> str:

@@ -44,9 +44,7 @@ Source = Annotated[
     typer.Argument(metavar="[MODEL.onnx | JOB.yaml]", help="Default: tune.yaml, or the only .onnx file here."),
 ]
 PolicyFile = Annotated[str, typer.Argument(metavar="POLICY.yaml")]
-Data = Annotated[
-    list[str] | None, option("PATH", "A file or folder of samples, or a .py loader. Default: made up, for a draft.")
-]
+Data = Annotated[list[str] | None, option("PATH", "Samples, or a .py loader. Default: made up, for a draft.")]
 OtherData = Annotated[list[str] | None, option("PATH", "The samples. Default: the job's, or else the policy's.")]
 JobFile = Annotated[list[str] | None, option("JOB.yaml", "Take the data, limits, shapes and target from this job.")]
 Atol = Annotated[list[str] | None, option("[OUTPUT:]X", "Absolute tolerance, as in Polygraphy.", "--atol", "--abs-tol")]

@@ -1,7 +1,8 @@
 """The path from samples to an explanation, which tune, verify, build and diagnose all take."""
 
 from collections.abc import Iterable
-from contextlib import ExitStack, closing
+from contextlib import closing
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
@@ -23,20 +24,20 @@ from precision_tuner.trials.evaluator import Evaluator, Progress
 from precision_tuner.trials.trial import Trial
 
 
-class Bench(ExitStack):
-    """A model with its samples on a back end. Each part is made when it is first used, and ends with the bench."""
+@dataclass
+class Bench:
+    """A model with its samples on a back end. Each part is made when it is first used."""
 
-    def __init__(
-        self, job: Job, model: Model, profile: Profile, samples: Samples, backend: Backend, progress: Progress
-    ) -> None:
-        super().__init__()
-        self.job, self.model, self.profile, self.samples = job, model, profile, samples
-        self.backend, self.progress = backend, progress
+    job: Job
+    model: Model
+    profile: Profile
+    samples: Samples
+    backend: Backend
+    progress: Progress
 
-    def start_workers(self, clock: Clock, count: int, *, builds: bool = True) -> Evaluator:
-        """Do so before asking for the reference, since they load meanwhile."""
-        evaluator = Evaluator(self.backend, self.model, clock, count, self.progress, builds=builds)
-        return self.enter_context(closing(evaluator))
+    def workers(self, clock: Clock, count: int, *, builds: bool = True) -> closing[Evaluator]:
+        """Start them before asking for the reference, since they load meanwhile."""
+        return closing(Evaluator(self.backend, self.model, clock, count, self.progress, builds=builds))
 
     @cached_property
     def reference(self) -> Reference:

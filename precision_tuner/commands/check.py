@@ -72,17 +72,15 @@ def _require_rules(stored: StoredPolicy, job: Job) -> None:
     constraints, plan = user_constraints(job.model_copy(update={"start_from": None}), stored.model), stored.plan
     broken = {name for name in constraints.always_fp32.nodes if plan.precision_of(name) != "fp32"}
     if broken := broken | (constraints.never_int8 & plan.in_int8):
-        raise InputError(
-            f"{stored.path} breaks the job's always_fp32 or never_int8 at node {min(broken)!r}. Tune with it again."
-        )
+        raise InputError(f"{stored.path} breaks the job's always_fp32 or never_int8 at {min(broken)!r}. Tune again.")
 
 
 def check(stored: StoredPolicy, job: Job, backend: Backend, engine: Path | None, progress: Progress) -> Checked:
     model, plan = stored.model, stored.plan
     profile = stated_profile(job, model, stored.stated_profile)
     samples = load_samples(model, job, profile)
-    with Bench(job, model, profile, samples, backend, progress) as bench:
-        evaluator = bench.start_workers(Clock(job.build_time_limit), 1, builds=not engine)
+    bench = Bench(job, model, profile, samples, backend, progress)
+    with bench.workers(Clock(job.build_time_limit), 1, builds=not engine) as evaluator:
         reference, context = bench.reference, bench.context(evaluator.environment, stored.path)
         evaluator.submit(Candidate(engine.name if engine else stored.path.name, plan), reference, engine=engine)
         missing = _missing_guards(stored, reference, samples.sha256)

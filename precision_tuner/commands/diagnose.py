@@ -89,10 +89,10 @@ def diagnose(
         require_free(_destinations(share, subgraph), inputs, force=force)
         profile = stated_profile(job, model)
         samples = load_samples(model, job, profile)
-        bench, evaluator = cleanup.enter_context(Bench(job, model, profile, samples, backend, progress)), None
+        bench, evaluator = Bench(job, model, profile, samples, backend, progress), None
         if backend.uses_gpu:
             workers = job.workers or min(3, parallel_builds(model.weight_bytes))
-            evaluator = bench.start_workers(Clock(job.build_time_limit, job.time_limit), workers)
+            evaluator = cleanup.enter_context(bench.workers(Clock(job.build_time_limit, job.time_limit), workers))
         reference = bench.reference
         probes = make_probes(model, next(iter(samples.by_name.values())), job.accuracy.waive)
         if evaluator:

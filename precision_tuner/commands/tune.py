@@ -128,8 +128,8 @@ def run_job(job: Job, run_options: RunOptions, progress: Progress) -> TuneResult
         for note in notes:
             progress(note)
         constraints = replace(constraints, notes=[*constraints.notes, *notes])
-        with ExitStack() as studies, bench:
-            evaluator = bench.start_workers(clock, _workers(job, backend, model, run_options.jobs_here))
+        workers = _workers(job, backend, model, run_options.jobs_here)
+        with ExitStack() as studies, bench.workers(clock, workers) as evaluator:
 
             def open_study() -> Study:
                 key = StudyKey.of(job, model_files, search_digest(job, constraints), evaluator, bench.reference)

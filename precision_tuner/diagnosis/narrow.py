@@ -45,10 +45,8 @@ def narrow(evaluator: Evaluator, plan: Plan, case: Case, limits: Limits) -> Narr
 class _Narrowing:
     def __init__(self, evaluator: Evaluator, plan: Plan, case: Case, limits: Limits) -> None:
         self._evaluator, self._model, self._plan, self._inputs = evaluator, evaluator.model, plan, case.inputs
-        waived = tuple(PROBE_GUARDS.values())
-        self._limits = Limits(
-            tensor_error=limits.tensor_error, row_error=limits.row_error, expect_nan=True, waive=waived
-        )
+        errors = limits.model_dump(include={"tensor_error", "row_error"})
+        self._limits = Limits(**errors, expect_nan=True, waive=tuple(PROBE_GUARDS.values()))
         self._ignored = {name for name in self._model.outputs if limits.of(name).ignore}
 
     def run(self) -> Narrowed | None:

@@ -68,10 +68,8 @@ def precision_causes(emulator: Emulator, plan: Plan, failing: dict[Case, Check])
     """
     current, rounding_ratio = plan, 0.0
     examined = {False: 0, True: 0}
-    of_one_step = [case for case, seen in failing.items() if seen.rule not in ROLLOUT_RULES]
-    only_on_engine = {
-        one for one in of_one_step if emulator.backend.uses_gpu and emulator.worst_check(plan, one).passes
-    }
+    on_engine = [case for case, seen in failing.items() if emulator.backend.uses_gpu and seen.rule not in ROLLOUT_RULES]
+    only_on_engine = {case for case in on_engine if emulator.worst_check(plan, case).passes}
     for case, seen in failing.items():
         is_probe = case.role == "probe"
         if examined[is_probe] == _MOST_CASES or not (

@@ -3,22 +3,16 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    model_validator,
-)
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, PositiveFloat, model_validator
 
 from precision_tuner.formats.documents import AnyCase, Section
 from precision_tuner.formats.plan import Guard
 
 EVERY_OUTPUT = "*"
 Share = Annotated[float, Field(gt=0, le=1)]
-Column = Annotated[NonNegativeInt | str, Field(union_mode="left_to_right")]  # of the boxes, or another output's name
+Column = Annotated[
+    Annotated[int, Field(ge=0)] | str, Field(union_mode="left_to_right")
+]  # of the boxes, or another output's name
 _SETTINGS = {"k": "topk_agreement", "psnr_peak": "psnr", "mask_threshold": "mask_iou", "function_sha256": "function"}
 
 

@@ -71,12 +71,10 @@ class Plan:
         """Policies and studies store it, so this layout is fixed, and a part that a plan does not use adds nothing."""
         edits = {key: sorted((one.target, one.amount) for one in part.values()) for key, part in self._edits.items()}
         masks, rescaled = dict(edits.pop("masks", [])), edits.pop("rescale", [])
-        fused, accumulated, sines = (
-            dict(edits.pop(key, [])) for key in ("fuse_norms", "fp32_accumulation", "early_sines")
-        )
-        parts: dict[str, Collection[Any]] = {"fused": fused, "accumulated": accumulated}
+        parts: dict[str, Collection[Any]] = {"fused": dict(edits.pop("fuse_norms", []))}
+        parts["accumulated"] = dict(edits.pop("fp32_accumulation", []))
         parts |= {name: getattr(self, name) for name in ("in_bf16", "in_int8", "int8_ranges", "also_half")}
-        parts |= {"early_sines": sines, **dict(sorted(edits.items()))}
+        parts |= {"early_sines": dict(edits.pop("early_sines", [])), **dict(sorted(edits.items()))}
         fields: list[object] = [self.default, sorted(self.pinned), self.uses_tf32, [*masks]]
         fields += [max(masks.values(), default=MASK_FILL), *rescaled]
         fields += [{name: sorted(part)} for name, part in parts.items() if part]

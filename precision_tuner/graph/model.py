@@ -5,7 +5,7 @@ import json
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -21,6 +21,7 @@ Array = NDArray[Any]
 Tensors = dict[str, Array]
 _P = ParamSpec("_P")
 _Result = TypeVar("_Result")
+Run = Callable[[Tensors], Tensors]
 ONNX_DOMAINS = ("", "ai.onnx")
 
 # Operators that only move or select values, and so round nothing.
@@ -150,24 +151,21 @@ class Model:
         return list(found.values())
 
     @cached_property
-    def _inferred(self) -> dict[str, TypeProto.Tensor]:
+    def _inferred(self) -> dict[str, tuple[int, tuple[int | None, ...] | None]]:
+        """Plain values, since a message would keep a whole second graph in memory."""
         graphs = list(nested_graphs(onnx.shape_inference.infer_shapes(self.proto).graph))
         values = [value for graph in reversed(graphs) for value in [*graph.value_info, *graph.input, *graph.output]]
-        return {value.name: value.type.tensor_type for value in values}
+        return {value.name: _type_and_dims(value.type.SerializeToString()) for value in values}
 
     @cached_property
     def dims(self) -> dict[str, tuple[int | None, ...]]:
         """The shape of each activation whose rank inference finds. A size that varies is None."""
-        return {
-            name: tuple(dim.dim_value if dim.dim_value > 0 else None for dim in tensor.shape.dim)
-            for name, tensor in self._inferred.items()
-            if tensor.HasField("shape")
-        }
+        return {name: dims for name, (_, dims) in self._inferred.items() if dims is not None}
 
     @cached_property
     def types(self) -> dict[str, int]:
         """The element type of each tensor. Sequences, and results that inference cannot reach, are absent."""
-        types = {name: tensor.elem_type for name, tensor in self._inferred.items()}
+        types = {name: element for name, (element, _) in self._inferred.items()}
         types |= {one.name: one.data_type for graph in nested_graphs(self.proto.graph) for one in graph.initializer}
         return {name: element for name, element in types.items() if element}
 
@@ -217,6 +215,13 @@ def per_model(query: Callable[Concatenate[Model, _P], _Result]) -> Callable[Conc
     return remembered
 
 
+@lru_cache(1024)
+def _type_and_dims(serialized: bytes) -> tuple[int, tuple[int | None, ...] | None]:
+    tensor = TypeProto.FromString(serialized).tensor_type
+    dims = tuple(dim.dim_value if dim.dim_value > 0 else None for dim in tensor.shape.dim)
+    return tensor.elem_type, dims if tensor.HasField("shape") else None
+
+
 def _input_spec(value: ValueInfoProto, decides_a_shape: Callable[[str], bool]) -> InputSpec:
     tensor: TypeProto.Tensor = value.type.tensor_type
     dims = tuple(
@@ -259,10 +264,12 @@ def tensors_read(node: NodeProto) -> list[str]:
     """A node's inputs, and every name that its bodies mention, which covers what they capture."""
     names = node.input[:]
     for body in subgraphs(node):
-        names += [value.name for value in body.output[:]] + [
-            one for inner in body.node[:] for one in tensors_read(inner)
-        ]
+        names += body_reads(body)
     return [name for name in names if name]
+
+
+def body_reads(body: GraphProto) -> list[str]:
+    return [value.name for value in body.output[:]] + [name for node in body.node[:] for name in tensors_read(node)]
 
 
 def all_nodes(proto: ModelProto) -> list[NodeProto]:

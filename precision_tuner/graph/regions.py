@@ -199,9 +199,7 @@ class Regions:
         tensor, applied = reduction.output[0], False
         while len(consumers := self._model.consumers(tensor)) == 1:
             node = consumers[0]
-            joins_data = any(
-                name != tensor and name in self._varying for name in filter(self._model.is_float, node.input)
-            )
+            joins_data = any(map(self._model.is_float, self._varying.intersection(node.input) - {tensor}))
             if node.op_type not in (_AFFINE_STEPS if applied else _STATISTIC_STEPS):
                 break
             if joins_data and (applied or node.op_type not in ("Div", "Mul")):

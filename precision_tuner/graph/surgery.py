@@ -6,7 +6,7 @@ it drops or alters metadata, some attributes and some types, so all of those are
 
 import gc
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -19,7 +19,7 @@ from onnx_graphsurgeon.exporters.onnx_exporter import OnnxExporter
 
 from precision_tuner.formats.plan import Plan
 from precision_tuner.graph.extract import expose_and_prune
-from precision_tuner.graph.model import Array, Model, subgraphs
+from precision_tuner.graph.model import Array, Model, body_reads, subgraphs
 from precision_tuner.graph.names import Names, all_names
 from precision_tuner.graph.weights import WeightFile, read_values
 
@@ -30,14 +30,15 @@ _AXES_AS_INPUT_OPSET = 18
 class Surgery:
     """New nodes may be added in any order. Constants appear as variables, whose values this object holds."""
 
-    def __init__(self, model: Model) -> None:
-        self.model = model
+    def __init__(self, model: Model, *, short_names: bool = False) -> None:
+        """`short_names` save time and memory in a graph that nobody reads."""
+        self.model, self._short_names = model, short_names
         self.names = Names(all_names(model.proto))
         self.added: set[str] = set()  # the names of the new nodes
         self._constants = dict(model.constants)
         self._weights = WeightFile.among(model.files)
         self._exposed: list[str] = []
-        self._originals: list[Any] = []
+        self._originals: list[Any] = []  # the graphs, and the nodes of which some part was left out
         outline = ModelProto(graph=model.proto.graph, opset_import=model.proto.opset_import)
         self._strip(outline.graph, model.proto.graph)
         self.graph = self._scope = gs.import_onnx(outline)
@@ -46,7 +47,7 @@ class Surgery:
 
     def add(self, op: str, *inputs: gs.Tensor, output: gs.Tensor = None, **attributes: Any) -> gs.Tensor:
         """Add a node and return its result. Unlike `Graph.layer`, this takes constant time."""
-        name = self.names.fresh(f"{inputs[0].name}/{op}")
+        name = self.names.fresh("n" if self._short_names else f"{inputs[0].name}/{op}")
         output = output or self.variable(f"{name}_output")
         self._scope.nodes.append(gs.Node(op, name, attributes, inputs, [output]))
         self.added.add(name)
@@ -99,11 +100,16 @@ class Surgery:
         self._constants[tensor.name] = self._weights.store(tensor.name, dims, map(convert, self.model.chunks(constant)))
         return tensor
 
+    def exported(self, graph: gs.Graph) -> GraphProto:
+        """A body may be given to a node in this form, which takes far less memory."""
+        _sort(graph, early=self.added)
+        return OnnxExporter.export_graph(graph, do_type_check=False)
+
     def finish(self) -> Model:
         """The new model, without the nodes and constants that no output needs."""
-        _sort(self.graph, early=self.added)
         fields = {field.name: value for field, value in self.model.proto.ListFields()}
-        proto = ModelProto(**fields | {"graph": OnnxExporter.export_graph(self.graph, do_type_check=False)})
+        fields["graph"] = self.exported(self.graph)
+        proto = ModelProto(**fields)
         self._restore(proto.graph)
         del proto.graph.initializer[:]
         proto.graph.initializer.extend(self._constants.values())
@@ -131,7 +137,7 @@ class Surgery:
                 self._strip(body, whole_body)
 
     def _restore(self, graph: GraphProto) -> None:
-        for node in graph.node if self._originals[1:2] else ():
+        for node in graph.node if len(self._originals) > 1 else ():
             attributes = {entry.name: index for index, entry in enumerate(node.attribute)}
             if _ORIGINAL in attributes:
                 whole = self._originals[node.attribute.pop(attributes[_ORIGINAL]).i]
@@ -158,6 +164,7 @@ def collector_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+            gc.collect(1)
 
 
 def become(node: gs.Node, op: str, *inputs: gs.Tensor, **attributes: Any) -> None:
@@ -176,7 +183,8 @@ def _sort(graph: gs.Graph, early: Collection[str]) -> set[str]:
     """
     pending, waiting = [], defaultdict(list)
     for node in sorted(graph.nodes, key=lambda node: node.name not in early)[::-1]:
-        bodies = [_sort(body, early) for body in node.attrs.values() if isinstance(body, gs.Graph)]
+        bodies: list[Iterable[str]] = [_sort(body, early) for body in node.attrs.values() if isinstance(body, gs.Graph)]
+        bodies += [body_reads(body) for body in node.attrs.values() if isinstance(body, GraphProto)]
         pending.append((node, {tensor.name for tensor in node.inputs}.union(*bodies)))
     read = {tensor.name for tensor in graph.outputs}.union(*(names for _, names in pending))
     unmade, graph.nodes = {tensor.name for node in graph.nodes for tensor in node.outputs} - {""}, []
@@ -189,4 +197,5 @@ def _sort(graph: gs.Graph, early: Collection[str]) -> set[str]:
         for tensor in node.outputs:
             unmade.discard(tensor.name)
             pending += reversed(waiting.pop(tensor.name, ()))
+    assert not waiting, "the edit made a cycle"
     return read

@@ -23,6 +23,8 @@ def emulated_graph(model: Model, plan: Plan) -> Model:
 class Rounder(Retyper):
     """Every node computes in fp32. A tensor's half form is an fp32 tensor of rounded values."""
 
+    is_emulated = True
+
     def read(self, node: gs.Node, index: int, assigned: NodeType) -> gs.Tensor:
         tensor, add = super().read(node, index, assigned), self.surgery.add
         if assigned.factors != "tf32" or index > 1 or not self.model.is_float(tensor.name):
@@ -30,9 +32,6 @@ class Rounder(Retyper):
         # Veltkamp's splitting keeps the leading bits of a float by arithmetic alone.
         scaled = add("Mul", tensor, self.surgery.constant("tf32_splitter", 2**_TF32_DROPPED_BITS + 1))
         return add("Sub", scaled, add("Sub", scaled, tensor))
-
-    def stored_as(self, precision: Precision) -> Precision:
-        return "fp32"
 
     def narrow(self, tensor: gs.Tensor, precision: Precision) -> gs.Tensor:
         return self.surgery.add("Cast", super().narrow(tensor, precision), to=TensorProto.FLOAT)

@@ -1,11 +1,12 @@
 """An fp32 graph whose rounding is switched on region by region, so that one session emulates any choice of them."""
 
+import gc
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_graphsurgeon as gs
-from onnx import TensorProto
+from onnx import GraphProto, TensorProto
 
 from precision_tuner.formats.plan import Plan
 from precision_tuner.formats.precisions import Precision
@@ -50,10 +51,10 @@ class _Switcher(Rounder):
             made = [tensor for node in nodes for tensor in node.outputs]
             results = [one for one in made if one.name in outputs or {reader.name for reader in one.outputs} - inside]
             switch = surgery.add("Gather", switches, surgery.constant("region", region, np.int64))
-            on, off = (self._branch(nodes, results, rounded=rounded) for rounded in (True, False))
-            branches = {"then_branch": on, "else_branch": off}
-            surgery.graph.nodes.append(gs.Node("If", nodes[0].name, branches, [switch], results))
+            surgery.graph.nodes.append(gs.Node("If", nodes[0].name, self._branches(nodes, results), [switch], results))
             replaced.update(map(id, nodes))
+            self._drift.outputs.clear()
+            gc.collect(0)  # the rounded copy, which nothing refers to now
         surgery.graph.nodes = [node for node in surgery.graph.nodes if id(node) not in replaced]
         return SwitchedGraph(surgery.finish(), switches.name, self._drift.name)
 
@@ -73,18 +74,25 @@ class _Switcher(Rounder):
                 made_by |= dict.fromkeys(node.output, own)
         yield from waiting.items()
 
-    def _branch(self, nodes: list[gs.Node], results: list[gs.Tensor], *, rounded: bool) -> gs.Graph:
-        """A copy of the nodes, whose results have new names."""
-        own = {name: gs.Variable(name) for name in {one.name for node in nodes for one in node.inputs + node.outputs}}
+    def _branches(self, nodes: list[gs.Node], results: list[gs.Tensor]) -> dict[str, GraphProto]:
+        exact = gs.Graph(nodes, outputs=results, name="branch")
+        own = {name: gs.Variable(name) for name in exact.tensors()} | {"": gs.Variable.empty()}
         copies = [one.copy([own[t.name] for t in one.inputs], [own[t.name] for t in one.outputs], own) for one in nodes]
-        branch = gs.Graph(copies, outputs=[own[tensor.name] for tensor in results], name="branch")
-        if rounded:
-            self.retype(branch)
-        for tensor in branch.outputs:
-            tensor.dtype = self.model.types[tensor.name]
-        for name in [tensor.name for node in nodes for tensor in node.outputs if tensor.name]:
-            own[name].name = self.surgery.names.fresh(name)
-        return branch
+        rounded = gs.Graph(copies, outputs=[own[tensor.name] for tensor in results], name="branch")
+        self.retype(rounded)
+        made = {tensor.name: tensor for node in nodes for tensor in node.outputs if tensor.name}
+        on, off = self._exported(rounded, {name: own[name] for name in made}), self._exported(exact, made)
+        return {"then_branch": on, "else_branch": off}
+
+    def _exported(self, branch: gs.Graph, made: dict[str, gs.Tensor]) -> GraphProto:
+        """With new names for what it makes, since the If has the old ones."""
+        for name, tensor in made.items():
+            tensor.name, tensor.dtype = self.surgery.names.fresh(name), self.model.types.get(name)
+        body = self.surgery.exported(branch)
+        del body.value_info[:]
+        for name, tensor in made.items():
+            tensor.name, tensor.dtype = name, None
+        return body
 
     def narrow_weights(self, weights: gs.Tensor, precision: Precision) -> gs.Tensor:
         """Rounding them at each run spares a second copy of the model."""

@@ -41,10 +41,12 @@ def fits(values: Array, precision: Precision) -> bool:
 class Retyper:
     """A tensor's own name always means its fp32 form, so the outputs of the graph and of bodies keep their types."""
 
+    is_emulated = False  # then every tensor is stored in fp32
+
     def __init__(self, model: Model, plan: Plan, int8: dict[str, list[Operand]]) -> None:
         self.model, self.plan, self.int8 = model, plan, int8
         self.types = assign_types(model, plan)
-        self.surgery = Surgery(model)
+        self.surgery = Surgery(model, short_names=self.is_emulated)
         self._forms: dict[Hashable, gs.Tensor] = {}  # in scope: by name and type, and by name alone as it was made
         self._weights: dict[tuple[str, Precision], gs.Tensor] = {}
         self._results: set[str] = set()
@@ -73,7 +75,7 @@ class Retyper:
             if (form := self.read(node, index, assigned)) is not tensor:
                 node.inputs[index] = form
         for operand in self.int8.get(node.name, []):
-            tensor, stored = node.inputs[operand.index], self.stored_as(assigned.precision)
+            tensor, stored = node.inputs[operand.index], "fp32" if self.is_emulated else assigned.precision
             if (key := (tensor.name, "int8", operand.axis)) not in self._forms:
                 self._forms[key] = through_int8(self.surgery, tensor, stored, operand)
             node.inputs[operand.index] = self._forms[key]
@@ -109,14 +111,11 @@ class Retyper:
 
     def narrow_weights(self, weights: gs.Tensor, precision: Precision) -> gs.Tensor:
         def convert(values: Array) -> Array:
-            return narrowed(values, precision).astype(numpy_type(self.stored_as(precision)), copy=False)
+            return narrowed(values, precision).astype(np.float32) if self.is_emulated else narrowed(values, precision)
 
         if (key := (weights.name, precision)) not in self._weights:
             self._weights[key] = self.surgery.converted(weights.name, f"{weights.name}__{precision}", convert)
         return self._weights[key]
-
-    def stored_as(self, precision: Precision) -> Precision:
-        return precision
 
     def narrow(self, tensor: gs.Tensor, precision: Precision) -> gs.Tensor:
         return self.surgery.add("Cast", tensor, to=NUMBER_TYPES[precision].element)

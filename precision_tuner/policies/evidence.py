@@ -53,8 +53,9 @@ class RunContext:
 
 def gather_evidence(context: RunContext, outcome: Outcome, winner: Trial, engine: EngineEvidence | None) -> Evidence:
     reference, environment = context.reference, context.environment
-    range_ends = sum(case.role == "range end" for case in reference.cases)
-    parts = context.profile.parts()
+    parts, ranges = context.profile.parts(), context.profile.values.items()
+    values = {name: ValueRange(min=list(low), opt=list(usual), max=list(high)) for name, (low, usual, high) in ranges}
+    plain = {trial.plan.default: trial for trial in outcome.trials if not trial.failure and trial.is_plain}
     return Evidence(
         status=context.status,
         backend=context.backend,
@@ -65,28 +66,19 @@ def gather_evidence(context: RunContext, outcome: Outcome, winner: Trial, engine
         plugins=environment.plugins or None,
         reference=reference.source,
         shapes={name: {part: format_shape(parts[part][name]) for part in parts} for name in context.profile.opt},
-        shape_values={
-            name: ValueRange(min=list(low), opt=list(usual), max=list(high))
-            for name, (low, usual, high) in context.profile.values.items()
-        }
-        or None,
+        shape_values=values or None,
         data=DataEvidence(
             path=context.data_path,
             sha256=context.data_sha256,
             samples=sum(case.is_sample for case in reference.cases),
             held_back=sum(case.role == "held back" and case.is_sample for case in outcome.unseen),
-            range_ends=range_ends,
+            range_ends=sum(case.role == "range end" for case in reference.cases),
         ),
         latency=_latency(outcome, winner),
         limits=_limits_applied(reference.gate.limits, winner) or None,
         metrics=_metrics(winner),
         padding_left_out=list(reference.gate.padded_axes) or None,
-        baselines={
-            trial.plan.default: _baseline(trial)
-            for trial in sorted(outcome.trials, key=lambda trial: PRECISIONS.index(trial.plan.default))
-            if not trial.failure and trial.is_plain
-        }
-        or None,
+        baselines={name: _baseline(plain[name]) for name in PRECISIONS if name in plain} or None,
         engine=engine,
         notes=outcome.risks or None,
     )

@@ -126,6 +126,4 @@ def recorded_profile(policy: Policy, path: Path, model: Model) -> Profile:
         low, usual, high = ({name: parse(recorded[name][part]) for name in recorded} for part in ("min", "opt", "max"))
         return Profile(low, usual, high, values)
     except (KeyError, ValidationError) as error:
-        raise InputError(
-            f"{path}: evidence.shapes needs a min, opt and max for each input, written like 1x3x224x224."
-        ) from error
+        raise InputError(f"{path}: evidence.shapes needs each input's min, opt and max, like 1x3x224x224.") from error

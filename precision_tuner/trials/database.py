@@ -16,10 +16,8 @@ from precision_tuner.system.locks import locked
 
 FAULTS = (SQLAlchemyError, OptunaError, OSError)
 _SQLITE_SECONDS = 60
-_CONNECT_ARGUMENTS = {
-    "sqlite": {"timeout": _SQLITE_SECONDS},
-    "postgresql": {"connect_timeout": 10, "tcp_user_timeout": 60_000},
-}
+_POSTGRES = {"connect_timeout": 10, "tcp_user_timeout": 60_000}
+_CONNECT_ARGUMENTS = {"sqlite": {"timeout": _SQLITE_SECONDS}, "postgresql": _POSTGRES}
 _FORMS = "Write it like postgresql://user@host/database, or sqlite:///studies.db."
 
 

@@ -16,18 +16,19 @@ from precision_tuner.trials.trial import Tried
 
 _WORST_RATIO = 1e6
 _FIRST_REUSABLE = "first_reusable_trial"
+_Fields = dict[str, Any]
 _FINISHED = "finished_search_"
 
 
 @dataclass(frozen=True)
 class Entry:
     id: int
-    parameters: dict[str, Any]
-    attributes: dict[str, Any]
+    parameters: _Fields
+    attributes: _Fields
 
 
 class TrialStore:
-    def __init__(self, storage: RDBStorage, name: str, identity: dict[str, Any], *, fresh: bool) -> None:
+    def __init__(self, storage: RDBStorage, name: str, identity: _Fields, *, fresh: bool) -> None:
         """With `fresh`, the trials so far stay in the study but are never read again."""
         self._storage = storage
         self._study = optuna.create_study(
@@ -46,9 +47,7 @@ class TrialStore:
         id_of = partial(self._storage.get_trial_id_from_study_id_trial_number, self._id)
         return [Entry(id_of(one.number), one.params, one.user_attrs) for one in trials if one.number >= self._first]
 
-    def add(
-        self, parameters: dict[str, Any], attributes: dict[str, Any], ratio: float | None, value: float | None
-    ) -> int:
+    def add(self, parameters: _Fields, attributes: _Fields, ratio: float | None, value: float | None) -> int:
         """In one transaction. Without a `ratio` it has failed, and without a `value` it waits for `complete`."""
         state = TrialState.FAIL if ratio is None else TrialState.RUNNING if value is None else TrialState.COMPLETE
         trial = optuna.trial.create_trial(
@@ -61,7 +60,7 @@ class TrialStore:
         )
         return self._storage.create_new_trial(self._id, trial)
 
-    def complete(self, entry: int, attributes: dict[str, Any], value: float) -> None:
+    def complete(self, entry: int, attributes: _Fields, value: float) -> None:
         try:
             for key, attribute in _plain(attributes).items():
                 self._storage.set_trial_user_attr(entry, key, attribute)
@@ -83,6 +82,6 @@ def _distribution(value: object) -> BaseDistribution:
     return IntDistribution(0, max(1, value)) if isinstance(value, int) else CategoricalDistribution(PRECISIONS)
 
 
-def _plain(attributes: dict[str, Any]) -> dict[str, Any]:
+def _plain(attributes: _Fields) -> _Fields:
     """Strict JSON, in which infinity and NaN are text."""
     return json.loads(json.dumps(attributes, default=float), parse_constant=lambda word: str(float(word)))
