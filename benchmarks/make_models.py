@@ -21,13 +21,14 @@ SAMPLES = 8
 TOKENS = 256
 
 
-class OneOutput(torch.nn.Module):
-    def __init__(self, model, input_names, output_name):
+class NamedOutputs(torch.nn.Module):
+    def __init__(self, model, input_names, output_names):
         super().__init__()
-        self.model, self.input_names, self.output_name = model, input_names, output_name
+        self.model, self.input_names, self.output_names = model, input_names, output_names
 
     def forward(self, *inputs):
-        return self.model(**dict(zip(self.input_names, inputs, strict=True)))[self.output_name]
+        outputs = self.model(**dict(zip(self.input_names, inputs, strict=True)))
+        return tuple(outputs[name] for name in self.output_names)
 
 
 def write_job(path, samples, **job):
@@ -38,16 +39,17 @@ def write_job(path, samples, **job):
     path.with_suffix(".yaml").write_text(yaml.safe_dump({"model": path.name, "data": folder.name} | job))
 
 
-def export(path, model, samples, *, opset=17, output="last_hidden_state", **job):
-    """With the static shapes of the samples."""
+def export(path, model, samples, *, opset=17, outputs=("last_hidden_state",), dynamic_axes=None, **job):
+    """With the shapes of the first sample, but for `dynamic_axes`."""
     write_job(path, samples, **job)
     names = list(samples[0])
     torch.onnx.export(
-        OneOutput(model.float(), names, output).eval(),
+        NamedOutputs(model.float(), names, outputs).eval(),
         tuple(map(torch.from_numpy, samples[0].values())),
         path,
         input_names=names,
-        output_names=[output],
+        output_names=outputs,
+        dynamic_axes=dynamic_axes,
         opset_version=opset,
         dynamo=False,
     )
@@ -112,10 +114,12 @@ class DecoderStep(torch.nn.Module):
     def forward(self, input_ids, attention_mask, position_ids, *past):
         places = torch.arange(attention_mask.shape[1])
         keep = (places <= places[past[0].shape[2] :, None]) & (attention_mask[:, None, None] > 0)
-        cache = transformers.DynamicCache.from_legacy_cache(tuple(zip(past[::2], past[1::2], strict=True)))
+        cache = transformers.DynamicCache(list(zip(past[::2], past[1::2], strict=True)))
         mask = torch.where(keep, 0.0, torch.finfo(torch.float32).min)
         result = self.model(input_ids, mask, position_ids, cache)
-        return result.logits, *(tensor for layer in result.past_key_values for tensor in layer)
+        return result.logits, *(
+            tensor for layer in result.past_key_values.layers for tensor in (layer.keys, layer.values)
+        )
 
 
 def decoder(path, layers=4):
@@ -157,7 +161,7 @@ def resnet50(path):
     name = "microsoft/resnet-50"
     model = transformers.AutoModelForImageClassification.from_pretrained(name)
     accuracy = {"outputs": {"logits": {"top1_agreement": 0.9}}}
-    export(path, model, image_samples(name, 32), output="logits", precisions="fp16,best", accuracy=accuracy)
+    export(path, model, image_samples(name, 32), outputs=["logits"], precisions="fp16,best", accuracy=accuracy)
 
 
 def distilgpt2(path):
@@ -170,8 +174,29 @@ def dinov2(path):
     export(path, pretrained(name), image_samples(name, 8), opset=14)
 
 
+def wav2vec2(path):
+    """Clips of 3 to 12 s, timed at 8 s."""
+    name = "facebook/wav2vec2-base-960h"
+    features, speech = transformers.AutoFeatureExtractor.from_pretrained(name), utterances()
+    clips = [next(speech)[: seconds * SPEECH_RATE] for seconds in (8, 3, 12, 5, 8, 10, 6, 8)]
+    samples = [dict(features(clip, sampling_rate=SPEECH_RATE, return_tensors="np")) for clip in clips]
+    model = transformers.AutoModelForCTC.from_pretrained(name, attn_implementation="eager")
+    axes = {"input_values": {1: "samples"}, "logits": {1: "frames"}}
+    export(path, model, samples, outputs=["logits"], dynamic_axes=axes, opt_shapes=f"input_values:1x{8 * SPEECH_RATE}")
+
+
+def detr(path):
+    name = "facebook/detr-resnet-50"
+    processor, pictures = transformers.AutoImageProcessor.from_pretrained(name), photographs()
+    options = {"size": {"height": 640, "width": 640}, "return_tensors": "np"}
+    samples = [{"pixel_values": processor(next(pictures), **options)["pixel_values"]} for _ in range(SAMPLES)]
+    model = transformers.AutoModelForObjectDetection.from_pretrained(name, attn_implementation="eager")
+    export(path, model, samples, outputs=["logits", "pred_boxes"])
+
+
 MAKERS = {
-    maker.__name__: maker for maker in (t5, whisper, smollm2, smollm2_12, decoder, minilm, resnet50, distilgpt2, dinov2)
+    maker.__name__: maker
+    for maker in (t5, whisper, smollm2, smollm2_12, decoder, minilm, resnet50, distilgpt2, dinov2, wav2vec2, detr)
 }
 
 if __name__ == "__main__":

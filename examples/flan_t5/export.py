@@ -1,6 +1,6 @@
 """Write the encoder of flan-t5-small as t5.onnx, and four samples for it in samples/, in the current folder.
 
-docs/tutorial.md goes on from here. Needs torch and transformers 4.
+docs/tutorial.md goes on from here. Needs torch and transformers.
 """
 
 from pathlib import Path

@@ -85,7 +85,7 @@ class Threshold:
         left, right = (side.reshape(actual.shape) for side in np.broadcast_arrays(*sides))
         margins, size = np.abs(left - right), np.maximum(np.abs(left), np.abs(right))
         real = margins[np.isfinite(margins) & ~outsized(left) & ~outsized(right)]
-        scale = np.median(real) if real.size else 0.0
+        scale: Array = np.array(np.median(real) if real.size else 0.0)
         if all(side.any() for side in sides):
             scale = np.minimum(scale, size)  # a typical margin far above a small threshold says nothing near it
         return (margins <= tolerance * scale) & (size > 0) & ((actual == 0) | (actual == 1))

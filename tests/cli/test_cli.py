@@ -55,7 +55,7 @@ def test_exit_1_when_nothing_passes(cli, tmp_path):
     )
     run = cli("job.yaml")
     assert run.returncode == 1
-    assert "Closest: bf16, which fails the gate" in run.stdout
+    assert "Closest: bf16, which fails the accuracy check" in run.stdout
     assert not list(tmp_path.glob("*.policy.yaml"))
 
 
@@ -141,7 +141,7 @@ def test_a_draft_replaces_a_verified_policy_only_by_force(policy, tmp_path):
 def test_an_export_is_called_verified_only_for_the_graph_that_was_measured(policy):
     edit(policy, "status: emulated", "status: verified")
     edit(policy, "lowering: emulation", "lowering: builder-constraints")
-    assert export(policy).standing.startswith("unverified: the policy was measured through builder constraints")
+    assert export(policy).standing.startswith("unverified: the policy was measured with builder constraints")
     edit(policy, "lowering: builder-constraints", "lowering: typed-graph")
     assert export(policy).standing.startswith("verified")
     edit(policy, "default: fp16", "default: bf16")

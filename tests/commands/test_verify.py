@@ -216,7 +216,7 @@ def test_neither_a_job_nor_a_warm_start_drops_limits_or_shapes_that_it_does_not_
     )
     assert not verify(first.written[0], backend="emulate", job=job).passed
     job.write_text("model: model.onnx\nalways_fp32: h")
-    with pytest.raises(InputError, match="always_fp32 or never_int8 at node 'h'"):
+    with pytest.raises(InputError, match="always_fp32 or never_int8 at 'h'"):
         verify(first.written[0], backend="emulate", job=job)
 
 
