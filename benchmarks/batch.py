@@ -15,7 +15,7 @@ import numpy as np
 import onnx
 from compare import TUNER, run_tool
 from large import measure
-from peers import Subject
+from peers import BenchmarkModel
 
 BATCH = [sys.executable, "-m", "precision_tuner", "batch"]
 _SMALL = """<ir_version: 8, opset_import: ["": 17]> small (float[8,64] x) => (float[8,64] y) {
@@ -32,7 +32,7 @@ def beside_separate_runs(models, results, names):
     separate = {}
     for name in names:
         if not (seconds := results / name / TUNER / "seconds.json").exists():  # as from compare.py
-            run_tool(TUNER, Subject(models / f"{name}.yaml", results / name))
+            run_tool(TUNER, BenchmarkModel(models / f"{name}.yaml", results / name))
         separate[name] = json.loads(seconds.read_text())
     corrupt = results / "corrupt.onnx"
     corrupt.write_bytes((models / f"{names[0]}.onnx").read_bytes()[:100_000])

@@ -147,7 +147,7 @@ def _add_probes(model: Model, watched: set[str], masked: Collection[str]) -> tup
         if node.name in model.float_nodes and any(node.subgraphs()):
             probes.inside[node.name] = surgery.expose(_probe_bodies(surgery, node, zero))
         for name, tensor in [(one.name, one) for one in node.outputs if model.is_float(one.name)]:
-            if None in model.dims.get(name, (None,)) or name in model.outputs:  # which may be declared wrongly
+            if None in model.dims.get(name, (None,)):
                 probes.shape[name] = surgery.expose(add("Shape", tensor))
             if node.op in _SAME_VALUES and model.is_float(node.inputs[0].name) and name not in watched:
                 probes.aliases[name] = node.inputs[0].name

@@ -6,7 +6,7 @@ from precision_tuner.exports.target import EVIDENCE_KEY, SEAL_KEY, Export
 from precision_tuner.formats.plan import Plan
 from precision_tuner.graph.model import Model
 from precision_tuner.lowering.constrained import constrained_graph
-from precision_tuner.lowering.free_layers import own_precisions
+from precision_tuner.lowering.free_layers import also_half_hint, own_precisions
 from precision_tuner.lowering.int8 import is_quantized
 from precision_tuner.policies.stored import StoredPolicy
 from precision_tuner.samples.shapes import Profile, shape_lists
@@ -28,7 +28,7 @@ def provider_options(model: Model, plan: Plan, profile: Profile) -> tuple[Model,
     if own_type := own_precisions(graph, plan):
         raise InputError(
             f"ONNX Runtime's TensorRT provider has no per-layer precision, and this policy sets it for {len(own_type)}"
-            f" node(s). {_OTHER_ROUTES}"
+            f" node(s). {_OTHER_ROUTES}{also_half_hint(graph, plan, own_type)}"
         )
     if not plan.uses_tf32:
         raise InputError(f"ONNX Runtime's TensorRT provider cannot turn TF32 off, as this policy does. {_OTHER_ROUTES}")

@@ -12,7 +12,13 @@ from precision_tuner.graph.model import Model
 from precision_tuner.graph.regions import Regions
 from precision_tuner.graph.surgery import Surgery
 from precision_tuner.lowering.constrained import constrained_graph
-from precision_tuner.lowering.free_layers import HALF_LAYERS, can_insist_on_half, is_one_layer, own_precisions
+from precision_tuner.lowering.free_layers import (
+    HALF_LAYERS,
+    also_half_hint,
+    can_insist_on_half,
+    is_one_layer,
+    own_precisions,
+)
 from precision_tuner.lowering.int8 import is_quantized
 from precision_tuner.lowering.layers import LayerLinks, layer_constraints
 from precision_tuner.lowering.typed import typed_graph
@@ -56,22 +62,22 @@ def trtexec_options(model: Model, plan: Plan, profile: Profile, version: int, *,
 def _with_constraints(model: Model, plan: Plan) -> tuple[Model, list[str]]:
     flags = [f"--{half}" for half in HALF_PRECISIONS if plan.default == half or (half == "bf16" and plan.in_bf16)]
     flags += ["--int8"] * is_quantized(model)
-    if not own_precisions(model, plan):
+    if not (insist := can_insist_on_half(model, plan)) and not own_precisions(model, plan):
         return model, flags
     for short_names in (False, True):
-        graph, lists = _layer_lists(*_addressable(model, plan, short_names))
+        graph, lists = _layer_lists(*_addressable(model, plan, short_names), insist=insist)
         if all(len(option.encode()) <= _LONGEST_ARGUMENT for option in lists):
             return graph, [*flags, "--precisionConstraints=obey", *lists]
     raise InputError(f"The layers' precisions do not fit on a command line. {_OTHER_ROUTES}")
 
 
-def _layer_lists(graph: Model, plan: Plan) -> tuple[Model, list[str]]:
+def _layer_lists(graph: Model, plan: Plan, *, insist: bool) -> tuple[Model, list[str]]:
     """The builder's constraints, for the layers that the parser names after a node or a constant."""
     kernels = {name for node in graph.nodes.values() if node.op_type == "Conv" for name in node.input[1:]}  # no layers
     constants = [name for name in graph.constants if graph.is_float(name) and name not in kernels]
     layers = [LayerLinks(name, "CONSTANT", (), (name,)) for name in constants]
     layers += [LayerLinks.of(node) for node in graph.float_nodes.values()]
-    constraints = layer_constraints(layers, graph, plan, insist=can_insist_on_half(graph, plan))
+    constraints = layer_constraints(layers, graph, plan, insist=insist)
     may_be_shapes, precisions, types = Regions(graph).index_arithmetic, [], []
     for layer, constraint in ((layers[index], constraints[index]) for index in sorted(constraints)):
         if constraint.precision == plan.default and layer.name in may_be_shapes:
@@ -79,7 +85,7 @@ def _layer_lists(graph: Model, plan: Plan) -> tuple[Model, list[str]]:
         if constraint.precision != plan.default and layer.inputs and not is_one_layer(node := graph.nodes[layer.name]):
             raise InputError(
                 f"trtexec cannot pin node {node.name!r}: TensorRT builds a {node.op_type} from layers that have no"
-                f" predictable names. {_OTHER_ROUTES}"
+                f" predictable names. {_OTHER_ROUTES}{also_half_hint(graph, plan, [layer.name])}"
             )
         if not layer.inputs or any(map(graph.is_float, layer.inputs)):
             precisions.append(f"{layer.name}:{constraint.precision}")

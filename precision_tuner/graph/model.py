@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -153,7 +154,7 @@ class Model:
     @cached_property
     def _inferred(self) -> dict[str, tuple[int, tuple[int | None, ...] | None]]:
         """Plain values, since a message would keep a whole second graph in memory."""
-        graphs = list(nested_graphs(onnx.shape_inference.infer_shapes(self.proto).graph))
+        graphs = list(nested_graphs(onnx.shape_inference.infer_shapes(_without_declared_sizes(self.proto)).graph))
         values = [value for graph in reversed(graphs) for value in [*graph.value_info, *graph.input, *graph.output]]
         return {value.name: _type_and_dims(value.type.SerializeToString()) for value in values}
 
@@ -213,6 +214,14 @@ def per_model(query: Callable[Concatenate[Model, _P], _Result]) -> Callable[Conc
         return model.memo[key]
 
     return remembered
+
+
+def _without_declared_sizes(proto: ModelProto) -> ModelProto:
+    """Nothing enforces those of the outputs, so they are often stale, and inference would spread them."""
+    for value in (proto := deepcopy(proto)).graph.output:
+        for dim in value.type.tensor_type.shape.dim:
+            dim.Clear()
+    return proto
 
 
 @lru_cache(1024)

@@ -4,15 +4,18 @@
 2. `STRUCTURAL_LAYERS` and layers that compute shapes, which refuse a precision.
 3. A Shuffle that reads fp32, or that only prepares a pinned layer's operand. `layers.py` says why.
 4. Layers in the default precision, unless `can_insist_on_half` and their kind is among `HALF_LAYERS`.
-5. For trtexec, every layer that the parser gives no node's name. A pin that would need one is refused.
+5. For trtexec, every layer that has no name of a node in the main graph. A pin that would need one is refused.
+6. For trtexec, index arithmetic in the default precision, since any of it may turn out to compute shapes.
 """
+
+from collections.abc import Iterable
 
 from onnx import NodeProto
 
 from precision_tuner.formats.plan import Plan
 from precision_tuner.formats.precisions import Precision
 from precision_tuner.graph.model import COMPARISON_OPS, MOVEMENT_OPS, Model, all_nodes, with_inner_nodes
-from precision_tuner.lowering.operators import QDQ_OPS
+from precision_tuner.lowering.operators import QDQ_OPS, half_on_request
 from precision_tuner.lowering.types import assign_types
 from precision_tuner.rewrites.fp32_sums import FP32_SUMS
 
@@ -52,6 +55,12 @@ def own_precisions(model: Model, plan: Plan) -> set[str]:
     """The nodes of the main graph that need a constraint, since the builder's flag would give them another type."""
     bound = bound_precisions(model, plan) if plan.is_half else {}
     return {name for name in model.float_nodes if bound.get(name, plan.default) != plan.default}
+
+
+def also_half_hint(model: Model, plan: Plan, nodes: Iterable[str]) -> str:
+    """For an export that refuses these nodes, although the policy may have no pin on them."""
+    unlisted = half_on_request(model).intersection(nodes) - plan.pinned
+    return f" Node {min(unlisted)!r} is in fp32 only because the policy's `also_half` lacks it." if unlisted else ""
 
 
 def can_insist_on_half(model: Model, plan: Plan) -> bool:

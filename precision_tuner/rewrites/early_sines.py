@@ -34,9 +34,10 @@ class EarlySines(Rewrite):
 
     def apply(self, surgery: Surgery, edits: dict[str, Edit], pinned: set[str]) -> None:
         """The sine is pinned, and the moves after it are not."""
-        tensors = surgery.graph.tensors()
-        for sine in map(surgery.nodes.__getitem__, sorted(edits)):
-            become(sine, "Identity", _Sine(surgery, sine.op, tensors, pinned).of(sine.inputs[0]))
+        tensors, sines = surgery.graph.tensors(), [surgery.nodes[name] for name in sorted(edits)]
+        results = [_Sine(surgery, sine.op, tensors, pinned).of(sine.inputs[0]) for sine in sines]
+        for sine, result in zip(sines, results, strict=True):  # only now, since one may feed another
+            become(sine, "Identity", result)
             pinned.discard(sine.name)
 
 

@@ -37,6 +37,15 @@ def tokens(seed):
     return {"input_ids": np.random.default_rng(seed).integers(1, 64, (2, 12)) * mask, "attention_mask": mask}
 
 
+def test_a_long_sum_has_headroom_whatever_size_an_output_before_it_declares(tuned):
+    proto = parse(
+        """(float[1,N] x) => (float[1,8] h, float[1,N] y) {
+            h = Relu(x)  g = Mul(h, two)  y = LpNormalization<axis=1>(g) }""",
+        two=2.0,
+    )
+    assert "y" in tuned(proto, rows(1, 4096))[0].pinned
+
+
 def test_three_confidences_beside_pixel_coordinates(tuned):
     proto = parse(
         """(float[1,3,64] x) => (float[1,3,3] y) {

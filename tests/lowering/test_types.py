@@ -1,6 +1,7 @@
 """No lowering or export contradicts `assign_types`."""
 
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -107,7 +108,7 @@ def test_builder_constraints_and_their_exports_hold_the_assigned_types_or_leave_
         if all(is_one_layer(nodes[name]) for name in own):
             named, may_be_shapes = named_for_trtexec(model, plan), Regions(graph).index_arithmetic
             reading_floats = {name for name, node in graph.nodes.items() if any(map(graph.is_float, node.input))}
-            expected = (held.keys() & reading_floats) - (may_be_shapes - own) if own else set()
+            expected = (held.keys() & reading_floats) - (may_be_shapes - own)
             assert {name: named[name] for name in named.keys() & nodes.keys()} == {one: held[one] for one in expected}
         else:
             with pytest.raises(InputError, match="trtexec cannot pin"):
@@ -143,6 +144,20 @@ def test_the_switched_graph_rounds_as_emulation_does(tmp_path, plan, weight, res
     proto = parse("(float[1,1] x) => (float[1,1] y) { y = MatMul(x, w) }", w=np.full((1, 1), weight, np.float32))
     model, sample = load(proto, tmp_path), {"x": np.ones((1, 1), np.float32)}
     assert switched(model, plan, sample, on=True)["y"] == run(emulated_graph(model, plan), sample)["y"] == result
+
+
+def test_trtexec_holds_them_too_when_the_only_pin_is_computed_beforehand(tmp_path):
+    proto = parse("(float[4,4] x) => (float[4,4] y) { s = Sin(w)  a = Mul(x, s)  y = MatMul(a, a) }", w=normal(4, 4))
+    model, plan = load(proto, tmp_path), Plan("fp16", frozenset("s"))
+    assert named_for_trtexec(model, plan) == constrained(model, plan)[2] == dict.fromkeys("ay", "fp16")
+
+
+@pytest.mark.parametrize("export", [named_for_trtexec, partial(provider_options, profile=ANY_SHAPES)])
+def test_an_export_that_cannot_keep_an_if_in_fp32_names_the_key_that_frees_it(tmp_path, export):
+    model = load(BRANCH, tmp_path)
+    with pytest.raises(InputError, match="'y' is in fp32 only because the policy's `also_half` lacks it"):
+        export(model, Plan("fp16", allow_tf32=True))
+    export(model, Plan("fp16", allow_tf32=True, also_half=frozenset("y")))
 
 
 def test_trtexec_holds_unpinned_layers_to_half_precision_as_the_builder_does(tmp_path):

@@ -29,6 +29,7 @@ from precision_tuner.lowering.constrained import constrained_graph
 from precision_tuner.lowering.emulated import emulated_graph
 from precision_tuner.lowering.typed import typed_graph
 from precision_tuner.policies.rules import resolve_rules, rules_for
+from precision_tuner.rewrites.early_sines import EARLY_SINES
 from precision_tuner.rewrites.fp32_sums import FP32_SUMS
 from precision_tuner.rewrites.fused_norms import FUSE_NORMS, decomposed_norms
 from precision_tuner.rewrites.rescale import RESCALE
@@ -237,3 +238,13 @@ def test_every_rule_survives_the_policy_and_changes_the_fingerprint(tmp_path):
 def test_a_rule_that_cannot_apply_is_refused(tmp_path, rules, message):
     with pytest.raises(InputError, match=message):
         resolve_rules(PrecisionRules(**{"default": "fp16"} | rules), load(HEALTHY.model, tmp_path))
+
+
+def test_an_early_sine_may_feed_another(tmp_path):
+    proto = parse(
+        """(float[4,4] x) => (float[4,4] y) {
+            a = Transpose(x)  b = Sin(a)  c = Transpose(b)  d = Cos(c)  y = Neg(d) }"""
+    )
+    early = rewritten(load(proto, tmp_path), Plan("fp32", rewrites=EARLY_SINES.on("bd")))[0]
+    x = normal(4, 4)
+    np.testing.assert_allclose(EmulatedRunner(early.path).run({"x": x})["y"], -np.cos(np.sin(x)), rtol=1e-6)
