@@ -64,7 +64,8 @@ def measure_ranges(
     def measure(load: Callable[[], Tensors]) -> Ranges:
         results, inputs = runner.run(sample := load()), list(filter(model.is_float, model.inputs))
         peak = {name: _peak(sample[name]) for name in inputs}
-        peak |= {name: _finite_peak(results[one] for one in ends) for name, ends in probes.peak.items()}
+        for name, ends in probes.peak.items():
+            peak[name] = max(filter(math.isfinite, (abs(float(results[end])) for end in ends)), default=0.0)
         for name, source in probes.aliases.items():
             peak[name] = peak.get(source, weights.peak.get(source, 0))
         least = {name: _least(sample[name]) for name in watched.intersection(inputs)}
@@ -105,10 +106,6 @@ def _both(first: Ranges, second: Ranges) -> Ranges:
 
 def _peak(values: Array) -> float:
     return float(np.max(np.abs(values), where=np.isfinite(values), initial=0))
-
-
-def _finite_peak(scalars: Iterable[Array]) -> float:
-    return max(filter(math.isfinite, map(abs, map(float, scalars))), default=0.0)
 
 
 def _least(values: Array) -> float:

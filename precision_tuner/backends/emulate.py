@@ -4,7 +4,7 @@ from pathlib import Path
 
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 
-from precision_tuner.backends.protocol import Backend, Environment
+from precision_tuner.backends.protocol import Backend, Environment, Runner
 from precision_tuner.formats.plan import Plan
 from precision_tuner.graph import sessions
 from precision_tuner.graph.model import Model, Tensors
@@ -12,7 +12,7 @@ from precision_tuner.lowering.emulated import emulated_graph
 from precision_tuner.samples.shapes import Profile
 
 
-class EmulatedRunner:
+class EmulatedRunner(Runner):
     def __init__(self, built: Path) -> None:
         self._session = sessions.open_session(built)
 
@@ -21,12 +21,6 @@ class EmulatedRunner:
             return sessions.run_session(self._session, inputs)
         except (Fail, InvalidArgument):  # rounding broke it, as with an index that leaves its table
             return {}
-
-    def time(self, inputs: Tensors, seconds: float) -> None:
-        return None
-
-    def layers(self) -> None:
-        return None
 
 
 class EmulateBackend(Backend):

@@ -1,12 +1,10 @@
 """The reference for a model with TensorRT plugins, which ONNX Runtime cannot run: its own fp32 engine."""
 
 from collections.abc import Iterable
-from functools import partial
 from pathlib import Path
 
 import onnx
 
-from precision_tuner.accuracy.fp32 import StandIn
 from precision_tuner.backends.protocol import Backend, Runner
 from precision_tuner.backends.worker import Worker
 from precision_tuner.formats.job import BUILD_SECONDS
@@ -29,8 +27,7 @@ class Fp32Engine:
             versions = self._worker.environment().versions
             self.source = f"the fp32 engine of {' '.join(next(iter(versions.items())))}"
             exposed = with_outputs(model, [*extra_outputs, *self._results])
-            with self._worker.building():
-                self._built = self._worker.call(BUILD_SECONDS, type(backend).build, exposed, Plan("fp32"), profile)
+            self._built = self._worker.call_in_turn(BUILD_SECONDS, type(backend).build, exposed, Plan("fp32"), profile)
         except ChildError as error:
             self.close()
             raise MachineError(f"The fp32 engine for the reference failed: {error}. Check the plugins.") from error
@@ -40,8 +37,7 @@ class Fp32Engine:
 
     def run(self, inputs: Tensors) -> Tensors:
         self._worker.revive()
-        with self._worker.building():
-            results = self._worker.call(BUILD_SECONDS, _run, self._built, inputs)
+        results = self._worker.call_in_turn(BUILD_SECONDS, _run, self._built, inputs)
         for name in self._results:
             assumed = onnx.helper.tensor_dtype_to_np_dtype(self._model.types[name])
             if (results[name].dtype.kind == "f") != (assumed.kind == "f"):
@@ -53,10 +49,6 @@ class Fp32Engine:
 
     def close(self) -> None:
         self._worker.close()
-
-
-def stand_in_from(backend: Backend) -> StandIn | None:
-    return partial(Fp32Engine, backend=backend) if backend.builds_engines else None
 
 
 _loaded: dict[Path, Runner] = {}  # in the worker

@@ -8,7 +8,7 @@ import onnxruntime
 from onnx import NodeProto, TensorProto
 
 from precision_tuner.backends import timing
-from precision_tuner.backends.protocol import Backend, Environment, Latency, precisions_lacking
+from precision_tuner.backends.protocol import Backend, Environment, Latency, Runner, precisions_lacking
 from precision_tuner.formats.plan import Plan
 from precision_tuner.formats.precisions import NUMBER_TYPES, Precision
 from precision_tuner.graph import sessions
@@ -19,7 +19,7 @@ from precision_tuner.system import cuda
 from precision_tuner.system.errors import MachineError, summary
 
 
-class CudaSessionRunner:
+class CudaSessionRunner(Runner):
     def __init__(self, built: Path, plan: Plan) -> None:
         self._built = built
         self._options = {"use_tf32": str(int(plan.uses_tf32)), "user_compute_stream": str(cuda.stream())}
@@ -35,9 +35,6 @@ class CudaSessionRunner:
             return _time_session(session, inputs, outputs, seconds, cuda_graph=True)
         except Exception:  # control flow, or nodes left on the CPU, prevent capture
             return _time_session(self._session, inputs, outputs, seconds, cuda_graph=False)
-
-    def layers(self) -> None:
-        return None
 
 
 def _time_session(

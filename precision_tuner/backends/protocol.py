@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar, Protocol
+from typing import ClassVar
 
 from precision_tuner.formats.plan import Plan
 from precision_tuner.formats.precisions import NUMBER_TYPES, PRECISIONS, Precision
@@ -41,14 +41,16 @@ class EngineLayers:
     reduced: int  # those that read or write anything narrower than fp32
 
 
-class Runner(Protocol):
+class Runner(ABC):
+    @abstractmethod
     def run(self, inputs: Tensors, fill: int = ...) -> Tensors:
         """A back end that is handed memory for the outputs first fills it with the byte `fill`."""
 
     def time(self, inputs: Tensors, seconds: float) -> Latency | None:
-        """None from a back end that has no latency to report."""
+        return None
 
-    def layers(self) -> EngineLayers | None: ...
+    def layers(self) -> EngineLayers | None:
+        return None
 
 
 class Backend(ABC):

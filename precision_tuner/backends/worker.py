@@ -1,7 +1,7 @@
 """A child process that holds a started back end. Builders hang and crash, and that must cost one call only."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
@@ -53,12 +53,11 @@ class Worker:
         self._child.send(_with_backend, function, *arguments)
         return self._child.receive(seconds)
 
-    @contextmanager
-    def building(self) -> Iterator[None]:
-        """For a worker that is used on its own: a turn on the GPU, for the calls within."""
+    def call_in_turn(self, seconds: float, function: Callable[..., Result], *arguments: Any) -> Result:
+        """For a worker that is used on its own, and so must take its own turn on the GPU."""
         self.environment()
         with gpu_lock.building():
-            yield
+            return self.call(seconds, function, *arguments)
 
     def kill(self, *, wait: bool = True) -> None:
         self._child.kill(wait=wait)

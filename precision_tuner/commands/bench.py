@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from precision_tuner.accuracy.cases import Reference
 from precision_tuner.accuracy.reference import make_reference
-from precision_tuner.backends.fp32_engine import stand_in_from
+from precision_tuner.backends.fp32_engine import Fp32Engine
 from precision_tuner.backends.protocol import Backend, Environment
 from precision_tuner.diagnosis.explain import Explanation
 from precision_tuner.diagnosis.precision import Emulator
@@ -43,7 +43,8 @@ class Bench:
     def reference(self) -> Reference:
         samples = self.samples.by_name
         self.progress(f"{len(self.model.nodes)} nodes; computing the fp32 reference on {len(samples)} sample(s)")
-        return make_reference(self.model, samples, self.profile, self.job.accuracy, stand_in_from(self.backend))
+        stand_in = partial(Fp32Engine, backend=self.backend) if self.backend.builds_engines else None  # for plugins
+        return make_reference(self.model, samples, self.profile, self.job.accuracy, stand_in)
 
     @cached_property
     def emulator(self) -> Emulator:

@@ -84,8 +84,7 @@ def _build_unchecked(stored: StoredPolicy, backend: Backend) -> Path:
     arguments = (stored.model, stored.plan, stored.dynamic_profile)
     with closing(Worker(backend)) as worker:
         try:
-            with worker.building():
-                return worker.call(BUILD_SECONDS, type(backend).build, *arguments)
+            return worker.call_in_turn(BUILD_SECONDS, type(backend).build, *arguments)
         except ChildError as error:
             raise MachineError(f"The engine could not be built: {error}. Tune again on this machine.") from error
 

@@ -30,7 +30,7 @@ def remedy(outcome: Outcome) -> str:
     if any(trial.qualifies() for trial in trials):
         return "Raise --target-latency, or tune for smaller opt shapes."
     for trial in filter(lambda trial: trial.plan.default == "fp32", trials):
-        if trial.ratio(trial.checks.keys() - PROBE_GUARDS) <= 1:
+        if trial.passes(trial.checks.keys() - PROBE_GUARDS):
             guard = PROBE_GUARDS[trial.worst_case()[0]]
             return f"Even true fp32 fails that probe. If no such input can occur, set `accuracy: {{waive: {guard}}}`."
     if any(trial.plan.default == "fp32" for trial in trials):

@@ -5,8 +5,7 @@ TensorRT 8.6 does not keep all of it in fp32 inside a fused region, pinned or no
 """
 
 from collections.abc import Collection
-
-from onnx import ModelProto
+from copy import deepcopy
 
 from precision_tuner.graph import sessions
 from precision_tuner.graph.extract import with_outputs
@@ -29,7 +28,6 @@ def constant_indices(model: Model, nodes: Collection[str]) -> Tensors:
     if not foldable:
         return {}
 
-    bare = ModelProto()
-    bare.CopyFrom(model.proto)
+    bare = deepcopy(model.proto)
     del bare.graph.input[:], bare.graph.output[:]
     return sessions.run_session(sessions.open_session(with_outputs(Model(bare, model.files), foldable).path), {})

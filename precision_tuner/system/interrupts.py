@@ -32,7 +32,8 @@ def safe_interrupts(function: Callable[Parameters, Result]) -> Callable[Paramete
 
     @wraps(function)
     def guarded(*arguments: Parameters.args, **keywords: Parameters.kwargs) -> Result:
-        if sys.platform == "win32" or threading.current_thread() is not threading.main_thread() or _is_guarded():
+        can_guard = sys.platform != "win32" and threading.current_thread() is threading.main_thread()
+        if not can_guard or isinstance(signal.getsignal(signal.SIGURG), _Guard):
             return function(*arguments, **keywords)
         with (guard := _Guard()).installed():
             try:
@@ -42,10 +43,6 @@ def safe_interrupts(function: Callable[Parameters, Result]) -> Callable[Paramete
                 guard.may_raise = False
 
     return guarded
-
-
-def _is_guarded() -> bool:
-    return isinstance(signal.getsignal(signal.SIGURG), _Guard)
 
 
 class _Guard:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from precision_tuner.backends import timing
-from precision_tuner.backends.protocol import EngineLayers, Latency
+from precision_tuner.backends.protocol import EngineLayers, Latency, Runner
 from precision_tuner.backends.tensorrt.inspector import count_layers
 from precision_tuner.backends.tensorrt.library import Library, for_input
 from precision_tuner.graph.model import Array, Tensors
@@ -20,7 +20,7 @@ _NUMPY_TYPES = {
 }  # fmt: skip
 
 
-class EngineRunner:
+class EngineRunner(Runner):
     def __init__(self, library: Library, built: Path) -> None:
         self._library = library
         self._runtime = library.trt.Runtime(library.logger)
