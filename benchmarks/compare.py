@@ -21,7 +21,6 @@ from peers import PEERS, BenchmarkModel, worst_ratios
 from precision_tuner.backends.machine import wait_for_quiet_gpu
 from precision_tuner.backends.tensorrt.library import Library, import_tensorrt
 from precision_tuner.backends.tensorrt.runner import EngineRunner
-from precision_tuner.formats.policy import read_policy
 
 TUNER = "precision-tuner"
 
@@ -50,9 +49,6 @@ def judged(library, benchmark, engine):
 
 
 def rows(library, benchmark):
-    for policy in benchmark.folder.glob(f"{TUNER}/*.policy.yaml"):
-        for name, plain in read_policy(policy).evidence.baselines.items():
-            yield f"plain {name}", plain.median_ms, "passes" if plain.passes else "fails", plain.error_to_limit, "", ""
     for record in sorted(benchmark.folder.glob("*/seconds.json")):
         tool, seconds = record.parent.name, f"{json.loads(record.read_text()):.0f}"
         engines = [path for path in record.parent.rglob("*.engine") if path.parent.name != "bad"]

@@ -107,7 +107,7 @@ PEERS = {
     for wide, flags in (("tf32", ["--tf32"]), ("fp32", []))
 }
 PEERS["autocast"] = autocast
-PEERS["fp16"] = partial(build, Plan("fp16", allow_tf32=True))  # an anchor that is timed with the rest
+PEERS |= {name: partial(build, Plan(name, allow_tf32=name == "fp16")) for name in ("fp32", "tf32", "fp16")}
 
 if __name__ == "__main__":
     whole = pickle.loads(Path(sys.argv[1]).read_bytes())

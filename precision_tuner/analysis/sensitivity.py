@@ -1,7 +1,7 @@
 """Which regions cause the rounding error, from one session whose rounding is switched region by region."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,7 +12,7 @@ import numpy as np
 from precision_tuner.accuracy.cases import Case, check_cases
 from precision_tuner.accuracy.checks import Check, worst
 from precision_tuner.accuracy.fp32 import Fp32Runner
-from precision_tuner.accuracy.gate import Gate
+from precision_tuner.accuracy.graded import LARGEST_ERROR, Grader
 from precision_tuner.analysis.findings import Findings
 from precision_tuner.formats.plan import Plan, nodes_of
 from precision_tuner.graph.extract import with_outputs
@@ -24,8 +24,8 @@ from precision_tuner.rewrites.fp32_sums import FP32_SUMS
 from precision_tuner.system.errors import InputError
 
 _MOST_SPLITS = 16
-_NEGLIGIBLE = 0.05  # of the squared error that the gate allows
-LARGEST_ERROR = 1e3  # times the limit, which also stands for NaN
+_MOST_SPLITS_OF_A_PART = 4
+NEGLIGIBLE = 0.05  # of the squared error that the gate allows
 _TERMS_PER_ROUNDING = 32  # tensor cores round a partial sum every 16 terms, and it is on average half grown
 
 Score = TypeVar("Score")
@@ -41,6 +41,14 @@ class Culprit:
     kind: str
     nodes: frozenset[str]
     share: float
+
+
+def by_kind(culprits: Iterable[Culprit]) -> list[Culprit]:
+    """Those of each kind as one."""
+    kinds: dict[str, list[Culprit]] = {}
+    for culprit in culprits:
+        kinds.setdefault(culprit.kind, []).append(culprit)
+    return [Culprit(kind, nodes_of(ones), sum(one.share for one in ones)) for kind, ones in kinds.items()]
 
 
 @dataclass
@@ -67,25 +75,41 @@ class Sensitivity:
     def ratio_with_fp32_sums(self) -> float:
         return self._round_all(drift=False)[0]
 
-    @cached_property
+    @property
     def ranking(self) -> list[Culprit]:
-        """Most error per cost first. Each kind is measured, and then only the worst groups are halved."""
-        kinds: dict[str, list[int]] = {}
-        for index, region in enumerate(self.regions):
-            kinds.setdefault(region.kind, []).append(index)
+        return self._ranked[1]
+
+    @property
+    def ranked_ratio(self) -> float:
+        """What the ranking's shares are of. A wrong shape or a NaN has no ratio, so its graded error stands in."""
+        return self.ratio if self.ratio < LARGEST_ERROR else self._ranked[0]
+
+    @cached_property
+    def _ranked(self) -> tuple[float, list[Culprit]]:
         # A few rows of one sample can decide a half-precision error, so two samples are averaged.
         cases = self._all_rounded[1][: 1 if self.plan.in_int8 else 2]
+        total, ranking = self.rank(range(len(self.regions)), cases, self.ratio)
+        return math.sqrt(total / len(cases)), ranking
+
+    def rank(self, among: Sequence[int], cases: list[Case], ratio: float) -> tuple[float, list[Culprit]]:
+        """The squared error of some regions, summed over the cases, and its culprits in the order of their merit.
+
+        Each kind is measured, and then only the worst groups are halved, for as long as they matter at that `ratio`.
+        """
+        kinds: dict[str, list[int]] = {}
+        for index in among:
+            kinds.setdefault(self.regions[index].kind, []).append(index)
 
         def squared_errors(groups: list[Group]) -> dict[Group, float]:
             passes = [(case, group) for group in groups for case in cases]
-            errors = np.array(self._emulate_all(passes, self._error, drift=True)).reshape(len(groups), -1)
+            errors = np.array(self._emulate_all(passes, self._grader.error, drift=True)).reshape(len(groups), -1)
             return dict(zip(groups, np.square(errors).sum(axis=1).tolist(), strict=True))
 
         squares = squared_errors(list(map(tuple, kinds.values()))) if kinds else {}
-        allowed = sum(squares.values()) / max(1, min(self.ratio, LARGEST_ERROR)) ** 2
-        for _ in range(_MOST_SPLITS):
+        allowed = sum(squares.values()) / max(1, min(ratio, LARGEST_ERROR)) ** 2
+        for _ in range(_MOST_SPLITS if len(among) == len(self.regions) else _MOST_SPLITS_OF_A_PART):
             group = max((group for group in squares if len(group) > 1), key=squares.__getitem__, default=None)
-            if group is None or squares[group] <= _NEGLIGIBLE * allowed or self.out_of_time():
+            if group is None or squares[group] <= NEGLIGIBLE * allowed or self.out_of_time():
                 break
             del squares[group]
             squares |= squared_errors([group[: len(group) // 2], group[len(group) // 2 :]])
@@ -94,6 +118,15 @@ class Sensitivity:
         for group, square in squares.items():
             regions = [self.regions[index] for index in group]
             culprits.append(Culprit(regions[0].kind, nodes_of(regions), square / total if total else 1 / len(squares)))
+        return total, self.by_merit(culprits)
+
+    def error_with(self, nodes: Set[str]) -> float:
+        """On the first case, with only the regions that lie among these nodes rounded."""
+        group = tuple(index for index, region in enumerate(self.regions) if region.nodes <= nodes)
+        return self._emulate_all([(self.findings.cases[0], group)], self._grader.error, drift=True)[0]
+
+    def by_merit(self, culprits: list[Culprit]) -> list[Culprit]:
+        """Most error per cost first."""
         return sorted(culprits, key=lambda culprit: -culprit.share / (1 + self.findings.costs.of_nodes(culprit.nodes)))
 
     @cached_property
@@ -105,7 +138,7 @@ class Sensitivity:
         cases, everything = self.findings.cases, tuple(range(len(self.regions)))
 
         def score(case: Case, results: Tensors) -> tuple[float, list[Check]]:
-            return self._error(case, results), case.check(self.findings.gate, lambda _: results)
+            return self._grader.error(case, results), case.check(self.findings.gate, lambda _: results)
 
         passes = [(case, everything) for case in cases]
         scores = dict(zip(cases, self._emulate_all(passes, score, drift=drift), strict=True))
@@ -126,9 +159,6 @@ class Sensitivity:
 
         return side_by_side(lambda arguments: emulate(*arguments), passes)
 
-    def _error(self, case: Case, results: Tensors) -> float:
-        return _graded_error(case.check(self._graded_gate, lambda _: results)) if results else LARGEST_ERROR
-
     @cached_property
     def _session(self) -> _Session | None:
         """None for a model that cannot take this precision's opset, which its build reports."""
@@ -137,28 +167,13 @@ class Sensitivity:
         # The pins behind fp32 sums would keep their products from rounding at all.
         plan = replace(self.plan, rewrites=self.plan.rewrites - FP32_SUMS.on(FP32_SUMS.targets(self.plan)))
         try:
-            model = with_outputs(self.findings.model, self._scores) if self._scores else self.findings.model
+            model, scores = self.findings.model, self._grader.scores
+            model = with_outputs(model, scores) if scores else model
             graph = switched_graph(model, plan, self.regions, drifts)
             return graph, Fp32Runner(graph.model, fold=False)
         except InputError:
             return None
 
     @cached_property
-    def _scores(self) -> list[str]:
-        """The floats behind integer and boolean outputs, whose error grows smoothly."""
-        tensors = [name for decision in self.findings.gate.decisions.values() for name in decision.tensors]
-        return [name for name in dict.fromkeys(tensors) if name in self.findings.model.producers]
-
-    @cached_property
-    def _graded_gate(self) -> Gate:
-        gate = self.findings.gate.strict
-        outputs = [name for name in gate.outputs if name not in gate.decisions]
-        return replace(gate, outputs=list(dict.fromkeys([*outputs, *self._scores])), selections=[])
-
-
-def _graded_error(checks: list[Check]) -> float:
-    """The worst row is what fails, but it is one noisy draw, so it is blended with the whole tensor's error."""
-    whole = max((check.ratio for check in checks if check.rule in ("tensor", "gross")), default=0)
-    graded = max((check.ratio for check in checks if check.limit), default=0)
-    wrong_values = sum(check.error for check in checks if not check.limit)
-    return math.sqrt(min(whole, LARGEST_ERROR) * min(graded, LARGEST_ERROR) + wrong_values)
+    def _grader(self) -> Grader:
+        return Grader.of(self.findings.model, self.findings.gate)

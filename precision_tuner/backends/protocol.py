@@ -69,6 +69,9 @@ class Backend(ABC):
     def prepare_to_build(self) -> None:  # noqa: B027
         """Load now what only a build needs, which takes TensorRT ten seconds."""
 
+    def require_parsable(self, model: Model) -> None:  # noqa: B027
+        """Raise InputError for a model that no plan can build."""
+
     def nodes_without_kernel(self, model: Model, precision: Precision) -> frozenset[str]:
         """The nodes that the typed graph would give `precision`, but this back end cannot run in it."""
         return frozenset()

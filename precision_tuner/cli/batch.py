@@ -21,6 +21,7 @@ def batch(
     target_latency: options.TargetLatency = None,
     objective: options.Objective = None,
     precisions: options.Precisions = None,
+    baselines: options.Baselines = None,
     backend: Annotated[str | None, option("NAME", "tensorrt (default), onnxruntime or emulate.")] = None,
     plugins: options.Plugins = None,
     time_limit: options.TimeLimit = None,

@@ -61,6 +61,7 @@ Force = Annotated[bool, typer.Option("--force", help="Replace output files that 
 TargetLatency = Annotated[str | None, option("TIME", "Such as 5ms. The most accurate one within it wins.")]
 Objective = Annotated[str | None, option("accurate|fastest", "Default: accurate with a target.")]
 Precisions = Annotated[list[str] | None, option("LIST", "Default: fp32,tf32,fp16,bf16. `best` adds INT8.")]
+Baselines = Annotated[bool | None, typer.Option("--baselines", help="Also build each precision plain, to compare.")]
 TimeLimit = Annotated[str | None, option("TIME", "For one job, such as 20m. The best one found by then wins.")]
 Workers = Annotated[int | None, option("N", "Parallel builds of one job. Default: as cores and memory allow.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]

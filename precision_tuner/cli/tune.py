@@ -22,6 +22,7 @@ def tune(
     target_latency: options.TargetLatency = None,
     objective: options.Objective = None,
     precisions: options.Precisions = None,
+    baselines: options.Baselines = None,
     backend: options.BackendName = None,
     min_shapes: options.MinShapes = None,
     opt_shapes: options.OptShapes = None,

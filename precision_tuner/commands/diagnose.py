@@ -93,6 +93,7 @@ def diagnose(
         if backend.uses_gpu:
             workers = job.workers or min(3, parallel_builds(model.weight_bytes))
             evaluator = cleanup.enter_context(bench.workers(Clock(job.build_time_limit, job.time_limit), workers))
+            evaluator.pool.start(workers)
         reference = bench.reference
         probes = make_probes(model, next(iter(samples.by_name.values())), job.accuracy.waive)
         if evaluator:

@@ -41,6 +41,7 @@ from precision_tuner.trials.study_key import StudyKey
 
 _FIRST_BATCH = {"fp16": 4, "bf16": 2, "best": 4}  # other precisions have one candidate
 _MANY_CONVOLUTIONS = 16
+_FIRST_WORKERS = 2  # enough for most models, and more slow each other's loading
 _MOST_WORKERS = 6  # builds take turns on the GPU, so more gain little
 
 
@@ -130,6 +131,7 @@ def run_job(job: Job, run_options: RunOptions, progress: Progress) -> TuneResult
         constraints = replace(constraints, notes=[*constraints.notes, *notes])
         workers = _workers(job, backend, model, run_options.jobs_here)
         with ExitStack() as studies, bench.workers(clock, workers) as evaluator:
+            evaluator.pool.start(_FIRST_WORKERS * (1 + job.baselines))
 
             def open_study() -> Study:
                 key = StudyKey.of(job, model_files, search_digest(job, constraints), evaluator, bench.reference)

@@ -12,6 +12,7 @@ from precision_tuner.analysis.sensitivity import Sensitivity
 from precision_tuner.backends.emulate import EmulatedRunner
 from precision_tuner.backends.protocol import Backend
 from precision_tuner.diagnosis.cause import Cause, figures
+from precision_tuner.diagnosis.effects import guilty_of_rounding
 from precision_tuner.diagnosis.suspects import Suspect, cured, find_suspects
 from precision_tuner.formats.patterns import patterns_for
 from precision_tuner.formats.plan import Plan
@@ -81,7 +82,8 @@ def precision_causes(emulator: Emulator, plan: Plan, failing: dict[Case, Check])
         examined[is_probe] += 1
         emulator.progress(f"looking for the cause on {case.name}")
         findings = Findings.of_one(emulator.model, emulator.reference, case)
-        before, suspects = emulator.worst_check(current, case), find_suspects(findings, current)
+        before = emulator.worst_check(current, case)
+        suspects = find_suspects(findings, current, shows_in_emulation=not before.passes)
         guilty = _guilty(emulator, current, case, suspects, before)
         yield from (_as_cause(emulator.model, suspect, case, effect, seen) for suspect, effect in guilty)
         cleared = cured(current, suspects if guilty else [])
@@ -138,10 +140,9 @@ def _rounding(emulator: Emulator, findings: Findings, plan: Plan, case: Case, se
         return case
     if not regions:
         return Cause("rounding", None, case.name, f"moving values in {plan.default} gives {seen}", "Use fp32.")
-    culprit = max(sensitivity.ranking, key=lambda culprit: culprit.share)
-    names = list(filter(culprit.nodes.__contains__, nodes))
-    node = next(filter(products.__contains__, names), names[0])
-    share = f"its group of {len(names)} node(s) causes {culprit.share:.0%} of the squared error in emulation"
+    guilty, share = guilty_of_rounding(sensitivity), "no few nodes cause it"
+    if guilty:
+        share = f"its group of {len(guilty.nodes)} node(s) causes {guilty.share:.0%} of the squared error in emulation"
     if plan.is_half:
         cause = "quantization" if plan.in_int8 else "rounding"
         flips = [name for name, one in nodes.items() if one.op_type in _TO_WHOLE_NUMBERS and seen.rule == "shape"]
@@ -151,5 +152,5 @@ def _rounding(emulator: Emulator, findings: Findings, plan: Plan, case: Case, se
         cause = "tf32"
         evidence = f"TensorRT's default fp32 rounds the factors of products to 10 bits, which gives {seen}; {share}"
         fix = "Turn TF32 off (trtexec --noTF32), as `tune` does where it must."
-    numbers = figures(error_to_limit=seen.ratio, share=culprit.share)
-    return Cause(cause, node, case.name, evidence, fix, case.role == "probe", numbers)
+    numbers = figures(error_to_limit=seen.ratio, share=guilty.share if guilty else 0)
+    return Cause(cause, guilty.node if guilty else None, case.name, evidence, fix, case.role == "probe", numbers)

@@ -1,15 +1,22 @@
 """What the ranges of a sample hold against a half-precision plan, each with the change that would cure it."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from precision_tuner.analysis.findings import Findings
 from precision_tuner.analysis.hazards import FP16_LEAST_NORMAL, describe, overflow_pins, short_number, underflow_pins
+from precision_tuner.diagnosis.effects import harmless_overflows
 from precision_tuner.formats.plan import MASK_FILL, Plan, nodes_of
 from precision_tuner.formats.precisions import FP16_MAX, NUMBER_TYPES
+from precision_tuner.graph.model import PRODUCT_OPS
 from precision_tuner.rewrites.fused_norms import FUSE_NORMS
 from precision_tuner.rewrites.masks import SAFE_MASKS
 from precision_tuner.rewrites.rescale import beyond_fp16
+
+# The input in which each of these takes positions. A small error there picks other data.
+_COORDINATE_INPUTS = {"Ceil": 0, "Floor": 0, "GridSample": 1, "NonMaxSuppression": 0, "RoiAlign": 1, "Round": 0}
+_MUCH_SMALLER = 16  # so that its rounding hardly moves a coordinate
 
 
 @dataclass(frozen=True)
@@ -29,14 +36,15 @@ def cured(plan: Plan, suspects: Iterable[Suspect]) -> Plan:
     return plan
 
 
-def find_suspects(findings: Findings, plan: Plan) -> list[Suspect]:
-    """For the one case of `findings`."""
-    return list(_Survey(findings, plan).suspects()) if plan.is_half else []
+def find_suspects(findings: Findings, plan: Plan, *, shows_in_emulation: bool) -> list[Suspect]:
+    """For the one case of `findings`. Only where emulation shows the failure can it clear an overflow."""
+    return list(_Survey(findings, plan, shows_in_emulation).suspects()) if plan.is_half else []
 
 
 class _Survey:
-    def __init__(self, findings: Findings, plan: Plan) -> None:
+    def __init__(self, findings: Findings, plan: Plan, shows_in_emulation: bool) -> None:
         self._findings, self._plan, self._model = findings, plan, findings.model
+        self._shows_in_emulation = shows_in_emulation
         self._ranges = findings.ranges_outside(FUSE_NORMS.targets(plan))
         self._fills, self._masked = findings.fills, findings.under_huge_fills
 
@@ -47,6 +55,7 @@ class _Survey:
         if self._plan.default == "fp16":
             yield from self._underflow()
         yield from self._index_arithmetic()
+        yield from self._coordinates()
 
     def _pins_for_overflow(self, *, of_masks: bool) -> frozenset[str]:
         ranges = self._ranges.only(lambda name: (name in self._masked) == of_masks)
@@ -58,6 +67,7 @@ class _Survey:
 
     def _overflow(self) -> Iterator[Suspect]:
         pins, peaks = self._pins_for_overflow(of_masks=False), self._ranges.peak
+        pins -= harmless_overflows(self._findings, self._plan, pins) if self._shows_in_emulation else set()
         for name in self._in_order(pins):
             node = self._model.nodes[name]
             tensors = [tensor for tensor in [*node.input, *node.output] if tensor not in self._masked]
@@ -114,3 +124,30 @@ class _Survey:
         evidence = f"{kind} up to {peak:.5g} are computed in {half}, which counts exactly only to {exact}"
         fix = f"Keep these {len(pins)} node(s) in fp32, as `tune` does."
         yield Suspect("index arithmetic", name, evidence, fix, peak, pins)
+
+    def _coordinates(self) -> Iterator[Suspect]:
+        """Positions that depend on the data, from where they grow large to the node that uses them."""
+        model, peaks, half = self._model, self._ranges.peak, self._plan.default
+        known = self._findings.regions.index_arithmetic
+        users = [node for node in model.float_nodes_of(_COORDINATE_INPUTS) if node.name not in known]
+        sizes = {node.name: peaks.get(node.input[_COORDINATE_INPUTS[node.op_type]], 0) for node in users}
+        steps = {name: self._steps_to(name, size) - self._plan.pinned for name, size in sizes.items() if size}
+        if not (pins := frozenset().union(*steps.values())):
+            return
+        user = max(filter(steps.get, steps), key=sizes.__getitem__)
+        size, nodes = sizes[user], self._in_order(steps[user])
+        name = next((one for one in nodes if peaks.get(model.nodes[one].output[0], 0) >= size / 2), nodes[0])
+        step = 2 ** math.ceil(math.log2(size)) / NUMBER_TYPES[half].exact_up_to
+        evidence = (
+            f"the coordinates for a {model.nodes[user].op_type} reach {size:.5g}, where {half} has steps of {step:.2g}"
+        )
+        pins |= steps.keys() - self._plan.pinned
+        yield Suspect("index arithmetic", name, evidence, f"Keep these {len(pins)} node(s) in fp32.", size, pins)
+
+    def _steps_to(self, user: str, size: float) -> frozenset[str]:
+        node, peaks = self._model.nodes[user], self._ranges.peak
+        steps = self._model.upstream(
+            [node.input[_COORDINATE_INPUTS[node.op_type]]],
+            lambda step: step.op_type not in PRODUCT_OPS and peaks.get(step.output[0], 0) * _MUCH_SMALLER >= size,
+        )
+        return frozenset(step.name for step in steps)

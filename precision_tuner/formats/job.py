@@ -104,6 +104,7 @@ class Job(Section):
     never_int8: Patterns = []  # noqa: RUF012
     start_from: Annotated[Path, BeforeValidator(_not_empty)] | None = None
     report: Annotated[Path, BeforeValidator(_file_name)] | None = None
+    baselines: bool = False
     time_limit: Seconds | None = None
     build_time_limit: Seconds = BUILD_SECONDS
     max_trials: PositiveInt = 24

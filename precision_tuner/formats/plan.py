@@ -37,6 +37,7 @@ class Plan:
     in_int8: frozenset[str] = frozenset()
     int8_ranges: frozenset[tuple[str, float]] = frozenset()  # for their inputs, the magnitude that becomes 127
     also_half: frozenset[str] = frozenset()  # If, Loop, Scan and Q/DQ nodes, which otherwise stay in fp32
+    taps: tuple[str, ...] = ()  # tensors that become outputs, in an engine that is built only to be measured
 
     @property
     def is_half(self) -> bool:
@@ -73,7 +74,7 @@ class Plan:
         masks, rescaled = dict(edits.pop("masks", [])), edits.pop("rescale", [])
         parts: dict[str, Collection[Any]] = {"fused": dict(edits.pop("fuse_norms", []))}
         parts["accumulated"] = dict(edits.pop("fp32_accumulation", []))
-        parts |= {name: getattr(self, name) for name in ("in_bf16", "in_int8", "int8_ranges", "also_half")}
+        parts |= {name: getattr(self, name) for name in ("in_bf16", "in_int8", "int8_ranges", "also_half", "taps")}
         parts |= {"early_sines": dict(edits.pop("early_sines", [])), **dict(sorted(edits.items()))}
         fields: list[object] = [self.default, sorted(self.pinned), self.uses_tf32, [*masks]]
         fields += [max(masks.values(), default=MASK_FILL), *rescaled]

@@ -107,7 +107,7 @@ class Regions:
             elif name in self.residuals:
                 claim("residual sums", [name])
         for name in model.float_nodes:
-            claim("elementwise steps", self._connected(name, free))
+            claim("elementwise steps", self.connected(name, free))
         positions = {name: position for position, name in enumerate(model.nodes)}
         return sorted(regions, key=lambda region: min(map(positions.__getitem__, region.nodes)))
 
@@ -137,7 +137,7 @@ class Regions:
         is_bias = len(readers) == 1 and readers[0].op_type == "Add" and not self._varying.issuperset(readers[0].input)
         return [readers[0].name] if is_bias else []
 
-    def _connected(self, start: str, among: set[str]) -> set[str]:
+    def connected(self, start: str, among: set[str]) -> set[str]:
         model, found, pending = self._model, set(), [start]
         while pending:
             if (name := pending.pop()) in among and name not in found:

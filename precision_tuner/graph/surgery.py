@@ -73,7 +73,7 @@ class Surgery:
     def variable(self, wanted_name: str) -> gs.Variable:
         return gs.Variable(self.names.fresh(wanted_name))
 
-    def add_input(self, tensor: gs.Variable, element: int, shape: Sequence[int | None]) -> gs.Variable:
+    def add_input(self, tensor: gs.Variable, element: int, shape: Sequence[int | None] | None) -> gs.Variable:
         tensor.dtype, tensor.shape = element, shape
         self.graph.inputs.append(tensor)
         return tensor

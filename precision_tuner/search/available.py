@@ -19,6 +19,7 @@ class AvailablePrecisions:
     gaps: dict[Precision, PinGroup]  # the nodes that the back end cannot run in each half precision
     mixes_bf16: bool
     mixes_int8: bool
+    can_resume_fp32: bool  # from the middle of the model, which plugins prevent
     notes: list[str]
 
     @property
@@ -54,4 +55,5 @@ def available_precisions(scheduler: TrialScheduler, *, forbids_tf32: bool) -> Av
             gaps[precision] = PinGroup(nodes, why)
             notes.append(f"{why}: those nodes stay in fp32")
     mixes_bf16, mixes_int8 = best and "bf16" in precisions, best and not no_int8
-    return AvailablePrecisions(environment.habits, precisions, gaps, mixes_bf16, mixes_int8, notes)
+    can_resume = reference.plugin_free is None
+    return AvailablePrecisions(environment.habits, precisions, gaps, mixes_bf16, mixes_int8, can_resume, notes)

@@ -80,7 +80,7 @@ class Goal:
             return trial.plan.is_half and is_within(trial.plan, plan) and not has_fallen_back
         # Outputs that are only right or wrong make every passing candidate as accurate, and then the faster wins.
         is_graded = any(check.rule == "tensor" for checks in trial.checks.values() for check in checks)
-        bound = trial.latency_under_load
+        bound = trial.latency_under_load if self.could_end_with(trial.plan) else None
         return is_graded and bound is not None and self.meets_target(replace(trial, latency=bound))
 
     def closest(self, trials: Iterable[Trial]) -> list[Trial]:

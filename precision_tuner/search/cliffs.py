@@ -1,12 +1,26 @@
 """Notice an engine that is much slower than its pins explain, and say why."""
 
+from precision_tuner.graph.model import MOVEMENT_OPS
 from precision_tuner.search.choice import REBUILD_NOISE, Goal
+from precision_tuner.search.configuration import Configuration
 from precision_tuner.search.forecast import Forecast
-from precision_tuner.search.space import Configuration, Results
+from precision_tuner.search.history import Results
+from precision_tuner.search.space import Space
 from precision_tuner.trials.trial import Trial
 
 _CLIFF = 1.2
 _SAME_ENGINE = 1.1
+
+
+def may_have_fallen_back(space: Space, config: Configuration, trial: Trial) -> bool:
+    """Whether `fell_back` is worth the build of a wide engine to compare with."""
+    if not (trial.plan.is_half and trial.latency and space.habits.is_weakly_typed):
+        return False
+    nodes, varying = space.findings.model.nodes, trial.plan.pinned - space.findings.regions.invariant
+    if space.habits.pinned_moves_are_costly and any(nodes[name].op_type in MOVEMENT_OPS for name in varying):
+        return True
+    shows_no_half = trial.layers is not None and not trial.layers.reduced
+    return shows_no_half and trial.ratio() < space.sensitivity(config).ratio
 
 
 def fell_back(trial: Trial, results: Results, goal: Goal) -> bool:
@@ -28,13 +42,15 @@ def fell_back(trial: Trial, results: Results, goal: Goal) -> bool:
 def cliff(config: Configuration, results: Results, goal: Goal, forecast: Forecast) -> str | None:
     """What the pins of a tried configuration cost beyond their own work, if much."""
     trial, plain = results[config], results.get(Configuration(config.base))
-    if not config.guarded or config.int8 or trial.latency is None or plain is None or plain.latency is None:
-        return None
-    anchors = [plain, *(full for other, full in results.items() if other == Configuration("tf32") and full.latency)]
-    if not trial.plan.pinned or goal.cost(trial) <= _CLIFF * forecast.interpolated(trial.candidate.work, anchors):
+    if not config.guarded or config.int8 or config.taps or trial.latency is None or not trial.plan.pinned:
         return None
     if fell_back(trial, results, goal):
         return "its pins sent a whole fused region back to fp32"
+    if plain is None or plain.latency is None:
+        return None
+    anchors = [plain, *(full for other, full in results.items() if other == Configuration("tf32") and full.latency)]
+    if goal.cost(trial) <= _CLIFF * forecast.interpolated(trial.candidate.work, anchors):
+        return None
     if trial.layers and plain.layers and trial.layers.total > plain.layers.total:
         return f"its pins cost a fusion ({trial.layers.total} engine layers against {plain.layers.total})"
     return "it is much slower than its pins explain"

@@ -1,67 +1,118 @@
 """What a candidate's error and latency will be, from emulation as corrected by the engines built so far."""
 
 import math
-from collections.abc import Collection
-from dataclasses import replace
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
 from statistics import NormalDist
 
 import numpy as np
 
-from precision_tuner.analysis.sensitivity import LARGEST_ERROR
+from precision_tuner.accuracy.graded import LARGEST_ERROR
+from precision_tuner.analysis.blame import SURPRISE
+from precision_tuner.analysis.sensitivity import Culprit
 from precision_tuner.rewrites.table import is_within
 from precision_tuner.search.choice import Goal
-from precision_tuner.search.space import Configuration, Results, Space
+from precision_tuner.search.configuration import Configuration
+from precision_tuner.search.history import Results
+from precision_tuner.search.space import Space
 from precision_tuner.trials.trial import Trial
 
 _SPREAD = 0.4  # of the logarithm of measured over forecast error
 _LEAST_RATIO, _LARGEST_RATIO = 1e-2, 30.0  # beyond these, an error no longer grows in step with its causes
-_SURPRISE = 4
+_A_REAL_GAIN = 0.9  # of the error, at most, is left
+_LIKE_THE_UNTAPPED = 3  # an engine whose error taps change by more says nothing about the one without them
+
+
+@dataclass(frozen=True)
+class Measurement:
+    base: Configuration
+    ratio: float
+    ranking: list[Culprit]
 
 
 class Forecast:
-    def __init__(self, space: Space, goal: Goal, cases: Collection[str], results: Results) -> None:
-        """`cases` are those that the search may look at."""
+    def __init__(
+        self, space: Space, goal: Goal, cases: Collection[str], results: Results, trials: Iterable[Trial]
+    ) -> None:
+        """`cases` are those that the search may look at, and `trials` include those that no configuration has."""
         self._space = space
         self._goal = goal
         self._cases = cases
-        self._results = {config: trial for config, trial in results.items() if not trial.failure}
+        self._tapped = {config: trial for config, trial in results.items() if trial.segment_errors}
+        self._results = {config: trial for config, trial in results.items() if not (trial.failure or config.taps)}
+        self._timed = [trial for trial in trials if trial.latency and not (trial.failure or trial.plan.taps)]
+
+    @cached_property
+    def measurement(self) -> Measurement | None:
+        """The latest that can be trusted."""
+        for config, tapped in reversed(self._tapped.items()):
+            base = replace(config, taps=False)
+            ratio = self._results.get(base, tapped).ratio(self._cases)
+            if abs(math.log(_bounded(tapped.ratio(self._cases)) / _bounded(ratio))) <= math.log(_LIKE_THE_UNTAPPED):
+                blame = self._space.blame(base, tapped)
+                return Measurement(base, ratio if ratio < LARGEST_ERROR else blame.error, blame.ranking)
+        return None
 
     def ratio(self, config: Configuration) -> float:
         """Of error to limit. Engines from the same ladder correct it, the nearest rungs most."""
-        kin = {other: trial for other, trial in self._results.items() if _ladder(other) == _ladder(config)}
-        if not kin:
-            return self.emulated_ratio(config)
-        logarithms = [math.log(_bounded(one.ratio(self._cases)) / self.emulated_ratio(key)) for key, one in kin.items()]
-        weights = [1 / (1 + abs(other.depth - config.depth)) ** 2 for other in kin]
-        return self.emulated_ratio(config) * math.exp(np.average(logarithms, weights=weights))
+        if not (kin := self._kin(config)):
+            return self.predicted_ratio(config)
+        logarithms = [
+            math.log(_bounded(one.ratio(self._cases)) / self.predicted_ratio(key)) for key, one in kin.items()
+        ]
+        weights = [1 / (1 + abs(_height(other) - _height(config))) ** 2 for other in kin]
+        return self.predicted_ratio(config) * math.exp(np.average(logarithms, weights=weights))
 
-    def emulated_ratio(self, config: Configuration) -> float:
-        sensitivity = self._space.sensitivity(config)
-        whole = min(sensitivity.ratio_with_fp32_sums if config.accumulate else sensitivity.ratio, LARGEST_ERROR)
-        share = max(0, 1 - sum(culprit.share for culprit in self._space.culprits(config)))
+    def predicted_ratio(self, config: Configuration) -> float:
+        """By the measurement that it builds on, or else by emulation."""
+        if self.builds_on_measurement(config) and (measurement := self.measurement):
+            whole, pinned = measurement.ratio, self._space.candidate(config).plan.pinned
+            cured = [culprit for culprit in measurement.ranking if culprit.nodes <= pinned]
+        else:
+            sensitivity, cured = self._space.sensitivity(config), self._space.culprits(config)
+            whole = sensitivity.ranked_ratio if cured else sensitivity.ratio
+            whole = min(sensitivity.ratio_with_fp32_sums if config.accumulate else whole, LARGEST_ERROR)
+        share = max(0, 1 - sum(culprit.share for culprit in cured))
         tf32 = self._results.get(Configuration("tf32")) if config.allow_tf32 else None
         beyond_pins = tf32.ratio(self._cases) if tf32 else 0
         return _bounded(math.hypot(whole * math.sqrt(share), beyond_pins))
 
+    def builds_on_measurement(self, config: Configuration) -> bool:
+        measurement = self.measurement if config.pins and not config.halved else None
+        return measurement is not None and set(measurement.base.pins) < set(config.pins)
+
+    def _kin(self, config: Configuration) -> Results:
+        ladder = self._ladder(config)
+        return {other: trial for other, trial in self._results.items() if self._ladder(other) == ladder}
+
+    def _ladder(self, config: Configuration) -> tuple[Configuration, bool, bool]:
+        foot = replace(config, depth=0, pins=(), pin_attention=True, pin_movement=True)
+        return foot, bool(config.pins), self.builds_on_measurement(config)
+
     def chance(self, config: Configuration) -> float:
-        """That it passes the gate."""
+        """That it passes the gate. One that promises no more than a failure did could pass only by luck."""
+        if config.halved:
+            return 0.5
+        failed = (other for other, trial in self._kin(config).items() if not trial.passes(self._cases))
+        if any(self.predicted_ratio(config) > _A_REAL_GAIN * self.predicted_ratio(other) for other in failed):
+            return 0
         return NormalDist().cdf(-math.log(self.ratio(config)) / _SPREAD)
 
     def was_surprised_by(self, config: Configuration, trial: Trial) -> bool:
-        """Whether it failed for a reason that emulation does not show."""
-        return (ratio := trial.ratio(self._cases)) > 1 and ratio > _SURPRISE * self.emulated_ratio(config)
+        """Whether it failed for a reason that the prediction does not show."""
+        return (ratio := trial.ratio(self._cases)) > 1 and _bounded(ratio) > SURPRISE * self.predicted_ratio(config)
 
     def cost(self, config: Configuration) -> float:
         """In the units of `Goal.cost` once anything is timed, and in guessed work before."""
         candidate = self._space.candidate(config)
-        timed = {other: trial for other, trial in self._results.items() if trial.latency}
-        if not timed:
+        if not self._timed:
             return candidate.work
         kind = _kind_of_engine(config)
-        comparable = [trial for other, trial in timed.items() if not other.guarded or _kind_of_engine(other) == kind]
+        kin = [trial for other, trial in self._results.items() if not other.guarded or _kind_of_engine(other) == kind]
         # Pins cost time, so it is no faster than any candidate with a subset of its pins.
-        floors = [self._goal.cost(trial) for trial in timed.values() if is_within(trial.plan, candidate.plan)]
-        return max([*floors, self.interpolated(candidate.work, comparable or list(timed.values()))])
+        floors = [self._goal.cost(trial) for trial in self._timed if is_within(trial.plan, candidate.plan)]
+        return max([*floors, self.interpolated(candidate.work, [one for one in kin if one.latency] or self._timed)])
 
     def interpolated(self, work: float, anchors: list[Trial]) -> float:
         """Between the anchors' latencies by guessed work, and in proportion to it beyond them."""
@@ -74,8 +125,8 @@ def _kind_of_engine(config: Configuration) -> tuple[bool, ...]:
     return config.int8, config.pin_movement, config.bridges
 
 
-def _ladder(config: Configuration) -> Configuration:
-    return replace(config, depth=0, pin_attention=True, pin_movement=True)
+def _height(config: Configuration) -> int:
+    return config.depth + sum(len(one.nodes) for one in config.pins)
 
 
 def _bounded(ratio: float) -> float:

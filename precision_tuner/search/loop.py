@@ -1,7 +1,6 @@
 """The search's loop: propose candidates, have them tried, and confirm the winner on the cases that were held back."""
 
-import time
-from collections.abc import Iterable
+import math
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 
@@ -10,20 +9,21 @@ from precision_tuner.analysis.findings import Findings
 from precision_tuner.analysis.rankings import Rankings
 from precision_tuner.search.available import AvailablePrecisions, available_precisions, why_no_int8
 from precision_tuner.search.choice import REBUILD_NOISE
+from precision_tuner.search.configuration import Configuration
 from precision_tuner.search.confirm import rebuild_if_disturbed, rejected_winner, rerun_recalled
+from precision_tuner.search.history import History
 from precision_tuner.search.outcome import Outcome, risks_of
-from precision_tuner.search.propose import LIKELY_TO_PASS, Proposer
+from precision_tuner.search.propose import LIKELY_TO_PASS, Proposer, Rules
 from precision_tuner.search.pruning import prune
 from precision_tuner.search.scheduler import TrialScheduler
-from precision_tuner.search.space import Configuration, Space
+from precision_tuner.search.space import Space
 from precision_tuner.search.user_constraints import UserConstraints
 from precision_tuner.trials.trial import Trial
 
-_FIRST_GUESSES = 2  # more would slow the seeds, whose results make later guesses better
-
 
 class Search:
-    _proposer: Proposer
+    _space: Space
+    _asked: list[Configuration]
 
     def __init__(self, scheduler: TrialScheduler, constraints: UserConstraints) -> None:
         self._scheduler, self._constraints = scheduler, constraints
@@ -31,7 +31,7 @@ class Search:
         self._findings = findings = Findings.of(self._evaluator.model, scheduler.reference, self._steering_cases())
         sums_in_half, never_int8 = self._evaluator.backend.sums_in_half, constraints.never_int8
         self._rankings = Rankings(findings.model, findings.cases, sums_in_half, lambda: self._clock.expired, never_int8)
-        self._may_rebuild, self._start = True, time.monotonic()
+        self._may_rebuild = True
         scheduler.notes += constraints.notes
         scheduler.on_scored = self._on_scored
 
@@ -66,30 +66,29 @@ class Search:
 
     def _open(self) -> None:
         """Ranges are measured while the workers load, and emulation goes on while the first builds start."""
+        evaluator, warm = self._evaluator, self._constraints.warm_start
         if tries_fp16 := "fp16" in self._job.float_precisions:
-            self._evaluator.progress(f"measuring ranges on {len(self._scheduler.reference.cases)} input(s)")
+            evaluator.progress(f"measuring ranges on {len(self._scheduler.reference.cases)} input(s)")
             self._findings.guards("fp16")
-        if (warm := self._constraints.warm_start) or not tries_fp16 or not self._evaluator.backend.uses_gpu:
-            self._start_proposing()
+        if warm or not tries_fp16 or not evaluator.backend.uses_gpu:
+            self._start_anew()
             if warm:  # first, and with no ranking unless it fails or leaves room for a faster one
-                self._scheduler.submit([self._proposer.space.with_guards(warm)])
+                self._scheduler.submit(self._space.with_guards(warm))
                 if warm.is_edited:  # so that no faster candidate stops it
                     self._scheduler.collect()
-            self._submit(self._proposer.seeds(screen=False))
             return
-        fp16 = self._rankings.in_half(self._findings, "fp16")
         with ThreadPoolExecutor(1) as background:
             try:
-                emulated, ranked = background.submit(lambda: fp16.ratio), background.submit(self._rank)
-                self._submit(self._start_proposing().seeds(screen=emulated.done()))
+                ranked = background.submit(self._rank)
+                self._start_anew()
+                if evaluator.width > 1 and not self._scheduler.study.earlier:
+                    self._propose(most=1)
                 expects_more_builds = ranked.result()
             except BaseException:
                 self._clock.cancel()  # which ends the ranking
                 raise
-        if not self._take_in_earlier_trials():
-            self._submit(self._proposer.while_building(min(self._evaluator.width, _FIRST_GUESSES), None))
         if expects_more_builds and not self._scheduler.study.is_finished:
-            self._evaluator.pool.start(self._evaluator.width)
+            evaluator.pool.start(evaluator.width)
 
     def _rank(self) -> bool:
         """Whether any precision is in doubt, and so was ranked."""
@@ -104,55 +103,74 @@ class Search:
 
     @cached_property
     def _available(self) -> AvailablePrecisions:
+        if self._evaluator.backend.builds_engines:
+            self._evaluator.require_parsable()
         available = available_precisions(self._scheduler, forbids_tf32=self._constraints.forbids_tf32)
         self._scheduler.notes += available.notes
         return available
 
-    def _start_proposing(self) -> Proposer:
-        space = Space(self._findings, self._rankings, self._available, self._constraints)
-        self._proposer = Proposer(space, self._scheduler.goal, self._scheduler.steering, self._scheduler.trials)
-        return self._proposer
+    def _start_anew(self) -> None:
+        self._space = Space(self._findings, self._rankings, self._available, self._constraints)
+        self._asked = []
 
-    def _submit(self, configs: Iterable[Configuration]) -> None:
-        self._scheduler.submit(map(self._proposer.space.candidate, configs))
+    @property
+    def _proposer(self) -> Proposer:
+        scheduler, evaluator, job = self._scheduler, self._evaluator, self._job
+        machine = evaluator.width, evaluator.backend.uses_gpu
+        rules = Rules(scheduler.goal, scheduler.steering, *machine, job.baselines, job.time_limit is not None)
+        timed = {plan for plan, trial in scheduler.trials.items() if trial.latency or not evaluator.backend.uses_gpu}
+        return Proposer(self._space, rules, History(self._asked, scheduler.trials, set(evaluator.submitted) - timed))
 
-    def _take_in_earlier_trials(self) -> bool:
-        """Whether any went beyond the seeds. The order of builds varies, so they might never be proposed again."""
-        self._submit(configs := self._proposer.again(self._scheduler.study.earlier))
-        return bool(configs)
+    def _propose(self, most: float = math.inf) -> None:
+        """Keep the workers busy, as far as anything is worth a build."""
+        evaluator, first = self._evaluator, len(self._asked)
+        while evaluator.unfinished < evaluator.width and len(self._asked) - first < most and self._clock.left:
+            if self._scheduler.study.is_finished or not (config := self._proposer.proposal()) or not self._ask(config):
+                return
 
-    def _on_scored(self, trial: Trial, timed_winner: Trial | None) -> None:
+    def _ask(self, config: Configuration) -> bool:
+        self._asked.append(config)
+        return self._scheduler.submit(self._space.candidate(config))
+
+    def _take_in_earlier_trials(self) -> None:
+        """Those whose parameters still give their plan. The order of builds varies, so they might not come up again."""
+        for parameters, fingerprint in self._scheduler.study.earlier:
+            config = Configuration.of(parameters) if parameters else None
+            is_same = config and self._space.candidate(config).plan.fingerprint() == fingerprint
+            if config and is_same and self._space.candidate(config).plan not in self._scheduler.trials:
+                self._ask(config)
+
+    def _on_scored(self, trial: Trial) -> None:
         """A failure says enough to use the free workers, without waiting for the rest to be built and timed."""
         evaluator, scheduler = self._evaluator, self._scheduler
-        prune(evaluator, scheduler.goal, self._proposer, trial, time.monotonic() - self._start)
-        is_urgent = not trial.passes(scheduler.steering) and scheduler.goal.objective.seeks_speed and self._clock.left
+        if not evaluator.unfinished or not evaluator.backend.uses_gpu:
+            return
+        plain = map(Configuration, self._space.precisions if self._job.baselines else ())
+        prune(evaluator, scheduler.goal, self._proposer, trial, [self._space.candidate(one).plan for one in plain])
         # Not until a half-precision build has filled the timing cache, or all would time the same kernels.
         halves = [one for one in scheduler.trials.values() if one.plan.is_half]
-        may_add_builds = halves and not any(one.qualifies() for one in halves)
-        if is_urgent and may_add_builds and evaluator.unfinished and evaluator.backend.uses_gpu:
-            self._submit(self._proposer.while_building(evaluator.width - evaluator.unfinished, timed_winner))
+        if scheduler.goal.objective.seeks_speed and halves and not any(one.qualifies() for one in halves):
+            self._propose()
 
     def _explore(self) -> None:
         evaluator, scheduler = self._evaluator, self._scheduler
         self._take_in_earlier_trials()
         while True:
-            side_by_side = min(len(evaluator.submitted), evaluator.width) > 1
+            self._propose()
+            if not evaluator.submitted and scheduler.winner is None and self._clock.left:
+                for trial in filter(lambda trial: trial.state == "stopped", scheduler.trials.values()):
+                    evaluator.submit(trial.candidate, scheduler.reference)  # what stopped it did not qualify after all
+            is_over = not evaluator.submitted
             scheduler.collect()
-            if side_by_side and self._may_rebuild and self._clock.left and not scheduler.study.is_finished:
+            if evaluator.width > 1 and self._may_rebuild and self._clock.left and not scheduler.study.is_finished:
                 self._may_rebuild = not rebuild_if_disturbed(scheduler, self._proposer.results)
             if self._clock.expired:
                 scheduler.notes.append("the search stopped at its time limit; raise --time-limit to try more")
-                return
-            self._submit(self._proposer.next_batch(evaluator.width))
-            if not evaluator.submitted and scheduler.winner is None:  # what stopped them did not qualify after all
-                for trial in filter(lambda trial: trial.state == "stopped", scheduler.trials.values()):
-                    evaluator.submit(trial.candidate, scheduler.reference)
-            if not evaluator.submitted:
+            if is_over or self._clock.expired:
                 return
 
     def _search_anew(self) -> None:
         self._scheduler.study.is_finished = False
-        self._submit(self._start_proposing().seeds(screen=False))
         self._explore()
 
     def _steering_cases(self) -> list[Case]:
@@ -164,7 +182,7 @@ class Search:
         after, halves = self._findings, self._available.halves
         has_new_guards = (after.guards(half).plan != before.guards(half).plan for half in halves)
         if rejected.ratio() > REBUILD_NOISE or any(has_new_guards):
-            self._submit(self._start_proposing().seeds(screen=False))
+            self._start_anew()
         self._explore()
 
     def _outcome(self, *, interrupted: bool) -> Outcome:
@@ -176,7 +194,8 @@ class Search:
             notes.append("INT8 was not built: no set of layers seemed likely both to pass and to be faster")
         if is_complete := not self._clock.expired and all(trial.state in ("scored", "stopped") for trial in trials):
             study.finish(trials)
-        cliffs = [f"{scheduler.trials[plan].candidate.label}: {why}" for plan, why in self._proposer.cliffs.items()]
+        cliffs = [f"{self._space.candidate(config).label}: {why}" for config, why in self._proposer.cliffs.items()]
+        trials = [trial for trial in trials if not trial.plan.taps]
         self._evaluator.on_result = lambda _: None  # what is built to explain a failure is no trial
         unseen = [case for case in scheduler.reference.cases if case.name not in scheduler.steering]
         risks = list(risks_of(trials, winner, unseen, self._findings))

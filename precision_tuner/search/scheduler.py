@@ -1,6 +1,6 @@
 """Get each candidate a trial, from an earlier run or from the workers, and keep the best one for each plan."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 
@@ -22,7 +22,7 @@ class TrialScheduler:
         self.steering = [case.name for case in reference.cases if case.role == "search"]  # the cases that choose
         self.trials: dict[Plan, Trial] = {}
         self.notes: list[str] = []
-        self.on_scored: Callable[[Trial, Trial | None], None] = lambda *_: None  # also gets the last timed winner
+        self.on_scored: Callable[[Trial], None] = lambda _: None
 
     @cached_property
     def study(self) -> Study:
@@ -34,26 +34,25 @@ class TrialScheduler:
     def winner(self) -> Trial | None:
         return self.goal.choose(self.trials.values(), self.steering)
 
-    def submit(self, candidates: Iterable[Candidate]) -> None:
-        for candidate in candidates:
-            if len({*self.trials, *self.evaluator.submitted}) >= (most := self.job.max_trials):
-                self.notes.append(f"the search stopped after {most} trials; raise max_trials to try more")
-                return
-            if candidate.plan in self.evaluator.submitted:
-                continue
-            if trial := self.study.recall(candidate):
-                self.evaluator.progress(f"{candidate.label}: {trial.verdict} (from an earlier run)")
-                self.trials[trial.plan] = trial
-                self.evaluator.adopt(trial)
-            elif not self.study.is_finished:
-                self.evaluator.submit(candidate, self.reference, time_at_once=self.goal.could_end_with(candidate.plan))
+    def submit(self, candidate: Candidate) -> bool:
+        """Whether the search may go on."""
+        if len({*self.trials, *self.evaluator.submitted}) >= (most := self.job.max_trials):
+            self.notes.append(f"the search stopped after {most} trials; raise max_trials to try more")
+            return False
+        if candidate.plan in self.evaluator.submitted:
+            return True
+        if trial := self.study.recall(candidate):
+            self.evaluator.progress(f"{candidate.label}: {trial.verdict} (from an earlier run)")
+            self.trials[trial.plan] = trial
+            self.evaluator.adopt(trial)
+        elif not self.study.is_finished:
+            self.evaluator.submit(candidate, self.reference, time_at_once=self.goal.could_end_with(candidate.plan))
+        return True
 
     def collect(self) -> None:
-        timed_winner = self.winner
-
         def on_scored(trial: Trial) -> None:
             self._keep(trial)
-            self.on_scored(trial, timed_winner)
+            self.on_scored(trial)
 
         for trial in self.evaluator.collect(self.reference.timed_case, on_scored):
             self._keep(trial)

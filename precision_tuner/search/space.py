@@ -1,17 +1,21 @@
 """The candidates that the search may try, as a few parameters."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Sequence, Set
+from dataclasses import replace
+from functools import cached_property
 
+from precision_tuner.analysis.blame import Blame, assign_blame
 from precision_tuner.analysis.findings import Findings
 from precision_tuner.analysis.rankings import Rankings
-from precision_tuner.analysis.sensitivity import Culprit, Sensitivity
+from precision_tuner.analysis.segments import Segment, find_segments
+from precision_tuner.analysis.sensitivity import Culprit, Sensitivity, by_kind
 from precision_tuner.formats.plan import RANGE_GUARDS, Edit, PinGroup, Plan, nodes_of
 from precision_tuner.formats.precisions import Precision
 from precision_tuner.graph.model import MOVEMENT_OPS, has_products
-from precision_tuner.graph.regions import ATTENTION
+from precision_tuner.graph.regions import ATTENTION, Region
 from precision_tuner.lowering.int8 import with_int8_only_in
 from precision_tuner.lowering.operators import QDQ_OPS, half_on_request
+from precision_tuner.lowering.types import nodes_without_half
 from precision_tuner.rewrites.early_sines import EARLY_SINES
 from precision_tuner.rewrites.fp32_sums import FP32_SUMS
 from precision_tuner.rewrites.fused_norms import FUSE_NORMS
@@ -19,26 +23,9 @@ from precision_tuner.rewrites.masks import SAFE_MASKS
 from precision_tuner.rewrites.rescale import RESCALE
 from precision_tuner.rewrites.table import rewrites_in
 from precision_tuner.search.available import AvailablePrecisions
+from precision_tuner.search.configuration import Configuration, Pins
 from precision_tuner.search.user_constraints import UserConstraints
 from precision_tuner.trials.trial import Candidate, Trial
-
-
-@dataclass(frozen=True)
-class Configuration:
-    base: Precision
-    guarded: bool = False  # with safe masks and the pins that the ranges require
-    rewrites: bool = True  # norms are fused, and overflowing products rescaled
-    depth: int = 0  # how many entries of the ranking are pinned or, with `int8`, left in float
-    int8: bool = False
-    accumulate: bool = False  # fp16 products sum in fp32
-    bf16_for_range: bool = False  # products that overflow fp16 run in bf16
-    allow_tf32: bool = True
-    pin_attention: bool = True
-    pin_movement: bool = True  # where digits require it. Where the range does, it is always pinned.
-    bridges: bool = False  # movement between nodes that are pinned against rounding is pinned too
-
-
-Results = Mapping[Configuration, Trial]
 
 
 class Space:
@@ -48,21 +35,23 @@ class Space:
         self.findings = findings
         self.precisions = available.precisions
         self.halves = available.halves
+        self.habits = available.habits
         self._rankings = rankings
         self._available = available
         self._constraints = constraints
         self._gaps = available.gaps
         self._candidates: dict[Configuration, Candidate] = {}
+        self._blames: dict[Configuration, Blame] = {}
 
     def root(self, half: Precision) -> Configuration:
-        return Configuration(half, guarded=True, bridges=not self._available.habits.pinned_moves_are_costly)
+        return Configuration(half, guarded=True)
 
     def roots(self) -> list[Configuration]:
         """The foot of each ladder, whose rungs go ever deeper along a ranking."""
         roots = list(map(self.root, self.halves))
         if "fp16" in self.halves:
             fp16 = self.root("fp16")
-            if self._available.habits.fp32_sums_are_cheap and self.sensitivity(fp16).drifts:
+            if self.habits.fp32_sums_are_cheap and self.sensitivity(fp16).drifts:
                 roots.append(replace(fp16, accumulate=True))
             if self._available.mixes_bf16:
                 roots.append(replace(fp16, bf16_for_range=True))
@@ -80,6 +69,30 @@ class Space:
         rungs = [replace(root, depth=depth) for depth in depths]
         return rungs if root.int8 else rungs + [replace(rung, pin_attention=False) for rung in rungs]
 
+    def all_pinned(self, half: Precision) -> Configuration:
+        nodes = tuple(sorted(nodes_of(self.findings.regions.partition)))
+        pins = Pins(nodes, "engines with fewer pins fail", is_unexplained=True)
+        return replace(self.root(half), pins=(pins,), halved=True, bridges=True, allow_tf32=False)
+
+    def pieces(self, nodes: Set[str]) -> list[Region]:
+        """The smallest groups of these nodes that make sense to pin, in the order of the segments."""
+        return [piece for segment in self._segments for piece in self.findings.regions.within(segment.nodes & nodes)]
+
+    @cached_property
+    def _segments(self) -> list[Segment]:
+        return find_segments(self.findings.model, self.findings.regions)
+
+    @property
+    def can_be_tapped(self) -> bool:
+        return self._available.can_resume_fp32 and len(self._segments) > 1
+
+    def blame(self, config: Configuration, tapped: Trial) -> Blame:
+        """From the trial of that configuration with taps."""
+        if config not in self._blames:
+            arguments = (self.sensitivity(config), tapped.plan.pinned, self._segments, tapped.segment_errors)
+            self._blames[config] = assign_blame(*arguments)
+        return self._blames[config]
+
     def sensitivity(self, config: Configuration) -> Sensitivity:
         if config.int8:
             return self._rankings.in_int8(self.findings)
@@ -96,8 +109,14 @@ class Space:
             found = Candidate(config.base, Plan(config.base, nodes_of(kept)), kept)
             if config.base in self.halves:
                 found = self._in_int8(config) if config.int8 else self._in_half(config)
-            self._candidates[config] = replace(self.assessed(found), parameters=asdict(config))
+            found = self._with_taps(found) if config.taps else found
+            self._candidates[config] = replace(self.assessed(found), parameters=config.parameters)
         return self._candidates[config]
+
+    def _with_taps(self, candidate: Candidate) -> Candidate:
+        plan = replace(candidate.plan, taps=tuple(segment.tap for segment in self._segments if segment.tap))
+        cases = tuple(case.name for case in self.findings.cases)
+        return replace(candidate, label=f"{candidate.label}, with {len(plan.taps)} taps", plan=plan, measured_on=cases)
 
     def assessed(self, candidate: Candidate) -> Candidate:
         missing = tuple(self.findings.missing_guards(candidate.plan))
@@ -152,7 +171,7 @@ class Space:
         allow_tf32 = may_use_tf32 or not any(has_products(nodes[name]) for name in pinned)
         plan = Plan(config.base, pinned, allow_tf32, edits, in_bf16, also_half=plan.also_half - pinned)
         left = half_on_request(findings.model) - pinned - plan.also_half
-        is_left = any(nodes[name].op_type not in QDQ_OPS or not self._available.habits.is_weakly_typed for name in left)
+        is_left = any(nodes[name].op_type not in QDQ_OPS or not self.habits.is_weakly_typed for name in left)
         return Candidate(_label(parts, plan) + ", If/Loop/Scan and Q/DQ left in fp32" * is_left, plan, tuple(groups))
 
     def _still_applies(self, edit: Edit, pinned: frozenset[str]) -> bool:
@@ -169,14 +188,12 @@ class Space:
         return [PinGroup(group.nodes & products, group.why, "bf16") for group in groups if group.guard in RANGE_GUARDS]
 
     def _rounding_pins(self, config: Configuration, required: frozenset[str]) -> list[PinGroup]:
-        by_kind: dict[str, list[Culprit]] = {}
-        for culprit in self.culprits(config):
-            by_kind.setdefault(culprit.kind, []).append(culprit)
-        why = "rounding: these {} cause {:.1%} of the squared error in emulation"
-        shares = {kind: sum(culprit.share for culprit in culprits) for kind, culprits in by_kind.items()}
-        groups = [PinGroup(nodes_of(by_kind[kind]), why.format(kind, share)) for kind, share in shares.items()]
-        if groups and config.bridges:
-            bridges = self.findings.regions.bridges(required | nodes_of(groups))
+        why, regions = "rounding: these {} cause {:.1%} of the squared error in emulation", self.findings.regions
+        groups = [PinGroup(one.nodes, why.format(one.kind, one.share)) for one in by_kind(self.culprits(config))]
+        groups += [PinGroup(frozenset(one.nodes), one.why) for one in config.pins]
+        if config.bridges or (groups and not self.habits.pinned_moves_are_costly):
+            in_fp32 = required | nodes_of(groups) | nodes_without_half(self.findings.model, config.base)
+            bridges = regions.bridges(in_fp32)
             groups.append(PinGroup(bridges, "rounding: these carry values between fp32 nodes"))
         return groups
 

@@ -23,6 +23,6 @@ class UserConstraints:
 def search_digest(job: Job, constraints: UserConstraints) -> str:
     """Of what decides which trials are tried, beside the study's own key."""
     warm_start = constraints.warm_start and constraints.warm_start.plan.fingerprint()
-    steering = job.model_dump(include={"precisions", "always_fp32", "never_int8", "max_trials"})
+    steering = job.model_dump(include={"precisions", "always_fp32", "never_int8", "max_trials", "baselines"})
     goal = asdict(Goal.of(job)) | {"objective": Goal.of(job).objective.name}
     return digest_of(goal, steering, warm_start, constraints.keeps_edits, bool(job.data))[:16]

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from threading import Timer
+from typing import Any, TypeVar
 
 from precision_tuner.accuracy.cases import Case, Reference
 from precision_tuner.backends.pool import Pool
@@ -21,12 +21,12 @@ from precision_tuner.system.child_process import ChildError
 from precision_tuner.system.errors import DiskFullError, InputError, TunerError, is_out_of_memory
 from precision_tuner.system.files import Workspace
 from precision_tuner.trials.clock import Clock
+from precision_tuner.trials.scoring import score
 from precision_tuner.trials.stopwatch import Stopwatch
 from precision_tuner.trials.trial import Candidate, Trial
 
 Progress = Callable[[str], None]
-
-_FIRST_WORKERS = 4  # enough for most models, and more slow each other's loading
+Result = TypeVar("Result")
 
 
 @dataclass
@@ -42,7 +42,7 @@ class _Build:
 
 
 class Evaluator:
-    """Owns the workers of one back end. The first start at once, and load while the caller prepares the reference."""
+    """Owns the workers of one back end. The first starts at once, and loads while the caller prepares the reference."""
 
     def __init__(
         self, backend: Backend, model: Model, clock: Clock, workers: int, progress: Progress, *, builds: bool = True
@@ -58,11 +58,9 @@ class Evaluator:
         self._stopwatch = Stopwatch(self.pool, clock, progress)
         self._threads = ThreadPoolExecutor(workers)
         self._builds: list[_Build] = []
-        self._timers: list[Timer] = []
-        self.pool.start(_FIRST_WORKERS)
+        self.pool.start(1)
 
     def close(self) -> None:
-        self._cancel_timers()
         self._threads.shutdown(wait=False, cancel_futures=True)
         self.stop("the run ended")
         self.pool.kill()
@@ -87,16 +85,24 @@ class Evaluator:
         return self.pool.environment()
 
     def nodes_without_kernel(self, precision: Precision) -> frozenset[str]:
-        """Ask before anything is submitted."""
+        try:
+            return self._ask(type(self.backend).nodes_without_kernel, precision)
+        except (ChildError, InputError):
+            return frozenset()  # the build meets the same fault, and reports it
+
+    def require_parsable(self) -> None:
+        with suppress(ChildError):  # as above
+            self._ask(type(self.backend).require_parsable)
+
+    def _ask(self, question: Callable[..., Result], *arguments: Any) -> Result:
+        """About the model, before anything is submitted."""
         model = Model(self.model.proto, self.model.files.subset())
         with self.pool.changed:
             worker = self.pool.take()
         try:
             worker.environment()
             with gpu_lock.between_timings() if self.backend.uses_gpu else nullcontext():
-                return worker.call(self.clock.build_seconds, type(self.backend).nodes_without_kernel, model, precision)
-        except (ChildError, InputError):
-            return frozenset()  # the build meets the same fault, and reports it
+                return worker.call(self.clock.build_seconds, question, model, *arguments)
         finally:
             self.pool.give_back(worker)
             model.files.clear()
@@ -134,15 +140,6 @@ class Evaluator:
                     worker.kill(wait=waits)
             self.pool.changed.notify_all()
 
-    def stop_after(self, seconds: float, reason: str, applies: Callable[[Plan], bool]) -> None:
-        """Unless they are collected by then."""
-        self._timers.append(Timer(seconds, self.stop, (reason, applies)))
-        self._timers[-1].start()
-
-    def _cancel_timers(self) -> None:
-        while self._timers:
-            self._timers.pop().cancel()
-
     def collect(self, timed_case: Case | None, on_scored: Callable[[Trial], None] = lambda _: None) -> list[Trial]:
         """Wait for what was submitted, and time it on `timed_case`. `on_scored` may submit or stop more.
 
@@ -154,7 +151,6 @@ class Evaluator:
                 running[future].is_reported, trial = True, running[future].trial
                 assert trial is not None
                 on_scored(trial)
-        self._cancel_timers()
         if self.backend.uses_gpu and timed_case:
             scored = [(build, build.trial) for build in self._builds if build.trial and build.trial.state == "scored"]
             untimed = [(build, trial) for build, trial in scored if not trial.latency]
@@ -209,7 +205,7 @@ class Evaluator:
             doing = "loading" if build.engine else "building" if self.backend.uses_gpu else "emulating"
             self.progress(f"{build.candidate.label}: {doing}")
             seconds = min(self.clock.build_seconds, math.inf if build.engine else self.clock.left)
-            trial = worker.call(seconds, _score, model, build.candidate, build.engine, reference, self.runs, timed)
+            trial = worker.call(seconds, score, model, build.candidate, build.engine, reference, self.runs, timed)
         return replace(trial, candidate=build.candidate)  # and not the worker's copy of it
 
     def _turn(self, build: _Build) -> AbstractContextManager[object]:
@@ -230,21 +226,3 @@ class Evaluator:
         how = "alone on the GPU" if width == 1 else f"with {self.width} build(s) at once"
         self.progress(f"{build.candidate.label}: out of memory, so it is tried again {how}")
         return True
-
-
-def _score(
-    backend: Backend,
-    model: Model,
-    candidate: Candidate,
-    engine: Path | None,
-    reference: Reference,
-    runs: int,
-    timed: bool,
-) -> Trial:
-    built = engine or backend.build(model, candidate.plan, reference.profile)
-    runner = backend.load(built, candidate.plan)
-    checks = reference.score(runner.run, runs)
-    # With no time to fill it takes a few launches only, too few to disturb the other builds.
-    bound = runner.time(reference.timed_case.inputs, seconds=0) if timed else None
-    trial = Trial(candidate, origin="loaded" if engine else "built", built=built, checks=checks)
-    return replace(trial, layers=runner.layers(), latency_under_load=bound)

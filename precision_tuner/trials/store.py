@@ -17,6 +17,7 @@ from precision_tuner.trials.trial import Tried
 _WORST_RATIO = 1e6
 _FIRST_REUSABLE = "first_reusable_trial"
 _Fields = dict[str, Any]
+_LISTS = "list_parameters"  # which no distribution can hold
 _FINISHED = "finished_search_"
 
 
@@ -45,17 +46,23 @@ class TrialStore:
     def entries(self) -> list[Entry]:
         trials = self._storage.get_all_trials(self._id, states=(TrialState.RUNNING, TrialState.COMPLETE))
         id_of = partial(self._storage.get_trial_id_from_study_id_trial_number, self._id)
-        return [Entry(id_of(one.number), one.params, one.user_attrs) for one in trials if one.number >= self._first]
+        return [
+            Entry(id_of(one.number), one.params | one.user_attrs.get(_LISTS, {}), one.user_attrs)
+            for one in trials
+            if one.number >= self._first
+        ]
 
     def add(self, parameters: _Fields, attributes: _Fields, ratio: float | None, value: float | None) -> int:
         """In one transaction. Without a `ratio` it has failed, and without a `value` it waits for `complete`."""
         state = TrialState.FAIL if ratio is None else TrialState.RUNNING if value is None else TrialState.COMPLETE
+        lists = {name: value for name, value in parameters.items() if isinstance(value, tuple)}
+        parameters = {name: value for name, value in parameters.items() if name not in lists}
         trial = optuna.trial.create_trial(
             state=state,
             value=None if value is None else min(value, _WORST_RATIO),
             params=parameters,
             distributions={name: _distribution(value) for name, value in parameters.items()},
-            user_attrs=_plain(attributes),
+            user_attrs=_plain(attributes | {_LISTS: lists}),
             constraints=None if ratio is None else {"accuracy": min(ratio, _WORST_RATIO) - 1},
         )
         return self._storage.create_new_trial(self._id, trial)

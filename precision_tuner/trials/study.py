@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 from pydantic import BaseModel, Field, ValidationError
 
 from precision_tuner.accuracy.checks import Check
+from precision_tuner.analysis.taps import SegmentErrors
 from precision_tuner.backends.protocol import EngineLayers, Latency
 from precision_tuner.formats.plan import Plan
 from precision_tuner.system import cache
@@ -35,6 +36,7 @@ class _Record(BaseModel):
     checks: Annotated[dict[str, Annotated[list[Check], Field(min_length=1)]], Field(min_length=1)]
     layers: EngineLayers | None
     engine: Annotated[str, Field(pattern="^[0-9a-f]{64}$")] | None
+    segment_errors: SegmentErrors = {}
     latency: Latency | None = None
     gpu_was_busy: bool = False
 
@@ -171,6 +173,7 @@ class Study:
         engine = cache.keep_engine(trial.built_engine) if trial.built_engine else None
         checks = {case: list(map(asdict, found)) for case, found in trial.checks.items()}
         attributes |= {"checks": checks, "layers": trial.layers and asdict(trial.layers), "engine": engine}
+        attributes |= {"segment_errors": trial.segment_errors} if trial.segment_errors else {}
         value = None if self._key.is_timed else trial.ratio()
         entry = self._write(lambda store: store.add(candidate.parameters, attributes, trial.ratio(), value))
         if entry is not None and self._key.is_timed:
@@ -183,4 +186,5 @@ class Study:
 
 def _trial(candidate: Candidate, record: _Record) -> Trial:
     trial = Trial(candidate, origin="recalled", checks=record.checks, layers=record.layers)
+    trial = replace(trial, segment_errors=record.segment_errors)
     return replace(trial, latency=record.latency, latency_under_load=record.latency, gpu_was_busy=record.gpu_was_busy)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from precision_tuner.accuracy.checks import Check, worst
+from precision_tuner.analysis.taps import SegmentErrors
 from precision_tuner.backends.protocol import EngineLayers, Latency
 from precision_tuner.formats.plan import PinGroup, Plan
 
@@ -23,6 +24,7 @@ class Candidate:
     is_edited: bool = False  # by the user, so it wins if it can
     pinned_products: int = 0
     missing_guards: tuple[PinGroup, ...] = ()  # with any, it is only a baseline
+    measured_on: tuple[str, ...] = ()  # with taps, the cases among which the worst are traced to their segments
     parameters: dict[str, Any] = field(default_factory=dict, compare=False)  # its point in the search space
 
 
@@ -42,6 +44,7 @@ class Trial:
     origin: Literal["built", "loaded", "recalled"] = "built"  # a recalled one was scored by an earlier run
     built: Path | None = None
     checks: dict[str, list[Check]] = field(default_factory=dict)  # by case
+    segment_errors: SegmentErrors = field(default_factory=dict)  # from taps
     layers: EngineLayers | None = None
     latency: Latency | None = None
     latency_under_load: Latency | None = None  # beside other builds, so only an upper bound
@@ -72,11 +75,13 @@ class Trial:
         return self.ratio(cases) <= 1
 
     def qualifies(self, cases: Iterable[str] | None = None) -> bool:
-        """Whether it passes and has every guard."""
-        return self.passes(cases) and not self.candidate.missing_guards
+        """Whether it passes, has every guard, and has no output but the model's."""
+        return self.passes(cases) and not self.candidate.missing_guards and not self.plan.taps
 
     @property
     def verdict(self) -> str:
+        if self.segment_errors:
+            return "shows where the error arises"
         if not self.passes():
             return self.failure or "fails on {}: {}".format(*self.worst_case())
         missing = self.candidate.missing_guards

@@ -52,7 +52,7 @@ def emulated(example, folder, **options):
         (FAULTS["convolutions grow the signal"], "fp16", "overflow", "third"),
         (field_faults.CANCELLING, "tf32", "tf32", "y"),
         (BRANCHING, "fp16", "overflow", "picked"),
-        (chain(4, culprit=2), "fp16", "rounding", "t2"),
+        (chain(4, culprit=2), "fp16", "rounding", "up2"),
     ],
 )
 def test_each_fault_is_named_with_its_first_node_and_then_cured(tmp_path, example, precision, cause, node):
@@ -100,7 +100,7 @@ def test_a_fault_that_hides_behind_an_overflow_is_found_too(tmp_path):
         offset=3000.0,
     )
     result = emulated(Example(proto, lambda seed: {"x": normal(8, 64, seed=seed)}), tmp_path)
-    assert [entry[:2] for entry in found(result)] == [("overflow", "big"), ("rounding", "y")]
+    assert [entry[:2] for entry in found(result)] == [("overflow", "big"), ("rounding", "up")]
 
 
 def test_an_embedding_model_with_external_weights_is_judged_on_its_pooled_embeddings(tmp_path):
@@ -351,3 +351,46 @@ def test_bad_requests(tmp_path, monkeypatch, options, error, message):
     (tmp_path / "notes.json").write_text("{}")
     with pytest.raises(error, match=message):
         emulated(HEALTHY, tmp_path, **options)
+
+
+def emulated_findings(tmp_path, proto, inputs):
+    model, data = Example(proto, inputs).save(tmp_path)
+    return [cause for cause in diagnose(model, data=data, backend="emulate").findings if not cause.probe]
+
+
+@pytest.mark.parametrize("order", [("soft", "sharp"), ("sharp", "soft")])
+def test_an_overflow_that_a_later_node_absorbs_is_not_blamed(tmp_path, order):
+    parts = {
+        "soft": "big = Exp(x)  more = Add(big, one)  gate = Tanh(more)",
+        "sharp": "up = Mul(x, gain)  down = Div(up, gain)",
+    }
+    text = (
+        f"(float[8,64] x) => (float[8,64] y) {{ {' '.join(map(parts.get, order))}  r = Relu(down)  y = Add(r, gate) }}"
+    )
+    proto = parse(text, one=1.0, gain=1e4)
+    (cause,) = emulated_findings(tmp_path, proto, lambda seed: {"x": normal(8, 64, seed=seed, scale=6)})
+    assert (cause.cause, cause.node, set(cause.pins)) == ("overflow", "up", {"up", "down"})
+
+
+def test_an_offset_that_a_later_node_removes_is_blamed_where_it_is_added(tmp_path):
+    proto = parse(
+        """(float[16,64] x) => (float[16,64] y) {
+            h = MatMul(x, w)  up = Add(h, offset)  down = Sub(up, offset)  r = Relu(down)  y = MatMul(r, w) }""",
+        w=WEIGHT,
+        offset=3000.0,
+    )
+    (cause,) = emulated_findings(tmp_path, proto, lambda seed: {"x": normal(16, 64, seed=seed)})
+    assert (cause.cause, cause.node) == ("rounding", "up")
+
+
+def test_coordinates_that_lose_their_digits_are_index_arithmetic_with_pins(tmp_path):
+    proto = parse(
+        """(float[1,1,1,3000] x, float[1,1,3000,2] shift) => (float[1,1,1,3000] y) {
+            small = Mul(shift, step)  grid = Add(places, small)  y = GridSample<align_corners=1>(x, grid) }""",
+        step=1e-3,
+        places=np.stack([np.linspace(-1, 1, 3000), np.zeros(3000)], axis=-1)[None, None].astype(np.float32),
+    )
+    (cause,) = emulated_findings(
+        tmp_path, proto, lambda seed: {"x": normal(1, 1, 1, 3000, seed=seed), "shift": normal(1, 1, 3000, 2, seed=seed)}
+    )
+    assert (cause.cause, cause.node, set(cause.pins)) == ("index arithmetic", "grid", {"grid", "y"})

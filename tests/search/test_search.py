@@ -51,7 +51,7 @@ def by_label(result):
     ],
 )
 def test_the_goals_decide_the_winner(search, options, winner):
-    result = search(OVERFLOW, **options)
+    result = search(OVERFLOW, baselines=True, **options)
     assert result.outcome.winner.candidate.label == winner
     assert by_label(result)["fp16"].ratio() > 1
     assert read_policy(result.written[0]) == result.policy
@@ -92,9 +92,9 @@ def test_an_impossible_target_shows_the_closest_and_keeps_the_old_policy(search,
     assert "Closest: fp16 + range pins, which takes 1.060 ms against a target of 0.1 ms" in capsys.readouterr().out
 
 
-def test_a_healthy_model_is_built_once_per_precision_and_gets_no_pins(search):
+def test_a_healthy_model_is_built_once_and_gets_no_pins(search):
     result = search(HEALTHY, workers=2)
-    assert list(by_label(result)) == ["fp32", "tf32", "fp16", "bf16"]
+    assert list(by_label(result)) == ["fp16"]
     assert result.outcome.winner.plan == Plan("fp16", allow_tf32=True)
     assert result.policy.evidence.data.held_back == 1
 
@@ -190,7 +190,7 @@ def test_builds_that_cannot_win_are_stopped():
 
 def test_plain_fp16_that_lacks_a_guard_stops_no_build_and_does_not_win(search):
     near_overflow = Example(OVERFLOW.model, lambda seed: dict.fromkeys("ab", with_outlier(seed, 100)))
-    result = search(near_overflow, precisions="fp16")
+    result = search(near_overflow, precisions="fp16", baselines=True)
     assert by_label(result)["fp16"].ratio() <= 1
     assert by_label(result)["fp16"].verdict.startswith("lacks a guard against other inputs (near overflow")
     assert result.outcome.winner.candidate.label == "fp16 + range pins"
@@ -262,9 +262,10 @@ def test_ctrl_c_writes_the_best_so_far_but_never_over_an_earlier_policy(search, 
     written = []
     for _ in range(2):
         with pytest.raises(KeyboardInterrupt) as interrupt:
-            search(HEALTHY, ScriptedBackend({"fp16": "hang"}), fresh=True, progress=interrupt_at("fp16: building"))
+            backend = ScriptedBackend({"fp16": "refuse", "bf16": "hang"})
+            search(HEALTHY, backend, fresh=True, progress=interrupt_at("bf16: building"))
         written.append(interrupt.value.result.written[0].name)
-        assert read_policy(tmp_path / written[-1]).precision.default == "tf32"
+        assert read_policy(tmp_path / written[-1]).precision.default == "fp32"
     assert written == ["model.policy.yaml", "model.interrupted.policy.yaml"]
     assert not psutil.Process().children()
 
@@ -279,7 +280,7 @@ def test_ctrl_c_while_the_workers_end_keeps_the_policy(search, tmp_path, monkeyp
 
 def test_ctrl_c_before_any_engine_writes_nothing(search, tmp_path):
     with pytest.raises(KeyboardInterrupt):
-        search(HEALTHY, ScriptedBackend({"fp32": "hang"}), progress=interrupt_at("fp32: building"))
+        search(HEALTHY, ScriptedBackend({"fp16": "hang"}), progress=interrupt_at("fp16: building"))
     assert not list(tmp_path.glob("*.yaml"))
 
 
@@ -287,7 +288,7 @@ def test_an_overflow_on_a_held_back_sample_is_guarded_against_at_once(search):
     rare = Example(OVERFLOW.model, lambda seed: dict.fromkeys("ab", with_outlier(seed, 40000 if seed == 3 else 1)))
     result = search(rare, precisions="fp16")
     assert OVERFLOW.culprits <= result.outcome.winner.plan.pinned
-    assert len(result.outcome.trials) == 2
+    assert len(result.outcome.trials) == 1
 
 
 def test_the_end_of_the_shape_range_can_reject_a_winner(search):
@@ -316,9 +317,9 @@ def test_a_crash_a_hang_and_a_refusal_each_fail_one_trial(search):
 
 
 def test_the_time_limit_gives_the_best_so_far(search):
-    result = search(HEALTHY, ScriptedBackend({"fp16": "hang"}), precisions="fp32,fp16,bf16", time_limit="8s")
+    result = search(HEALTHY, ScriptedBackend({"fp16": "hang"}), time_limit="8s", workers=2)
     assert result.outcome.winner.candidate.label == "fp32"
-    assert "not tried" in by_label(result)["bf16"].failure
+    assert "time limit" in by_label(result)["fp16"].failure
     assert "time limit" in result.outcome.notes[0]
 
 
@@ -366,9 +367,49 @@ def hang(backend):
     time.sleep(600)
 
 
-def test_a_plain_build_that_must_overflow_does_not_hold_up_the_winner(search):
+def test_a_plain_build_that_must_overflow_is_not_started(search):
     result = search(
         FAULTS["attention scores overflow"], ScriptedBackend({"plain": "hang"}), precisions="fp16", workers=2
     )
     assert result.policy.precision.layers
-    assert result.outcome.trials[0].failure == "stopped: it lacks a guard"
+    assert list(by_label(result)) == ["fp16 + range pins"]
+
+
+def test_tf32_is_turned_off_where_it_fails_under_pins_and_the_moves_before_them_are_pinned(tmp_path):
+    proto = parse(
+        """(float[64,64] x) => (float[64,64] y) {
+            turned = Transpose(x)  big = MatMul(turned, front)  h = Sub(big, level)
+            small = Div(h, gain)  wave = Sin(small)  a = MatMul(wave, w)  r = Relu(a)  y = MatMul(r, w) }""",
+        gain=1000.0,
+        front=(np.eye(64) * 1000).astype(np.float32),
+        level=3e5,
+        w=WEIGHT,
+    )
+    model, data = Example(proto, lambda seed: {"x": 300 + normal(64, 64, seed=seed)}).save(tmp_path)
+    plan = tune(model, data=data, backend="emulate").outcome.winner.plan
+    assert (plan.default, plan.allow_tf32) == ("fp16", False)
+    assert {"turned", "big", "h"} <= plan.pinned
+    assert plan.pinned.isdisjoint("ay")
+
+
+def test_a_pinned_chain_reaches_an_operator_that_has_no_half_form(tmp_path):
+    proto = parse(
+        """(float[8,4] x, float[1,1,8] scores) => (int64[N,3] y, float[8,4] z)
+        <int64[1] first = {0}, int64[1] most = {8}> {
+            z = MatMul(x, w)  far = Add(x, offset)  boxes = Unsqueeze(far, first)
+            y = NonMaxSuppression(boxes, scores, most, overlap) }""",
+        w=WEIGHT[:4, :4],
+        offset=20000.0,
+        overlap=np.array([0.5], np.float32),
+    )
+
+    def boxes(seed):
+        corners = np.repeat(np.arange(4.0) * 40 + seed, 2)[:, None] + np.tile([[0], [1]], (4, 2))
+        scores = np.linspace(0.9, 0.2, 8, dtype=np.float32)[None, None]
+        return {"x": np.hstack([corners, corners + 6]).astype(np.float32), "scores": scores}
+
+    model, data = Example(proto, boxes).save(tmp_path)
+    plan = tune(model, data=data, backend="emulate").outcome.winner.plan
+    assert plan.default == "fp16"
+    assert {"far", "boxes"} <= plan.pinned
+    assert "z" not in plan.pinned

@@ -91,7 +91,7 @@ class JournalledTensorRT(ScriptedTensorRT):
 
 
 def tune_on(backend, folder, **options):
-    defaults = {"data": folder / "samples", "workers": 1, "precisions": "fp32,tf32,fp16"}
+    defaults = {"data": folder / "samples", "workers": 1, "precisions": "fp32,tf32,fp16", "baselines": True}
     return tune(folder / "model.onnx", backend=backend, **defaults | options)
 
 
@@ -115,7 +115,7 @@ def _die_at(point):
     def executed(connection, cursor, statement, parameters, *_):
         if point == "create the tables" and "CREATE TABLE trials" in statement:
             die()
-        if point == "store fp16" and "INSERT INTO trial_user_attributes" in statement and '"fp16"' in str(parameters):
+        if point == "store tf32" and "INSERT INTO trial_user_attributes" in statement and '"tf32"' in str(parameters):
             die()
 
     Path.replace = replace

@@ -11,6 +11,7 @@ import onnx
 from precision_tuner.backends.emulate import EmulateBackend, EmulatedRunner
 from precision_tuner.backends.protocol import EngineLayers, Environment, Latency
 from precision_tuner.formats.plan import Plan
+from precision_tuner.graph.surgery import Surgery
 
 MILLISECONDS = {"fp32": 4.0, "tf32": 2.0, "fp16": 1.0, "bf16": 1.2}
 MILLISECONDS_PER_PIN = 0.01
@@ -91,6 +92,21 @@ class ScriptedTensorRT(ScriptedBackend):
         runner = super().load(built, plan)
         runner.milliseconds *= self.slowdown
         return runner
+
+
+@dataclass
+class HiddenFaults(ScriptedBackend):
+    """In half precision, some nodes give results that are off by a factor unless they are pinned."""
+
+    factors: dict = field(default_factory=dict)  # by node
+    hides_from_taps: bool = False  # as a fault of a fusion that an extra output prevents
+
+    def build(self, model, plan, profile):
+        surgery = Surgery(model)
+        for name, factor in self.factors.items():
+            if plan.precision_of(name) != "fp32" and not (plan.taps and self.hides_from_taps):
+                surgery.add_after(surgery.nodes[name], "Mul", surgery.constant("fault", factor))
+        return super().build(surgery.finish(), plan, profile)
 
 
 class FaultyRunner(ScriptedRunner):

@@ -25,13 +25,13 @@ from journal import OVERFLOW, JournalledTensorRT, built, events, start, tune_on
 from precision_tuner import InputError, MachineError, tune
 from precision_tuner.backends import machine
 from precision_tuner.formats.policy import read_policy
-from precision_tuner.search.space import Configuration
+from precision_tuner.search.configuration import Configuration
 from precision_tuner.system import cache
 from precision_tuner.system.files import sha256
 from precision_tuner.trials import database, study, study_key
 from precision_tuner.trials.store import TrialStore
 
-ALL = ["fp32", "tf32", "fp16", "fp16+pins"]
+ALL = ["fp16+pins", "fp32", "tf32", "fp16"]
 LABELS = {"fp16 + range pins": "fp16+pins"}
 
 
@@ -66,9 +66,9 @@ def assert_whole(project):
     ("point", "finished"),
     [
         ("create the tables", 0),
-        ("build tf32", 1),
-        ("store fp16", 2),
-        ("time tf32", 4),
+        ("build tf32", 2),
+        ("store tf32", 2),
+        ("time tf32", 3),
         ("rename .engine", 4),
         ("rename .yaml", 4),
     ],
@@ -101,7 +101,7 @@ def test_after_sigkill_a_rerun_repeats_no_finished_trial_and_leaves_nothing_behi
 @pytest.mark.parametrize(("fault", "says"), [("crash", "Segmentation fault"), ("hang", "time limit")])
 def test_a_rerun_tries_only_the_trial_whose_worker_crashed_or_hung(project, run, fault, says):
     first, _ = run({"faults": {"pinned": fault}}, build_time_limit="3s", max_trials=4)
-    assert says in first.outcome.trials[-1].failure
+    assert says in first.outcome.trials[0].failure
     assert first.policy.precision.default == "tf32"
     assert run(max_trials=4)[1] == ["fp16+pins"]
     assert_whole(project)
@@ -109,7 +109,7 @@ def test_a_rerun_tries_only_the_trial_whose_worker_crashed_or_hung(project, run,
 
 def test_a_full_disk_ends_the_run_instead_of_letting_a_slower_candidate_win(project, run):
     with pytest.raises(MachineError, match=r"No space left.*Free some space"):
-        run({"fills_the_disk": "fp16"})
+        run({"fills_the_disk": "fp16"}, target_latency="3ms")  # for which the wide precisions come first
     assert not (project / "model.policy.yaml").exists()
     assert not {"fp32", "tf32"} & set(run()[1])
     assert_whole(project)
@@ -293,7 +293,7 @@ def test_a_study_of_format_1_opens_whole(tmp_path):
     with database.connected(database.parse(tmp_path / "old.db")) as opened:
         (name,) = optuna.get_all_study_names(opened)
         entries = TrialStore(opened, name, {}, fresh=False).entries()
-    assert [Configuration(**entry.parameters).base for entry in entries] == ["tf32", "fp16", "fp16"]
+    assert [Configuration.of(entry.parameters).base for entry in entries] == ["tf32", "fp16", "fp16"]
     records = [study._Record.model_validate(entry.attributes) for entry in entries]
     assert [record.latency.median_ms for record in records] == [2, 1, pytest.approx(1.07, abs=0.05)]
     assert [max(check.ratio for check in record.checks["sample 0.npz"]) > 1 for record in records] == [

@@ -59,6 +59,9 @@ class TensorRTBackend(Backend):
                 " a TensorRT that supports this GPU and driver, and check that the GPU has free memory."
             ) from error
 
+    def require_parsable(self, model: Model) -> None:
+        self._builder.parse(model)
+
     def build(self, model: Model, plan: Plan, profile: Profile, *, insist: bool = True) -> Path:
         if plan.uses_bf16 and not self._library.has_bf16:
             raise RuntimeError(f"{self._library.title} has no bf16")

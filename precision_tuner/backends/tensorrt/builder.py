@@ -37,7 +37,7 @@ class Builder:
         weakly_typed = HABITS[library.lowering].is_weakly_typed
         lowered, plan = constrained_graph(model, plan) if weakly_typed else (typed_graph(model, plan), plan)
         insist = insist and weakly_typed and can_insist_on_half(lowered, plan)
-        network, parser = self._parse(lowered)
+        network, parser = self.parse(lowered)
 
         config = self._builder.create_builder_config()
         config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED  # for the inspector
@@ -50,7 +50,8 @@ class Builder:
         self._add_profile(network, config, profile)
         return PreparedNetwork(network, config, parser, insist)
 
-    def _parse(self, model: Model) -> tuple[Any, Any]:
+    def parse(self, model: Model) -> tuple[Any, Any]:
+        """The network and its parser."""
         library = self._library
         network = self._builder.create_network(library.network_flags)
         parser = library.trt.OnnxParser(network, library.logger)

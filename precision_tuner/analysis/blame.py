@@ -1,0 +1,58 @@
+"""Where an engine's error arises: measured for each segment, and divided within a segment by emulation."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from precision_tuner.analysis.segments import Segment
+from precision_tuner.analysis.sensitivity import NEGLIGIBLE, Culprit, Sensitivity
+from precision_tuner.analysis.taps import SegmentErrors
+from precision_tuner.formats.plan import nodes_of
+
+UNEXPLAINED = "unexplained"  # the kind of a segment whose error rounding does not account for
+SURPRISE = 4  # engines often have twice the error that emulation predicts, but not this many times
+_MOST_REFINED = 4
+
+
+@dataclass(frozen=True)
+class Blame:
+    error: float  # of all segments together, as a multiple of the limit
+    ranking: list[Culprit]  # most error per cost first
+
+
+def assign_blame(
+    sensitivity: Sensitivity, pinned: frozenset[str], segments: list[Segment], errors: SegmentErrors
+) -> Blame:
+    """For an engine that has the pins `pinned`, and these errors."""
+    regions = sensitivity.regions
+    cases = [case for case in sensitivity.findings.cases if case.name in errors]
+    squares = np.square(list(errors.values())).sum(axis=0).tolist()
+    if not (total := sum(squares)):
+        return Blame(0, [])
+    left, culprits, unrefined = nodes_of(regions) - pinned, [], total
+    for square, segment in sorted(zip(squares, segments, strict=True), key=lambda pair: -pair[0])[:_MOST_REFINED]:
+        if square <= NEGLIGIBLE * len(errors):
+            break
+        own, left, unrefined = left & segment.nodes, left - segment.nodes, unrefined - square
+        if not own:
+            continue  # it has all its pins, so its error stays
+        inside = [index for index, region in enumerate(regions) if not region.nodes.isdisjoint(own)]
+        emulated, ranking = sensitivity.rank(inside, cases, math.sqrt(square / len(errors)))
+        if square > SURPRISE**2 * emulated:
+            ranking = [Culprit(UNEXPLAINED, own, 1)]
+        culprits += _spread(ranking, own, square / total)
+    if unrefined > NEGLIGIBLE * len(errors):
+        culprits += _spread(sensitivity.ranking, left, unrefined / total)
+    return Blame(math.sqrt(total / len(errors)), sensitivity.by_merit(culprits))
+
+
+def _spread(ranking: list[Culprit], nodes: frozenset[str], share: float) -> list[Culprit]:
+    """Divide a share among these nodes as the emulated ranking does."""
+    parts = [
+        Culprit(one.kind, kept, one.share * len(kept) / len(one.nodes))
+        for one in ranking
+        if (kept := one.nodes & nodes)
+    ]
+    whole = sum(part.share for part in parts)
+    return [replace(part, share=share * part.share / whole) for part in parts if whole]

@@ -1,0 +1,145 @@
+"""The search against errors that emulation cannot know of. The back end is scripted, and says nothing of TensorRT."""
+
+import numpy as np
+import pytest
+from graphs import WEIGHT, Example, chain, load, normal, parse
+from scripted import HiddenFaults, ScriptedBackend, ScriptedTensorRT
+
+from precision_tuner import InputError, tune
+from precision_tuner.analysis.segments import find_segments
+from precision_tuner.graph.regions import Regions
+from precision_tuner.search import loop
+from precision_tuner.search.history import History
+from precision_tuner.search.propose import Proposer
+
+pytestmark = pytest.mark.usefixtures("inline_workers")
+
+BLOCKS = 12
+HEALTHY_CHAIN = chain(BLOCKS, culprit=None)
+PRODUCTS = {f"{letter}{index}" for letter in "hg" for index in range(BLOCKS)}
+WITHOUT_BF16 = {"bf16": "as in TensorRT 8.6"}
+
+
+@pytest.fixture
+def search(tmp_path):
+    """Gives the result, and the labels of the candidates that were built."""
+
+    def run(backend, example=HEALTHY_CHAIN, **options):
+        model, data = example.save(tmp_path)
+        said = []
+        result = tune(model, data=data, backend=backend, progress=said.append, **{"workers": 1} | options)
+        return result, [line.removesuffix(": building") for line in said if line.endswith(": building")]
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "factors",
+    [{"x4": 1.05}, {"g0": -3}, {"x12": 0.95}, {"t7": np.nan}, {"x2": 1.04, "g9": -3}, {"t1": 5, "x11": 1.02}],
+    ids=str,
+)
+def test_error_hidden_in_one_or_two_segments_is_cured_within_four_builds(search, factors):
+    result, builds = search(HiddenFaults(factors=factors, lacks=WITHOUT_BF16), max_trials=4)
+    plan = result.outcome.winner.plan
+    assert builds[:3] == ["fp16", "fp32", "fp16, with 11 taps"]
+    assert (plan.default, plan.taps, len(builds)) == ("fp16", (), 4)
+    assert factors.keys() <= plan.pinned
+    assert len(PRODUCTS & plan.pinned) <= 2 * len(factors)
+    assert result.policy.precision.layers[0].why.startswith("engine fault: ")
+    assert not any(trial.plan.taps for trial in result.outcome.trials)
+
+
+def test_a_fault_behind_a_nan_is_found_by_measuring_again(search):
+    result, builds = search(HiddenFaults(factors={"t2": np.nan, "x9": 1.1}, lacks=WITHOUT_BF16))
+    assert {"t2", "x9"} <= result.outcome.winner.plan.pinned
+    assert len(PRODUCTS & result.outcome.winner.plan.pinned) <= 4
+    assert sum("taps" in label for label in builds) == 2
+
+
+def test_a_fault_that_taps_hide_is_found_by_halving(search):
+    result, builds = search(HiddenFaults(factors={"x4": 1.1}, hides_from_taps=True, lacks=WITHOUT_BF16))
+    assert "x4" in result.outcome.winner.plan.pinned
+    assert len(PRODUCTS & result.outcome.winner.plan.pinned) <= len(PRODUCTS) / 2
+    assert len(builds) <= 12
+
+
+def test_rounding_that_an_engine_magnifies_is_pinned_at_its_cause_within_the_segment(search):
+    example = chain(BLOCKS, culprit=5)
+    result, _ = search(ScriptedBackend(lacks=WITHOUT_BF16), example, workers=3)
+    assert example.culprits <= result.outcome.winner.plan.pinned
+    assert PRODUCTS.isdisjoint(result.outcome.winner.plan.pinned)
+
+
+def test_a_search_that_measured_is_recalled_whole_with_the_same_reasons(search):
+    backend = HiddenFaults(factors={"x4": 1.05}, lacks=WITHOUT_BF16)
+    first, again = search(backend), search(backend)
+    assert again[0].policy.precision == first[0].policy.precision
+    assert again[1] == [first[0].outcome.winner.candidate.label]  # this back end keeps no engines
+
+
+def test_a_proposal_depends_only_on_the_analysis_and_the_history(search, monkeypatch):
+    moments = []
+
+    class Recording(Proposer):
+        def __init__(self, space, rules, history):
+            super().__init__(space, rules, history)
+            self.arguments = space, rules, History([*history.asked], {**history.trials}, [*history.under_way])
+
+        def proposal(self):
+            moments.append((self.arguments, super().proposal()))
+            return moments[-1][1]
+
+    monkeypatch.setattr(loop, "Proposer", Recording)
+    search(HiddenFaults(factors={"t2": np.nan, "x9": 1.1}), workers=3)
+    assert sum(bool(proposal) for _, proposal in moments) > 4
+    assert [Proposer(*arguments).proposal() for arguments, _ in moments[::-1]] == [one for _, one in moments[::-1]]
+
+
+def test_a_model_whose_first_candidate_passes_takes_one_build(search):
+    assert search(ScriptedBackend(), workers=4)[1] == ["fp16"]
+
+
+def test_baselines_are_built_on_request_after_the_likely_winner(search):
+    result, builds = search(ScriptedBackend(), baselines=True)
+    assert builds == ["fp16", "fp32", "tf32", "bf16"]
+    assert list(result.policy.evidence.baselines) == ["fp32", "tf32", "fp16", "bf16"]
+
+
+def test_a_wide_precision_is_built_unasked_where_the_latency_is_too_short_to_depend_on_it(search):
+    assert {"fp32", "tf32"} <= set(search(ScriptedTensorRT(slowdown=0.02))[1])
+
+
+class CannotParse(ScriptedTensorRT):
+    def require_parsable(self, model):
+        raise InputError("cannot parse the model")
+
+    def build(self, model, plan, profile):
+        pytest.fail("it was built")
+
+
+def test_a_model_that_cannot_be_parsed_is_refused_before_any_build(search):
+    with pytest.raises(InputError, match="cannot parse"):
+        search(CannotParse())
+
+
+def test_taps_lie_between_blocks_and_a_shared_mask_narrows_no_place(tmp_path):
+    blocks = [
+        f"""n{i} = LayerNormalization(x{i}, one)  q{i} = MatMul(n{i}, w)  k{i} = MatMul(n{i}, w)
+        v{i} = MatMul(n{i}, w)  turned{i} = Transpose(k{i})  s{i} = MatMul(q{i}, turned{i})  m{i} = Add(s{i}, bias)
+        p{i} = Softmax(m{i})  a{i} = MatMul(p{i}, v{i})  y{i} = Add(x{i}, a{i})
+        h{i} = MatMul(y{i}, w)  r{i} = Relu(h{i})  x{i + 1} = Add(y{i}, r{i})"""
+        for i in range(3)
+    ]
+    text = f"(float[64,64] x0, float[64] mask) => (float[64,64] x3) {{ bias = Neg(mask) {' '.join(blocks)} }}"
+    model = load(parse(text, w=WEIGHT, one=np.ones(64, np.float32)), tmp_path)
+    segments = find_segments(model, Regions(model))
+    assert [segment.tap for segment in segments] == ["y0", "x1", "y1", "x2", "y2", None]
+    assert sorted(name for segment in segments for name in segment.nodes) == sorted(model.nodes)
+
+
+def test_a_model_with_a_choice_for_its_output_is_measured_by_the_scores_behind_it(search):
+    lines = [f"h{i} = MatMul(x{i}, w)  x{i + 1} = Tanh(h{i})" for i in range(10)]
+    proto = parse(f"(float[64,64] x0) => (int64[64,1] y) {{ {' '.join(lines)}  y = ArgMax<axis=1>(x10) }}", w=WEIGHT)
+    example = Example(proto, lambda seed: {"x0": normal(64, 64, seed=seed)})
+    result, _ = search(HiddenFaults(factors={"h3": -1}, lacks=WITHOUT_BF16), example, max_trials=4)
+    assert result.outcome.winner.plan.pinned == {"h3", "x4"}
