@@ -21,6 +21,7 @@ from precision_tuner.trials.trial import Trial
 _SPREAD = 0.4  # of the logarithm of measured over forecast error
 _LEAST_RATIO, _LARGEST_RATIO = 1e-2, 30.0  # beyond these, an error no longer grows in step with its causes
 _A_REAL_GAIN = 0.9  # of the error, at most, is left
+_A_HUNCH = 0.25  # the chance that another switch cures what emulation did not foresee
 _LIKE_THE_UNTAPPED = 3  # an engine whose error taps change by more says nothing about the one without them
 
 
@@ -97,7 +98,11 @@ class Forecast:
         failed = (other for other, trial in self._kin(config).items() if not trial.passes(self._cases))
         if any(self.predicted_ratio(config) > _A_REAL_GAIN * self.predicted_ratio(other) for other in failed):
             return 0
-        return NormalDist().cdf(-math.log(self.ratio(config)) / _SPREAD)
+        chance = NormalDist().cdf(-math.log(self.ratio(config)) / _SPREAD)
+        if self._kin(config) or self.builds_on_measurement(config):
+            return chance
+        alike = (pair for pair in self._results.items() if pair[0].guarded and pair[0].base == config.base)
+        return chance * (_A_HUNCH if any(self.was_surprised_by(*pair) for pair in alike) else 1)
 
     def was_surprised_by(self, config: Configuration, trial: Trial) -> bool:
         """Whether it failed for a reason that the prediction does not show."""

@@ -27,6 +27,7 @@ _LONG_SHOT = 0.3  # a candidate with less chance would pass by luck, and fail on
 _FIRST_GUESSES = 2  # more would slow the first build, whose result makes later guesses better
 _MOST_MEASUREMENTS = 3
 _MOST_FOR_ACCURACY = 6
+_NEAR_HALF_SPEED = 1.25  # TF32 is seldom closer to an engine without pins
 _LAUNCH_BOUND_MS = 0.1  # so short a latency hardly depends on the precision
 
 
@@ -112,7 +113,8 @@ class Proposer:
     def _rivals(self) -> Iterator[Configuration]:
         """The plain precisions that can still win, or that show whether an engine is as fast as it should be."""
         winner = self._winner
-        if self._failures:
+        fastest = min((self._goal.cost(trial) for trial in self.results.values() if trial.latency), default=0)
+        if self._failures and not (winner and self._goal.cost(winner) <= fastest * _NEAR_HALF_SPEED):
             yield from (config for config in self._wide if config.base == "tf32")
         if winner is None or self._history.under_way:
             return
