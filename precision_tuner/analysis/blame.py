@@ -3,11 +3,9 @@
 import math
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from precision_tuner.analysis.segments import Segment
 from precision_tuner.analysis.sensitivity import NEGLIGIBLE, Culprit, Sensitivity
-from precision_tuner.analysis.taps import SegmentErrors
+from precision_tuner.analysis.taps import SegmentErrors, squared_errors
 from precision_tuner.formats.plan import nodes_of
 
 UNEXPLAINED = "unexplained"  # the kind of a segment whose error rounding does not account for
@@ -27,7 +25,7 @@ def assign_blame(
     """For an engine that has the pins `pinned`, and these errors."""
     regions = sensitivity.regions
     cases = [case for case in sensitivity.findings.cases if case.name in errors]
-    squares = np.square(list(errors.values())).sum(axis=0).tolist()
+    squares = squared_errors(errors)
     if not (total := sum(squares)):
         return Blame(0, [])
     left, culprits, unrefined = nodes_of(regions) - pinned, [], total

@@ -37,6 +37,19 @@ def segment_errors(model: Model, taps: Sequence[str], grader: Grader, cases: lis
     return {case.name: list(errors(case)) for case in cases}
 
 
+def squared_errors(errors: SegmentErrors) -> list[float]:
+    """For each segment, summed over the cases."""
+    return np.square(list(errors.values())).sum(axis=0).tolist()
+
+
+def worst_segment(taps: Sequence[str], errors: SegmentErrors) -> str:
+    """In words."""
+    squares = squared_errors(errors)
+    worst = squares.index(max(squares))
+    start, end = ["the inputs", *taps][worst], [*taps, "the outputs"][worst]
+    return f"{max(squares) / (sum(squares) or 1):.0%} of the squared error arises between {start} and {end}"
+
+
 def _with_step(reference: Array, before: Array, after: Array) -> Array:
     """The reference, with only the error that `after` has beyond `before`."""
     if before.shape != after.shape:

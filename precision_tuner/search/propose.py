@@ -108,7 +108,7 @@ class Proposer:
             configs = [config for config in rungs if self._is_open(config) and self._might_win(config)]
             options = {config: Odds(forecast.cost(config), forecast.chance(config)) for config in configs}
             least = _LONG_SHOT if winner and winner.plan.is_half else 0
-            yield from self._best_of({config: odds for config, odds in options.items() if odds.chance >= least})
+            yield from self._best_of({config: odds for config, odds in options.items() if odds.chance >= least}, winner)
 
     def _rivals(self) -> Iterator[Configuration]:
         """The plain precisions that can still win, or that show whether an engine is as fast as it should be."""
@@ -130,17 +130,18 @@ class Proposer:
 
     def _halved(self) -> Iterator[Configuration]:
         """Where forecasts have failed, go by engines alone: between the winner and those that fail, halve."""
-        winner, scored = self._winner, self._wrong
-        if not (winner and scored and self._goal.objective.seeks_speed) or self._awaits_measurement:
+        best, wrong = self._best_passing, self._wrong
+        is_wanted = self._goal.objective.seeks_speed or self._winner is None
+        if not (best and wrong and is_wanted and self._might_win(wrong[0])) or self._awaits_measurement:
             return
-        is_stuck = self._rules.on_engines and len(scored) > 1 and not winner.plan.is_half
-        config = self._config_of(winner) if winner.plan.is_half else self._space.root(scored[0].base)
+        is_stuck = self._rules.on_engines and len(wrong) > 1 and not best.plan.is_half
+        config = self._config_of(best) if best.plan.is_half else self._space.root(wrong[0].base)
         if config is None or config.int8 or not (is_stuck or self._surprises):
             return
-        wrong = [trial.plan for trial in self.results.values() if not (trial.failure or trial.passes(self._cases))]
-        for one in halvings(self._space, replace(config, allow_tf32=winner.plan.uses_tf32), winner.plan):
-            if self._is_open(one) and not any(is_within(self._space.candidate(one).plan, plan) for plan in wrong):
-                yield from self._best_of({one: Odds(self._forecast.cost(one), self._forecast.chance(one))})
+        failing = [trial.plan for trial in self.results.values() if not (trial.failure or trial.passes(self._cases))]
+        for one in halvings(self._space, replace(config, allow_tf32=best.plan.uses_tf32), best.plan):
+            if self._is_open(one) and not any(is_within(self._space.candidate(one).plan, plan) for plan in failing):
+                yield from self._best_of({one: Odds(self._forecast.cost(one), self._forecast.chance(one))}, best)
 
     def _last(self) -> Iterator[Configuration]:
         """With no winner in sight: what may show the way to one, and what explains why there is none."""
@@ -178,9 +179,17 @@ class Proposer:
         return Forecast(self._space, self._goal, self._cases, self.results, self._history.trials.values())
 
     @cached_property
+    def _finished(self) -> list[Trial]:
+        return [trial for plan, trial in self._history.trials.items() if plan not in self._history.under_way]
+
+    @cached_property
     def _winner(self) -> Trial | None:
-        trials = [trial for plan, trial in self._history.trials.items() if plan not in self._history.under_way]
-        return self._goal.choose(trials, self._cases)
+        return self._goal.choose(self._finished, self._cases)
+
+    @cached_property
+    def _best_passing(self) -> Trial | None:
+        """The winner, or else the fastest that only misses the target."""
+        return self._winner or Goal(statistic=self._goal.statistic).choose(self._finished, self._cases)
 
     @cached_property
     def _failures(self) -> list[Configuration]:
@@ -241,17 +250,18 @@ class Proposer:
         rungs = measured_ladder(root, measurement) if measurement and is_measured else []
         if self._is_open(root) and self._forecast.ratio(root) <= LIKELY_TO_PASS:
             return [root, *rungs]
-        if is_measured or (self._awaits_measurement and self._surprises):
+        is_refuted = self._surprises and (self._awaits_measurement or root in self._surprises)
+        if is_measured or (is_refuted and self._rules.on_engines):
             return rungs
         return self._space.ladder(root)
 
-    def _best_of(self, options: dict[Configuration, Odds]) -> Iterator[Configuration]:
+    def _best_of(self, options: dict[Configuration, Odds], to_beat: Trial | None) -> Iterator[Configuration]:
         if not options:
             return
         bets = [config for config in self._history.asked if self._is_under_way(config) and not config.taps]
         under_way = [Odds(self._forecast.cost(config), self._chance(config)) for config in bets]
         highest = max(odds.cost for odds in [*options.values(), *under_way])
-        fallback = self._goal.cost(self._winner) if self._winner else 10 * highest
+        fallback = self._goal.cost(to_beat) if to_beat else 10 * highest
         is_cheap = bool(under_way) or not self._rules.on_engines
         worth = min(0.5, (_WORTH_A_WORKER if is_cheap else _WORTH_A_BUILD) * 2**self._fruitless_rounds)
         yield from filter(None, [best_bet(options, under_way, fallback, worth)])
@@ -259,7 +269,7 @@ class Proposer:
     @cached_property
     def _fruitless_rounds(self) -> int:
         """Since the winner. As long as no half precision passes, only blind tries count."""
-        asked, winner = self._history.asked, self._winner
+        asked, winner = self._history.asked, self._best_passing
         later = asked[asked.index(own) + 1 :] if winner and (own := self._config_of(winner)) in asked else []
         counts_all = winner and winner.plan.is_half
         tries = [one for one in later if one in self.results and one.guarded and (counts_all or one.halved)]

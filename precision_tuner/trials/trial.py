@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from precision_tuner.accuracy.checks import Check, worst
-from precision_tuner.analysis.taps import SegmentErrors
+from precision_tuner.analysis.taps import SegmentErrors, worst_segment
 from precision_tuner.backends.protocol import EngineLayers, Latency
 from precision_tuner.formats.plan import PinGroup, Plan
 
@@ -81,7 +81,7 @@ class Trial:
     @property
     def verdict(self) -> str:
         if self.segment_errors:
-            return "shows where the error arises"
+            return worst_segment(self.plan.taps, self.segment_errors)
         if not self.passes():
             return self.failure or "fails on {}: {}".format(*self.worst_case())
         missing = self.candidate.missing_guards

@@ -49,6 +49,27 @@ def test_error_hidden_in_one_or_two_segments_is_cured_within_four_builds(search,
     assert not any(trial.plan.taps for trial in result.outcome.trials)
 
 
+def test_the_progress_names_the_worst_segment(tmp_path):
+    model, data = HEALTHY_CHAIN.save(tmp_path)
+    said = []
+    tune(model, data=data, backend=HiddenFaults(factors={"x4": 1.05}), max_trials=3, workers=1, progress=said.append)
+    assert "fp16, with 11 taps: 100% of the squared error arises between x3 and x4" in said
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_hidden_faults_never_reach_the_policy_and_the_search_ends_by_itself(search, seed):
+    random = np.random.default_rng(seed)
+    nodes = [f"{random.choice([*'htg'])}{block}" for block in random.choice(BLOCKS, random.integers(1, 4))]
+    factors = {name: random.choice([np.nan, np.inf, -30, 30]) for name in nodes if name[0] != "h"} or {"g0": -30}
+    backend = HiddenFaults(
+        factors=factors, hides_from_taps=random.random() < 0.3, lacks=WITHOUT_BF16 if seed % 2 else {}
+    )
+    precisions = random.choice(["fp16", "fp32,fp16", "fp32,tf32,fp16,bf16"])
+    result, builds = search(backend, precisions=str(precisions), workers=int(random.integers(1, 5)), max_trials=60)
+    assert all(result.outcome.winner.plan.precision_of(name) == "fp32" for name in factors)
+    assert len(builds) <= 24
+
+
 def test_a_fault_behind_a_nan_is_found_by_measuring_again(search):
     result, builds = search(HiddenFaults(factors={"t2": np.nan, "x9": 1.1}, lacks=WITHOUT_BF16))
     assert {"t2", "x9"} <= result.outcome.winner.plan.pinned
@@ -56,8 +77,9 @@ def test_a_fault_behind_a_nan_is_found_by_measuring_again(search):
     assert sum("taps" in label for label in builds) == 2
 
 
-def test_a_fault_that_taps_hide_is_found_by_halving(search):
-    result, builds = search(HiddenFaults(factors={"x4": 1.1}, hides_from_taps=True, lacks=WITHOUT_BF16))
+@pytest.mark.parametrize("goal", [{}, {"target_latency": "1.5ms"}], ids=["fastest", "a target that fp32 misses"])
+def test_a_fault_that_taps_hide_is_found_by_halving(search, goal):
+    result, builds = search(HiddenFaults(factors={"x4": 1.1}, hides_from_taps=True, lacks=WITHOUT_BF16), **goal)
     assert "x4" in result.outcome.winner.plan.pinned
     assert len(PRODUCTS & result.outcome.winner.plan.pinned) <= len(PRODUCTS) / 2
     assert len(builds) <= 12
