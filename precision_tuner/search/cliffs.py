@@ -2,9 +2,8 @@
 
 from precision_tuner.graph.model import MOVEMENT_OPS
 from precision_tuner.search.choice import REBUILD_NOISE, Goal
-from precision_tuner.search.configuration import Configuration
+from precision_tuner.search.configuration import Configuration, Results
 from precision_tuner.search.forecast import Forecast
-from precision_tuner.search.history import Results
 from precision_tuner.search.space import Space
 from precision_tuner.trials.trial import Trial
 

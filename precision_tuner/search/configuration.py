@@ -1,9 +1,11 @@
 """A point in the search space."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from precision_tuner.formats.precisions import Precision
+from precision_tuner.trials.trial import Trial
 
 
 @dataclass(frozen=True)
@@ -41,3 +43,6 @@ class Configuration:
         """From `parameters`, also after they were stored as JSON."""
         pins = tuple(Pins(**one | {"nodes": tuple(one["nodes"])}) for one in parameters.get("pins", ()))
         return replace(cls(**parameters), pins=pins)
+
+
+Results = Mapping[Configuration, Trial]

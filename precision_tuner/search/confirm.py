@@ -1,7 +1,7 @@
 """Make sure of a result before it is believed."""
 
 from precision_tuner.search.cliffs import fell_back
-from precision_tuner.search.history import Results
+from precision_tuner.search.configuration import Results
 from precision_tuner.search.scheduler import TrialScheduler
 from precision_tuner.trials.trial import Trial
 

@@ -13,8 +13,7 @@ from precision_tuner.analysis.blame import SURPRISE
 from precision_tuner.analysis.sensitivity import Culprit
 from precision_tuner.rewrites.table import is_within
 from precision_tuner.search.choice import Goal
-from precision_tuner.search.configuration import Configuration
-from precision_tuner.search.history import Results
+from precision_tuner.search.configuration import Configuration, Results
 from precision_tuner.search.space import Space
 from precision_tuner.trials.trial import Trial
 

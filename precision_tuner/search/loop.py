@@ -11,11 +11,12 @@ from precision_tuner.search.available import AvailablePrecisions, available_prec
 from precision_tuner.search.choice import REBUILD_NOISE
 from precision_tuner.search.configuration import Configuration
 from precision_tuner.search.confirm import rebuild_if_disturbed, rejected_winner, rerun_recalled
-from precision_tuner.search.history import History
+from precision_tuner.search.ladders import LIKELY_TO_PASS
 from precision_tuner.search.outcome import Outcome, risks_of
-from precision_tuner.search.propose import LIKELY_TO_PASS, Proposer, Rules
+from precision_tuner.search.propose import propose
 from precision_tuner.search.pruning import prune
 from precision_tuner.search.scheduler import TrialScheduler
+from precision_tuner.search.situation import Situation
 from precision_tuner.search.space import Space
 from precision_tuner.search.user_constraints import UserConstraints
 from precision_tuner.trials.trial import Trial
@@ -114,18 +115,27 @@ class Search:
         self._asked = []
 
     @property
-    def _proposer(self) -> Proposer:
-        scheduler, evaluator, job = self._scheduler, self._evaluator, self._job
-        machine = evaluator.width, evaluator.backend.uses_gpu
-        rules = Rules(scheduler.goal, scheduler.steering, *machine, job.baselines, job.time_limit is not None)
+    def _now(self) -> Situation:
+        scheduler, evaluator = self._scheduler, self._evaluator
         timed = {plan for plan, trial in scheduler.trials.items() if trial.latency or not evaluator.backend.uses_gpu}
-        return Proposer(self._space, rules, History(self._asked, scheduler.trials, set(evaluator.submitted) - timed))
+        return Situation(
+            self._space,
+            scheduler.goal,
+            tuple(scheduler.steering),
+            tuple(self._asked),
+            dict(scheduler.trials),
+            under_way=set(evaluator.submitted) - timed,
+            workers=evaluator.width,
+            on_engines=evaluator.backend.uses_gpu,
+            wants_baselines=self._job.baselines,
+            has_time_limit=self._job.time_limit is not None,
+        )
 
     def _propose(self, most: float = math.inf) -> None:
         """Keep the workers busy, as far as anything is worth a build."""
         evaluator, first = self._evaluator, len(self._asked)
         while evaluator.unfinished < evaluator.width and len(self._asked) - first < most and self._clock.left:
-            if self._scheduler.study.is_finished or not (config := self._proposer.proposal()) or not self._ask(config):
+            if self._scheduler.study.is_finished or not (config := propose(self._now)) or not self._ask(config):
                 return
 
     def _ask(self, config: Configuration) -> bool:
@@ -145,8 +155,7 @@ class Search:
         evaluator, scheduler = self._evaluator, self._scheduler
         if not evaluator.unfinished or not evaluator.backend.uses_gpu:
             return
-        plain = map(Configuration, self._space.precisions if self._job.baselines else ())
-        prune(evaluator, scheduler.goal, self._proposer, trial, [self._space.candidate(one).plan for one in plain])
+        prune(evaluator, self._now, trial)
         # Not until a half-precision build has filled the timing cache, or all would time the same kernels.
         halves = [one for one in scheduler.trials.values() if one.plan.is_half]
         if scheduler.goal.objective.seeks_speed and halves and not any(one.qualifies() for one in halves):
@@ -163,7 +172,7 @@ class Search:
             is_over = not evaluator.submitted
             scheduler.collect()
             if evaluator.width > 1 and self._may_rebuild and self._clock.left and not scheduler.study.is_finished:
-                self._may_rebuild = not rebuild_if_disturbed(scheduler, self._proposer.results)
+                self._may_rebuild = not rebuild_if_disturbed(scheduler, self._now.results)
             if self._clock.expired:
                 scheduler.notes.append("the search stopped at its time limit; raise --time-limit to try more")
             if is_over or self._clock.expired:
@@ -194,7 +203,7 @@ class Search:
             notes.append("INT8 was not built: no set of layers seemed likely both to pass and to be faster")
         if is_complete := not self._clock.expired and all(trial.state in ("scored", "stopped") for trial in trials):
             study.finish(trials)
-        cliffs = [f"{self._space.candidate(config).label}: {why}" for config, why in self._proposer.cliffs.items()]
+        cliffs = [f"{self._space.candidate(config).label}: {why}" for config, why in self._now.cliffs.items()]
         trials = [trial for trial in trials if not trial.plan.taps]
         self._evaluator.on_result = lambda _: None  # what is built to explain a failure is no trial
         unseen = [case for case in scheduler.reference.cases if case.name not in scheduler.steering]

@@ -1,25 +1,31 @@
 """Which further build would most lower the expected latency of the fastest engine that passes."""
 
-from collections.abc import Iterable, Mapping
-from typing import NamedTuple, TypeVar
+from collections.abc import Iterable, Iterator
 
-Option = TypeVar("Option")
+from precision_tuner.search.configuration import Configuration
+from precision_tuner.search.situation import Situation
+from precision_tuner.trials.trial import Trial
 
-
-class Odds(NamedTuple):
-    cost: float
-    chance: float  # of passing
-
-
-def best_bet(options: Mapping[Option, Odds], under_way: list[Odds], fallback: float, worth: float) -> Option | None:
-    """None unless it is expected to save the share `worth`. `fallback` is the cost if nothing passes."""
-    expected = {option: _expected([*under_way, odds], fallback) for option, odds in options.items()}
-    best = min(expected, key=expected.__getitem__, default=None)
-    return best if best is not None and expected[best] <= _expected(under_way, fallback) * (1 - worth) else None
+LONG_SHOT = 0.3  # a candidate with less chance would pass by luck, and fail on other inputs
+WORTH_A_BUILD = 0.04  # the expected share of latency saved; it doubles after each round that saves nothing
+_WORTH_A_WORKER = 0.005  # that would be idle, or that only emulates
 
 
-def _expected(builds: Iterable[Odds], fallback: float) -> float:
-    latency = fallback
-    for cost, chance in sorted(builds, reverse=True):
-        latency += chance * min(0, cost - latency)
-    return latency
+def best_bet(now: Situation, options: list[Configuration], to_beat: Trial | None) -> Iterator[Configuration]:
+    """One of the options, if it is worth its build beside those under way."""
+    if not options:
+        return
+    under_way = [config for config in now.asked if now.is_under_way(config) and not config.taps]
+    odds = {config: (now.forecast.cost(config), now.chance(config)) for config in [*options, *under_way]}
+    fallback = now.goal.cost(to_beat) if to_beat else 10 * max(cost for cost, _ in odds.values())
+
+    def expected(builds: Iterable[Configuration]) -> float:
+        latency = fallback
+        for cost, chance in sorted(map(odds.__getitem__, builds), reverse=True):
+            latency += chance * min(0, cost - latency)
+        return latency
+
+    worth = (WORTH_A_BUILD if now.on_engines and not under_way else _WORTH_A_WORKER) * 2**now.fruitless_rounds
+    best = min(options, key=lambda config: expected([*under_way, config]))
+    if expected([*under_way, best]) <= expected(under_way) * (1 - min(0.5, worth)):
+        yield best

@@ -1,5 +1,7 @@
 """The search against errors that emulation cannot know of. The back end is scripted, and says nothing of TensorRT."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from graphs import WEIGHT, Example, chain, load, normal, parse
@@ -9,8 +11,7 @@ from precision_tuner import InputError, tune
 from precision_tuner.analysis.segments import find_segments
 from precision_tuner.graph.regions import Regions
 from precision_tuner.search import loop
-from precision_tuner.search.history import History
-from precision_tuner.search.propose import Proposer
+from precision_tuner.search.propose import propose
 
 pytestmark = pytest.mark.usefixtures("inline_workers")
 
@@ -102,19 +103,14 @@ def test_a_search_that_measured_is_recalled_whole_with_the_same_reasons(search):
 def test_a_proposal_depends_only_on_the_analysis_and_the_history(search, monkeypatch):
     moments = []
 
-    class Recording(Proposer):
-        def __init__(self, space, rules, history):
-            super().__init__(space, rules, history)
-            self.arguments = space, rules, History([*history.asked], {**history.trials}, [*history.under_way])
+    def recording(now):
+        moments.append((now, propose(now)))
+        return moments[-1][1]
 
-        def proposal(self):
-            moments.append((self.arguments, super().proposal()))
-            return moments[-1][1]
-
-    monkeypatch.setattr(loop, "Proposer", Recording)
+    monkeypatch.setattr(loop, "propose", recording)
     search(HiddenFaults(factors={"t2": np.nan, "x9": 1.1}), workers=3)
     assert sum(bool(proposal) for _, proposal in moments) > 4
-    assert [Proposer(*arguments).proposal() for arguments, _ in moments[::-1]] == [one for _, one in moments[::-1]]
+    assert [propose(replace(now)) for now, _ in moments[::-1]] == [proposal for _, proposal in moments[::-1]]
 
 
 def test_a_model_whose_first_candidate_passes_takes_one_build(search):

@@ -307,7 +307,7 @@ def test_an_engine_that_fell_back_during_parallel_builds_is_built_again(search):
 
 def test_a_crash_a_hang_and_a_refusal_each_fail_one_trial(search):
     backend = ScriptedBackend({"fp32": "crash", "tf32": "hang", "fp16": "refuse"})
-    result = search(HEALTHY, backend, build_time_limit="3s")
+    result = search(HEALTHY, backend, build_time_limit="3s", baselines=True)
     failures = {label: trial.failure for label, trial in by_label(result).items()}
     assert failures["fp32"].startswith("crashed (Segmentation fault")
     assert "time limit" in failures["tf32"]

@@ -1,0 +1,62 @@
+"""The configurations worth weighing. Each ladder has one set of switches, and its rungs pin ever more."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from precision_tuner.formats.precisions import Precision
+from precision_tuner.search.configuration import Configuration
+from precision_tuner.search.remedies import measured_ladder
+from precision_tuner.search.situation import Situation
+
+LIKELY_TO_PASS = 0.7  # an emulated ratio below which no ranking is made until an engine fails
+_FIRST_GUESSES = 2  # more would slow the first build, whose result makes later guesses better
+
+
+def halves_worth_pins(now: Situation) -> list[Precision]:
+    """Until an engine has ended, that is only the first."""
+    if now.winner and now.winner.plan.is_half and not now.on_engines:
+        return [now.winner.plan.default]  # guessed work is too rough to prefer one half precision to the other
+    ended = [trial for trial in now.trials.values() if trial.plan.is_half and trial.state != "stopped"]
+    unbuildable = {one.plan.default for one in ended} - {one.plan.default for one in ended if not one.failure}
+    return [half for half in now.space.halves if half not in unbuildable][: None if ended else 1]
+
+
+def open_rungs(now: Situation, half: Precision) -> list[Configuration]:
+    """The untried ones that would be fast enough to win."""
+    rungs = (rung for root in _roots(now, half) if now.might_win(root) for rung in _rungs(now, root))
+    return [config for config in rungs if now.is_open(config) and now.might_win(config)]
+
+
+def _roots(now: Situation, half: Precision) -> list[Configuration]:
+    """The foot of each ladder: those of the space, and the nearest to each that went wrong."""
+    roots = [root for root in now.space.roots() if root.base == half]
+    if now.is_under_way(roots[0]) and roots[0] not in now.results:
+        if now.forecast.ratio(roots[0]) <= LIKELY_TO_PASS:
+            return [root for root in roots if root.int8 or root.bf16_for_range]
+        if not now.failures and sum(config.depth > 0 for config in now.asked) >= _FIRST_GUESSES:
+            return []
+    roots += [root for config in now.results if config.base == half for root in _other_switches(now, config)]
+    if (tf32 := now.results.get(Configuration("tf32"))) and not tf32.failure and not tf32.passes(now.cases):
+        roots += [replace(root, allow_tf32=False) for root in roots if not root.int8]
+    return list(dict.fromkeys(roots))
+
+
+def _other_switches(now: Situation, config: Configuration) -> Iterator[Configuration]:
+    root, trial = replace(config, depth=0, pin_attention=True, pins=(), halved=False), now.results[config]
+    if config in now.cliffs:
+        yield replace(root, pin_movement=False, bridges=False)
+    if config in now.surprises or (config in now.failures and config.guarded and trial.failure):
+        yield from (replace(root, rewrites=False), replace(root, bridges=True))
+    if config in now.wrong and trial.candidate.pinned_products:
+        yield replace(root, allow_tf32=False)
+
+
+def _rungs(now: Situation, root: Configuration) -> list[Configuration]:
+    """A measurement replaces the emulated ranking, and a root that is untried and likely to pass needs none."""
+    measurement = now.forecast.measurement
+    if measurement and measurement.base.base == root.base and not root.int8:
+        return measured_ladder(root, measurement)
+    if now.is_open(root) and now.forecast.ratio(root) <= LIKELY_TO_PASS:
+        return [root]
+    is_refuted = now.surprises and (now.awaits_measurement or root in now.surprises)
+    return [] if is_refuted and now.on_engines else now.space.ladder(root)
