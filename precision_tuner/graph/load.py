@@ -5,17 +5,17 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 import onnx
 import onnx.inliner
 from google.protobuf.message import DecodeError
-from onnx import GraphProto, ModelProto, TensorProto
+from onnx import GraphProto, ModelProto
 
 from precision_tuner.graph import admit
 from precision_tuner.graph.bodies import hoist_weights, name_tensors_apart
+from precision_tuner.graph.constants import constants_and_nodes
 from precision_tuner.graph.extract import with_outputs
 from precision_tuner.graph.foreign import declare_domains, with_foreign_types
-from precision_tuner.graph.model import ONNX_DOMAINS, Model
+from precision_tuner.graph.model import Model
 from precision_tuner.graph.names import name_nodes
 from precision_tuner.graph.opset import raise_opset
 from precision_tuner.graph.weights import WeightFile, inlined, read_chunks
@@ -79,7 +79,7 @@ def load_model(path: Path, folder: Path) -> tuple[Model, ModelFiles]:
 def _move_weights(source: ModelProto, base: Path, folder: Path) -> ModelProto:
     """Turn initializers and Constant nodes alike into fp32 initializers stored under `folder`."""
     graph = source.graph
-    constants, nodes = _constants_and_nodes(graph)
+    constants, nodes = constants_and_nodes(graph, {}, computed={value.name for value in graph.output})
     weights = WeightFile.among(Workspace(folder))
     stored = [weights.store(name, one.dims, map(widened, read_chunks(one, base))) for name, one in constants.items()]
 
@@ -101,28 +101,3 @@ def _move_weights(source: ModelProto, base: Path, folder: Path) -> ModelProto:
         tensor.CopyFrom(inlined(tensor, base))
     proto.graph.initializer.extend(stored)
     return proto
-
-
-def _constants_and_nodes(graph: GraphProto) -> tuple[dict[str, TensorProto], list[onnx.NodeProto]]:
-    outputs = {value.name for value in graph.output}
-    constants = {tensor.name: tensor for tensor in graph.initializer}
-    nodes = []
-    for node in graph.node:
-        foldable = node.domain in ONNX_DOMAINS and outputs.isdisjoint(node.output)
-        if foldable and node.op_type == "Constant" and (tensor := _constant_of(node)) is not None:
-            constants[node.output[0]] = tensor
-        elif foldable and node.op_type == "Identity" and node.input[0] in constants:
-            constants[node.output[0]] = constants[node.input[0]]
-        else:
-            nodes.append(node)
-    return constants, nodes
-
-
-def _constant_of(node: onnx.NodeProto) -> TensorProto | None:
-    for entry in node.attribute:
-        if entry.name == "value":
-            return entry.t
-        if entry.name.startswith(("value_float", "value_int")):
-            dtype = np.float32 if "float" in entry.name else np.int64
-            return onnx.numpy_helper.from_array(np.array(onnx.helper.get_attribute_value(entry), dtype))
-    return None

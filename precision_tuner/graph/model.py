@@ -25,10 +25,14 @@ _Result = TypeVar("_Result")
 Run = Callable[[Tensors], Tensors]
 ONNX_DOMAINS = ("", "ai.onnx")
 
+# In the flat view, what hands a value into a body, out of it or to its next trip. It is always in fp32.
+LINK = "(link)"
+
 # Operators that only move or select values, and so round nothing.
 RESHAPING_OPS = frozenset({"Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"})
 MOVEMENT_OPS = RESHAPING_OPS | {
     "Concat", "Expand", "Gather", "GatherElements", "GatherND", "Slice", "Split", "Tile", "Transpose", "Trilu", "Where",
+    LINK,
 }  # fmt: skip
 PRODUCT_OPS = frozenset({"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"})
 COMPARISON_OPS = frozenset({"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
@@ -59,16 +63,34 @@ class InputSpec:
 Inputs = Mapping[str, InputSpec]
 
 
+@dataclass(frozen=True)
+class Body:
+    holder: str  # the If, Loop or Scan
+    role: str  # the attribute, such as `then_branch`
+
+    def __str__(self) -> str:
+        return f"the {self.role} of {self.holder}"
+
+
 class Model:
-    """Nodes have unique names and stand in topological order. The folder of `files` holds the weights."""
+    """Nodes have unique names and stand in topological order. The folder of `files` holds the weights.
+
+    The queries see the main graph, in which an If, Loop or Scan is one node. `flat` gives a view that looks inside.
+    """
 
     def __init__(self, proto: ModelProto, files: Workspace) -> None:
         self.proto = proto
         self.files = files
         self.memo: dict[Hashable, Any] = {}  # for `per_model`
+        self.body_of: dict[str, Body] = {}  # for each of the `nodes` that is not in the main graph
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Model, (self.proto, self.files)
+
+    @property
+    def main(self) -> "Model":
+        """The view of the main graph, whose tensors alone can become outputs."""
+        return self
 
     @cached_property
     def path(self) -> Path:
@@ -84,6 +106,15 @@ class Model:
     @cached_property
     def nodes(self) -> dict[str, NodeProto]:
         return {node.name: node for node in self.proto.graph.node}
+
+    @cached_property
+    def flow(self) -> list[NodeProto]:
+        """The nodes and links as they run. A loop's come twice, so that one pass follows a value to the next trip."""
+        return list(self.nodes.values())
+
+    @cached_property
+    def links(self) -> dict[str, NodeProto]:
+        return {node.name: node for node in self.flow if node.op_type == LINK} if self.main is not self else {}
 
     @cached_property
     def constants(self) -> dict[str, TensorProto]:
@@ -122,6 +153,21 @@ class Model:
     def consumers(self, tensor: str) -> list[NodeProto]:
         """The nodes that read a tensor's values, not just its shape."""
         return self._consumers.get(tensor, [])
+
+    def users(self, tensor: str) -> list[NodeProto]:
+        """Its consumers, with those beyond a link in place of the link."""
+        names = sorted(self.downstream([tensor], through=(LINK,))) if self.links else [tensor]
+        return [node for name in names for node in self.consumers(name) if node.op_type != LINK]
+
+    def origins(self, tensor: str) -> list[str]:
+        """The tensor itself or, if links make it, those that they hand over."""
+        links = self.upstream([tensor], lambda node: node.op_type == LINK) if self.links else []
+        made = {link.output[0] for link in links}
+        return [name for name in [tensor, *(name for link in links for name in link.input)] if name not in made]
+
+    def is_result(self, tensor: str) -> bool:
+        """Whether it is an output or is handed over by a link, so that its type is fixed."""
+        return tensor in self.outputs or any(node.op_type == LINK for node in self.consumers(tensor))
 
     def readers(self, node: NodeProto) -> list[NodeProto]:
         return [reader for tensor in node.output for reader in self.consumers(tensor)]
@@ -196,13 +242,13 @@ class Model:
     @cached_property
     def fingerprint(self) -> str:
         """Of the nodes, their links and the shapes of the weights, which retraining leaves alone."""
-        nodes = [(node.name, node.op_type, *node.input, "->", *node.output) for node in self.nodes.values()]
-        weights = [(name, *tensor.dims) for name, tensor in self.constants.items()]
+        nodes = [(node.name, node.op_type, *node.input, "->", *node.output) for node in self.main.nodes.values()]
+        weights = [(name, *tensor.dims) for name, tensor in self.main.constants.items()]
         return hashlib.sha256(json.dumps([nodes, weights]).encode()).hexdigest()[:16]
 
     @cached_property
     def weight_bytes(self) -> int:
-        return sum(map(byte_size, self.constants.values()))
+        return sum(map(byte_size, self.main.constants.values()))
 
 
 def per_model(query: Callable[Concatenate[Model, _P], _Result]) -> Callable[Concatenate[Model, _P], _Result]:

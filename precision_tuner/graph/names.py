@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from onnx import ModelProto
+from onnx import GraphProto, ModelProto
 
 from precision_tuner.graph.model import all_nodes, nested_graphs
 
@@ -34,11 +34,20 @@ def all_names(proto: ModelProto) -> set[str]:
 
 
 def name_nodes(proto: ModelProto) -> None:
-    """Give every node a unique name. An unnamed node gets TensorRT's name for it."""
-    nodes = all_nodes(proto)
-    names = Names(node.name for node in nodes)
-    seen = {""}
-    for node in nodes:
-        if node.name in seen:
-            node.name = names.fresh(node.name or f"node_of_{next(filter(None, node.output), node.op_type)}")
-        seen.add(node.name)
+    """Give every node a unique name. An unnamed node gets TensorRT's name for it.
+
+    A body that repeats earlier names has its role put before all of its own, so that one pattern selects it.
+    """
+    names, seen = Names(node.name for node in all_nodes(proto)), set[str]()
+
+    def visit(graph: GraphProto, role: str) -> None:
+        is_repeated = bool(role) and any(node.name in seen for node in graph.node)
+        for node in graph.node:
+            wanted = node.name or f"node_of_{next(filter(None, node.output), node.op_type)}"
+            if is_repeated or not node.name or node.name in seen:
+                node.name = names.fresh(f"{role}/{wanted.removeprefix('/')}" if is_repeated else wanted)
+            seen.add(node.name)
+        for entry in [entry for node in graph.node for entry in node.attribute[:] if entry.HasField("g")]:
+            visit(entry.g, entry.name)
+
+    visit(proto.graph, "")
