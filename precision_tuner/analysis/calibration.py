@@ -19,7 +19,7 @@ _CLIPS_TRIED = np.geomspace(1 / 16, 1, 25)
 def calibrate(model: Model, tensors: Collection[str], cases: list[Case]) -> dict[str, float]:
     """The range with the least squared error, to four digits. A tensor that is always zero or not finite has none."""
     try:
-        model = raise_opset(model, INT8.opset, needed_by="INT8")
+        model = raise_opset(model.main, INT8.opset, needed_by="INT8")
     except InputError:
         return {}
     probed, probes = _thinned(model, tensors, max(1, _VALUES_PER_TENSOR // len(cases)))
@@ -45,7 +45,7 @@ def _thinned(model: Model, tensors: Collection[str], count: int) -> tuple[Model,
     """The model with an output for each tensor that holds about `count` of its values, evenly spaced."""
     surgery, probes = Surgery(model), {}
     flat, zero, one, two, twice_count = (surgery.constant("thinning", [n], np.int64) for n in (-1, 0, 1, 2, 2 * count))
-    for name, tensor in zip(tensors, map(surgery.graph.tensors().get, tensors), strict=True):
+    for name, tensor in zip(tensors, map(surgery.tensors().get, tensors), strict=True):
         values = surgery.add("Reshape", tensor, flat)
         size = surgery.add("Shape", values)
         # An even step would keep to a few columns of a tensor whose width is a power of two.

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from onnx import NodeProto
 
 from precision_tuner.formats.plan import Plan
-from precision_tuner.graph.model import MOVEMENT_OPS, PRODUCT_OPS, Model, attribute
+from precision_tuner.graph.model import MOVEMENT_OPS, PRODUCT_OPS, Model, attribute, subgraphs
 from precision_tuner.graph.regions import Regions
 from precision_tuner.lowering.types import assign_types
 from precision_tuner.rewrites.rescale import RESCALE
@@ -28,7 +28,7 @@ class Costs:
             values = math.prod(shapes.get(node.output[0], ()))
             if name in self.terms:
                 self._in_half[name] = values * (1 + self.terms[name] / _MULTIPLICATIONS_PER_VALUE)
-            elif node.op_type not in MOVEMENT_OPS:
+            elif node.op_type not in MOVEMENT_OPS and not subgraphs(node):
                 self._in_half[name] = values * (1 if name in unfused_when_pinned else _FUSED_SHARE)
 
     def of_nodes(self, nodes: Iterable[str]) -> float:

@@ -42,12 +42,16 @@ def headroom_pins(model: Model, regions: Regions, ranges: Ranges, taken: Set[str
     return [PinGroup(regions.with_whole_norms(name for *_, nodes in risks for name in nodes), why, guard="headroom")]
 
 
-def _growth(model: Model, tensor: str) -> int:
+def _growth(model: Model, tensor: str, seen: Set[str] = frozenset()) -> int:
     if (node := model.producers.get(tensor)) is None:
         return 1
     if is_square(model, node) or node.op_type == "ReduceSumSquare":
         return LOUDER**2
-    return max(LOUDER, _growth(model, node.input[0])) if node.op_type in _SUMS else 1
+    if node.op_type not in _SUMS:
+        return 1
+    origins = (model.producers.get(name) for name in model.origins(node.input[0]))
+    summed = [one.output[0] for one in origins if one and one.name not in seen]  # a loop may sum its own sum
+    return max([LOUDER, *(_growth(model, name, {*seen, node.name}) for name in summed)])
 
 
 def _inner_sum_of_squares(node: NodeProto, ranges: Ranges) -> float:
@@ -87,7 +91,7 @@ def epsilon_pins(model: Model, regions: Regions, fused: Set[str], taken: Set[str
 
 def _epsilons(model: Model) -> Iterator[tuple[NodeProto, float]]:
     """The nodes that read a tiny constant, each with it."""
-    for node in model.float_nodes_of(_KEEP_A_FLOOR):
+    for node in [*model.float_nodes_of(_KEEP_A_FLOOR), *model.links.values()]:
         yield from ((node, value) for value in _scalars(model, node) if 0 < value <= _LARGEST_EPSILON)
 
 

@@ -12,12 +12,14 @@ from precision_tuner.accuracy.checks import worst
 from precision_tuner.accuracy.fp32 import Fp32Runner
 from precision_tuner.accuracy.gate import Gate
 from precision_tuner.analysis.costs import Costs
+from precision_tuner.analysis.coverage import Coverage
 from precision_tuner.analysis.exposure import absorbed_epsilon_pins, epsilon_pins, headroom_pins
 from precision_tuner.analysis.hazards import overflow_pins, reach_of, rescaling, underflow_pins
 from precision_tuner.analysis.ranges import Ranges, measure_ranges
 from precision_tuner.analysis.saturation import saturation_pins
 from precision_tuner.formats.plan import RANGE_GUARDS, Edit, Guard, PinGroup, Plan, nodes_of
 from precision_tuner.formats.precisions import FP16_MAX, NUMBER_TYPES, Precision
+from precision_tuner.graph.flat import flat
 from precision_tuner.graph.loops import open_ended_loops
 from precision_tuner.graph.masks import carried_by_masks, find_masks
 from precision_tuner.graph.model import MOVEMENT_OPS, Model, Tensors
@@ -25,7 +27,7 @@ from precision_tuner.graph.regions import Regions
 from precision_tuner.graph.sessions import side_by_side
 from precision_tuner.lowering.int8 import quantized_products
 from precision_tuner.lowering.operators import half_on_request
-from precision_tuner.lowering.types import nodes_without_half
+from precision_tuner.lowering.types import nodes_without_half, with_inner_pins
 from precision_tuner.rewrites.early_sines import EARLY_SINES
 from precision_tuner.rewrites.fused_norms import FUSE_NORMS, decomposed_norms
 from precision_tuner.rewrites.masks import SAFE_MASKS
@@ -51,13 +53,16 @@ class Guards:
 class Findings:
     """Each part is worked out on first use, so an fp32-only job measures nothing."""
 
-    model: Model
+    model: Model  # in its flat view
     gate: Gate
     cases: list[Case]  # those that steer the search
     all_cases: list[Case]  # for the ranges, where no case may hide a fault
     waived: Collection[Guard]
     _required: dict[tuple[Precision, frozenset[str]], list[PinGroup]] = field(default_factory=dict)
     _exact: dict[Rewrite, frozenset[Edit]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.model = flat(self.model)
 
     @classmethod
     def of(cls, model: Model, reference: Reference, cases: list[Case], waived: Collection[Guard] = ()) -> "Findings":
@@ -83,6 +88,15 @@ class Findings:
         return steered
 
     @cached_property
+    def coverage(self) -> Coverage:
+        return Coverage(self.model, self.all_cases)
+
+    @cached_property
+    def unrun(self) -> frozenset[str]:
+        """The nodes that no sample runs. No rewrite may touch them, since it could not be checked."""
+        return nodes_of(self.coverage.pins)
+
+    @cached_property
     def fills(self) -> dict[str, float]:
         """All that look like mask fills, each with its magnitude."""
         return find_masks(self.model, [case.inputs for case in self.all_cases])
@@ -97,12 +111,15 @@ class Findings:
         """The mask fills that no output shows, and whose replacement leaves the fp32 outputs as they are."""
         by_value = defaultdict(set)
         for name, magnitude in self.fills.items():
-            if carried_by_masks(self.model, [name]).isdisjoint(self.model.outputs):
+            carrying = carried_by_masks(self.model, [name])
+            readers = (reader.name for tensor in carrying for reader in self.model.consumers(tensor))
+            if carrying.isdisjoint(self.model.outputs) and self.unrun.isdisjoint(readers):
                 by_value[magnitude].add(name)  # equal fills may be compared with each other, so they change together
-        cases = list(dict.fromkeys([*self.cases, *(case for case in self.all_cases if case.role == "probe")]))
+        probes = [case for case in self.all_cases if case.role == "probe"]
+        cases = list(dict.fromkeys([*self.coverage.completed(self.cases), *probes]))
         accepted: frozenset[str] = frozenset()
         for _, names in sorted(by_value.items(), reverse=True):
-            if self._is_unchanged_by(SAFE_MASKS.on(accepted | names), cases + self._loud_case):
+            if self._is_unchanged_by(SAFE_MASKS.on(accepted | names), cases + self._loud_cases):
                 accepted |= names
         return accepted
 
@@ -110,7 +127,9 @@ class Findings:
         """Edits for all that a rewrite finds, or none if they change the fp32 outputs."""
         if rewrite not in self._exact:
             edits = rescaling(self.model, self._ranges) if rewrite is RESCALE else rewrite.on(rewrite.find(self.model))
-            self._exact[rewrite] = edits if edits and self._is_unchanged_by(edits, self.cases[:1]) else frozenset()
+            edits = frozenset(edit for edit in edits if edit.target not in self.unrun)
+            is_exact = edits and self._is_unchanged_by(edits, self.coverage.completed(self.cases[:1]))
+            self._exact[rewrite] = edits if is_exact else frozenset()
         return self._exact[rewrite]
 
     @cached_property
@@ -134,22 +153,24 @@ class Findings:
         return ranges.only(lambda name: name in self.model.types and name not in bounded)
 
     @cached_property
-    def _loud_case(self) -> list[Case]:
-        """If fp32 has an answer for it. Louder scores may sink below a fill that was made smaller."""
-        if self._loudest_made_louder is None:
-            return []
-        inputs = self._loudest_made_louder[1]
-        with suppress(Exception):
-            results = Fp32Runner.with_outputs(self.model, self.gate.inner_tensors).run(inputs)
-            return [Case.saved("the louder input", "range end", self.model, inputs, results)]
-        return []
+    def _loud_cases(self) -> list[Case]:
+        """Those for which fp32 has an answer. Louder scores may sink below a fill that was made smaller."""
+        cases = []
+        for _, inputs in self._loudest_made_louder:
+            with suppress(Exception):
+                results = Fp32Runner.with_outputs(self.model, self.gate.inner_tensors).run(inputs)
+                cases.append(Case.saved("the louder input", "range end", self.model, inputs, results))
+        return cases
 
     @cached_property
-    def _loudest_made_louder(self) -> tuple[int, Tensors] | None:
+    def _loudest_made_louder(self) -> list[tuple[int, Tensors]]:
+        """The loudest case of all and the loudest that runs each body, by position."""
         if "headroom" in self.waived:
-            return None
-        position, case = max(enumerate(self.all_cases), key=lambda entry: loudness(self.model, entry[1].inputs))
-        return (position, loud) if (loud := louder(self.model, case.inputs)) else None
+            return []
+        levels = {case: loudness(self.model, case.inputs) for case in self.all_cases}
+        groups = [self.all_cases, *self.coverage.cases_by_body]
+        loudest = dict.fromkeys(max(cases, key=levels.__getitem__) for cases in groups)
+        return [(self.all_cases.index(case), loud) for case in loudest if (loud := louder(self.model, case.inputs))]
 
     def ranges_outside(self, fused: frozenset[str]) -> Ranges:
         """A fused norm keeps its inner values and its epsilon in fp32."""
@@ -183,6 +204,7 @@ class Findings:
     def _all_pins(self, precision: Precision, fused: frozenset[str], taken: set[str]) -> Iterator[PinGroup]:
         """`taken` grows meanwhile, so that each reason is about nodes that no earlier group has."""
         model, regions, ranges = self.model, self.regions, self.ranges_outside(fused)
+        yield from self.coverage.pins
         if precision == "fp16":
             yield from overflow_pins(model, regions, ranges, headroom="headroom" not in self.waived)
             yield from headroom_pins(model, regions, ranges, taken)
@@ -217,7 +239,7 @@ class Findings:
         """What a plan leaves exposed. It cannot win with any, however well it does on the samples."""
         if not plan.is_half:
             return []
-        missing = []
+        missing, plan = [], with_inner_pins(self.model, plan)
         for group in self.required_pins(plan.default, FUSE_NORMS.targets(plan)):
             exposed = group.nodes - plan.pinned
             exposed -= self._in_range(plan) if group.guard in RANGE_GUARDS else self._seen_by_the_gate

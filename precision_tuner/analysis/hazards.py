@@ -6,7 +6,7 @@ from collections.abc import Iterable, Set
 from precision_tuner.analysis.ranges import Ranges, divisors
 from precision_tuner.formats.plan import Edit, PinGroup
 from precision_tuner.formats.precisions import FP16_MAX
-from precision_tuner.graph.model import COMPARISON_OPS, Model
+from precision_tuner.graph.model import COMPARISON_OPS, LINK, Model
 from precision_tuner.graph.regions import Regions
 from precision_tuner.rewrites.rescale import RESCALE
 
@@ -30,11 +30,9 @@ def overflow_pins(model: Model, regions: Regions, ranges: Ranges, *, headroom: b
     groups = []
     for part in filter(None, (nodes - regions.norm_nodes, nodes & regions.norm_nodes)):
         involved = [tensor for tensor, names in touching.items() if not part.isdisjoint(names)]
-        worst = max(involved, key=lambda tensor: (ranges.peak[tensor], tensor))
+        worst = max(involved, key=lambda tensor: (ranges.peak[tensor], model.origins(tensor) == [tensor], tensor))
         peak = ranges.peak[worst]
         groups.append(_overflowing(part, describe(model, worst), peak))
-    if bodies := {name: peak for name, peak in ranges.inside.items() if peak > limit}:
-        groups.append(_overflowing(frozenset(bodies), "a value inside a branch or loop", max(bodies.values())))
     return groups
 
 
@@ -94,15 +92,15 @@ def underflow_pins(model: Model, regions: Regions, ranges: Ranges, taken: Set[st
 
 
 def nodes_touching(model: Model, tensor: str, ignoring: Iterable[str] = ()) -> set[str]:
-    nodes = {node.name for node in model.consumers(tensor) if node.op_type not in ignoring}
+    nodes = {node.name for node in model.users(tensor) if node.op_type not in ignoring}
     if tensor in model.producers:
         nodes.add(model.producers[tensor].name)
     return nodes & model.float_nodes.keys()
 
 
 def describe(model: Model, tensor: str) -> str:
-    if tensor in model.producers:
-        return model.producers[tensor].op_type
+    if (node := model.producers.get(tensor)) is not None:
+        return "a value that a branch or loop hands on" if node.op_type == LINK else node.op_type
     return "a weight" if tensor in model.constants else f"input {tensor}"
 
 

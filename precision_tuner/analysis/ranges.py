@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from functools import reduce
 
 import numpy as np
-import onnx_graphsurgeon as gs
-from onnx import TensorProto
 
 from precision_tuner.accuracy.fp32 import Fp32Runner
+from precision_tuner.graph.flat import flat
+from precision_tuner.graph.gauges import Gauges
 from precision_tuner.graph.model import RESHAPING_OPS, Array, Model, Tensors
 from precision_tuner.graph.regions import is_square
 from precision_tuner.graph.sessions import side_by_side
@@ -26,14 +26,13 @@ _STEPS_BEFORE_A_DIVISOR = 4
 class Ranges:
     peak: dict[str, float]  # the largest finite magnitude
     least: dict[str, float]  # the smallest magnitude above zero, for divisors and what they are made from
-    shapes: dict[str, tuple[int, ...]]  # on the first sample
-    inside: dict[str, float]  # the peak within each If, Loop and Scan, by node
+    shapes: dict[str, tuple[int, ...]]  # on the first sample that computes the tensor
     loud: dict[str, float] = field(default_factory=dict)  # the peak to expect with louder inputs
 
     def only(self, keep: Callable[[str], bool]) -> "Ranges":
         parts = (self.peak, self.least, self.loud)
         peak, least, loud = ({name: size for name, size in part.items() if keep(name)} for part in parts)
-        return Ranges(peak, least, self.shapes, self.inside, loud)
+        return Ranges(peak, least, self.shapes, loud)
 
 
 def divisors(model: Model) -> dict[str, list[str]]:
@@ -51,41 +50,44 @@ def measure_ranges(
     model: Model,
     samples: Iterable[Callable[[], Tensors]],
     masked: Collection[str] = (),
-    quiet_and_loud: tuple[int, Tensors] | None = None,
+    quiet_and_loud: Iterable[tuple[int, Tensors]] = (),
 ) -> Ranges:
     """`samples` each load one. `masked` are the tensors that carry huge mask fills.
 
-    `quiet_and_loud` are the position of a sample and a louder form of it, which show how much each tensor grows.
+    `quiet_and_loud` are the positions of samples, each with a louder form of it, which show how much a tensor grows.
+    A tensor of a body that never runs has no range.
     """
-    watched = _near_divisors(model)
-    probed, probes = _add_probes(model, watched, masked)
+    watched = _near_divisors(model := flat(model))
+    probed, gauges, probes = _add_probes(model, watched, masked)
     runner = Fp32Runner(probed, fold=False)
 
     def measure(load: Callable[[], Tensors]) -> Ranges:
-        results, inputs = runner.run(sample := load()), list(filter(model.is_float, model.inputs))
+        results, inputs = gauges.read(runner.run(sample := load())), list(filter(model.is_float, model.inputs))
         peak = {name: _peak(sample[name]) for name in inputs}
         for name, ends in probes.peak.items():
-            peak[name] = max(filter(math.isfinite, (abs(float(results[end])) for end in ends)), default=0.0)
+            if sizes := [abs(float(results[end])) for end in ends if end in results]:
+                peak[name] = max(filter(math.isfinite, sizes), default=0.0)
         for name, source in probes.aliases.items():
-            peak[name] = peak.get(source, weights.peak.get(source, 0))
+            if (size := peak.get(source, weights.peak.get(source))) is not None:
+                peak[name] = size
         least = {name: _least(sample[name]) for name in watched.intersection(inputs)}
-        least |= {name: _least(results[probe]) for name, probe in probes.least.items()}
+        least |= {name: _least(results[probe]) for name, probe in probes.least.items() if probe in results}
         shapes = fixed | {name: sample[name].shape for name in inputs}
-        shapes |= {name: tuple(results[probe].tolist()) for name, probe in probes.shape.items()}
-        return Ranges(peak, least, shapes, {name: _peak(results[probe]) for name, probe in probes.inside.items()})
+        shapes |= {name: tuple(results[probe].tolist()) for name, probe in probes.shape.items() if probe in results}
+        return Ranges(peak, least, shapes)
 
     weights = _ranges_of_weights(model, watched)
     fixed = {name: tuple(filter(None, dims)) for name, dims in model.dims.items() if all(dims) and model.is_float(name)}
     each = side_by_side(measure, samples)
     ranges = reduce(_both, each, weights)
-    if quiet_and_loud is not None:
-        position, loud = quiet_and_loud
+    for position, loud in quiet_and_loud:
         with suppress(Exception):  # the model may not take it, as with an index that leaves its table
-            found = measure(lambda: loud)
+            quiet, found = each[position].peak, measure(loud.copy)
             ranges.least.update(_both(ranges, found).least)  # as where a Softmax grows sharper
-            for name, peak in found.peak.items():
-                growth = min(peak / (each[position].peak[name] or math.inf), LOUDER**2)
-                ranges.loud[name] = max(peak, growth * ranges.peak[name])
+            left_behind = {name: LOUDER * peak for name, peak in quiet.items()}  # if it takes another branch
+            for name, peak in (left_behind | found.peak).items():
+                growth = min(peak / (quiet.get(name) or math.inf), LOUDER**2)
+                ranges.loud[name] = max(peak, growth * ranges.peak.get(name, 0), ranges.loud.get(name, 0))
     return ranges
 
 
@@ -93,15 +95,15 @@ def _ranges_of_weights(model: Model, watched: set[str]) -> Ranges:
     names = list(filter(model.is_float, model.constants))
     peak = {name: max(map(_peak, model.chunks(name)), default=0) for name in names}
     least = {name: min(map(_least, model.chunks(name)), default=math.inf) for name in watched.intersection(names)}
-    return Ranges(peak, least, {name: tuple(tensor.dims) for name, tensor in model.constants.items()}, {})
+    return Ranges(peak, least, {name: tuple(tensor.dims) for name, tensor in model.constants.items()})
 
 
 def _both(first: Ranges, second: Ranges) -> Ranges:
     def merged(pick: Callable[..., float], one: dict[str, float], other: dict[str, float]) -> dict[str, float]:
         return one | {name: pick(size, one.get(name, size)) for name, size in other.items()}
 
-    peak, inside = merged(max, first.peak, second.peak), merged(max, first.inside, second.inside)
-    return Ranges(peak, merged(min, first.least, second.least), second.shapes | first.shapes, inside)
+    peak, least = merged(max, first.peak, second.peak), merged(min, first.least, second.least)
+    return Ranges(peak, least, second.shapes | first.shapes)
 
 
 def _peak(values: Array) -> float:
@@ -123,55 +125,36 @@ def _near_divisors(model: Model) -> set[str]:
 
 @dataclass(frozen=True)
 class _Probes:
-    """The outputs added for each tensor."""
+    """The gauges added for each tensor."""
 
     peak: dict[str, list[str]] = field(default_factory=dict)
     least: dict[str, str] = field(default_factory=dict)
     shape: dict[str, str] = field(default_factory=dict)
-    inside: dict[str, str] = field(default_factory=dict)
     aliases: dict[str, str] = field(default_factory=dict)  # tensors that hold another's values need no peak
 
 
 @collector_paused()
-def _add_probes(model: Model, watched: set[str], masked: Collection[str]) -> tuple[Model, _Probes]:
+def _add_probes(model: Model, watched: set[str], masked: Collection[str]) -> tuple[Model, Gauges, _Probes]:
     surgery, probes = Surgery(model, short_names=True), _Probes()
     add, zero, infinity = surgery.add, surgery.constant("zero", 0), surgery.constant("infinity", np.inf)
-
-    def probe(op: str, tensor: gs.Tensor) -> str:
-        return surgery.expose(add(op, tensor, keepdims=0))
-
-    for node in surgery.nodes.values():
-        if node.name in model.float_nodes and any(node.subgraphs()):
-            probes.inside[node.name] = surgery.expose(_probe_bodies(surgery, node, zero))
-        for name, tensor in [(one.name, one) for one in node.outputs if model.is_float(one.name)]:
-            if None in model.dims.get(name, (None,)):
-                probes.shape[name] = surgery.expose(add("Shape", tensor))
-            if node.op in _SAME_VALUES and model.is_float(node.inputs[0].name) and name not in watched:
-                probes.aliases[name] = node.inputs[0].name
-                continue
-            # Two huge fills add up to -inf, which would hide one alone.
-            finite = add("Where", add("Less", add("Abs", tensor), infinity), tensor, zero) if name in masked else tensor
-            # Two reductions, since the -inf of a mask would hide the peak of an absolute value.
-            is_signed = node.op not in _NEVER_NEGATIVE and not is_square(model, model.nodes[node.name])
-            probes.peak[name] = [probe(op, finite) for op in ("ReduceMax", "ReduceMin")[: 1 + is_signed]]
-            if name in watched:
-                size = add("Abs", tensor) if is_signed else tensor
-                probes.least[name] = probe("ReduceMin", add("Where", add("Greater", size, zero), size, infinity))
-    return surgery.finish(), probes
-
-
-def _probe_bodies(surgery: Surgery, node: gs.Node, zero: gs.Tensor) -> gs.Tensor:
-    """Give the node one more output, which holds the largest magnitude in each run of a body."""
-    for body in node.subgraphs():
-        with surgery.inside(body):
-            watched = [one for inner in body.nodes for one in inner.outputs if surgery.model.is_float(one.name)]
-            watched += [_probe_bodies(surgery, inner, zero) for inner in body.nodes if any(inner.subgraphs())]
-            peak = surgery.add("Identity", zero)
-            for tensor in watched:
-                peak = surgery.add("Max", surgery.add("ReduceMax", surgery.add("Abs", tensor), keepdims=0), peak)
-        peak.dtype, peak.shape = TensorProto.FLOAT, []
-        body.outputs.append(peak)
-    for name in node.attrs.keys() & {"scan_output_axes", "scan_output_directions"}:
-        node.attrs[name].append(0)
-    node.outputs.append(surgery.variable(f"{node.name}/peak"))
-    return node.outputs[-1]
+    gauges, tensors = Gauges(surgery), surgery.tensors()
+    for name, node in model.producers.items():
+        if not model.is_float(name):
+            continue
+        graph = surgery.home_of(tensor := tensors[name])
+        if graph is not surgery.graph or None in model.dims.get(name, (None,)):  # bodies may declare stale sizes
+            probes.shape[name] = gauges.shape(tensor, graph)
+        if node.op_type in _SAME_VALUES and model.is_float(node.input[0]) and name not in watched:
+            probes.aliases[name] = node.input[0]
+            continue
+        # Two huge fills add up to -inf, which would hide one alone.
+        finite = add("Where", add("Less", add("Abs", tensor), infinity), tensor, zero) if name in masked else tensor
+        probes.peak[name] = [gauges.highest(add("ReduceMax", finite, keepdims=0), graph)]
+        # Two reductions, since the -inf of a mask would hide the peak of an absolute value.
+        if is_signed := node.op_type not in _NEVER_NEGATIVE and not is_square(model, node):
+            probes.peak[name].append(gauges.lowest(add("ReduceMin", finite, keepdims=0), graph))
+        if name in watched:
+            size = add("Abs", tensor) if is_signed else tensor
+            above_zero = add("Where", add("Greater", size, zero), size, infinity)
+            probes.least[name] = gauges.lowest(add("ReduceMin", above_zero, keepdims=0), graph)
+    return gauges.finish(), gauges, probes

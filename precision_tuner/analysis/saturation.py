@@ -4,7 +4,7 @@ from onnx import NodeProto
 
 from precision_tuner.analysis.ranges import Ranges
 from precision_tuner.formats.plan import PinGroup
-from precision_tuner.graph.model import COMPARISON_OPS, MOVEMENT_OPS, PRODUCT_OPS, Model
+from precision_tuner.graph.model import COMPARISON_OPS, LINK, MOVEMENT_OPS, PRODUCT_OPS, Model
 
 # From these inputs on, fp16's steps are 3% of what is left to 1.
 _SATURATING_LOGIT = {"LogSoftmax": 4.0, "Sigmoid": 4.0, "Softmax": 4.0, "Tanh": 2.0}
@@ -17,8 +17,8 @@ def saturation_pins(model: Model, ranges: Ranges) -> list[PinGroup]:
     """Each saturating node whose scores reach an output or a ranking, with the nodes on their way."""
     scores: set[str] = set()
     saturated: set[str] = set()
-    for node in model.float_nodes.values():
-        if _gives_scores(model, node, scores):
+    for node in model.flow:
+        if (node.name in model.float_nodes or node.op_type == LINK) and _gives_scores(model, node, scores):
             scores.update(filter(model.is_float, node.output))
             is_source = ranges.peak.get(node.input[0], 0) > _SATURATING_LOGIT.get(node.op_type, float("inf"))
             if is_source or (node.op_type not in _SATURATING_LOGIT and not saturated.isdisjoint(node.input)):
@@ -33,7 +33,7 @@ def saturation_pins(model: Model, ranges: Ranges) -> list[PinGroup]:
 
 def _gives_scores(model: Model, node: NodeProto, scores: set[str]) -> bool:
     """Attention weights are no scores, and nor is a gate once it has multiplied features."""
-    readers = {reader.op_type for reader in model.consumers(node.output[0])}
+    readers = {reader.op_type for reader in model.users(node.output[0])}
     if node.op_type in _SATURATING_LOGIT:
         return readers.isdisjoint(PRODUCT_OPS) and (node.op_type != "LogSoftmax" or "Exp" in readers)
     operands = [name in scores for name in node.input if model.is_float(name) and name not in model.constants]

@@ -14,6 +14,7 @@ from precision_tuner.diagnosis.explain import Explanation
 from precision_tuner.diagnosis.precision import Emulator
 from precision_tuner.formats.job import Job
 from precision_tuner.formats.policy import Status
+from precision_tuner.graph.flat import flat
 from precision_tuner.graph.model import Model
 from precision_tuner.policies.evidence import RunContext
 from precision_tuner.policies.paths import relative_to_policy
@@ -41,8 +42,8 @@ class Bench:
 
     @cached_property
     def reference(self) -> Reference:
-        samples = self.samples.by_name
-        self.progress(f"{len(self.model.nodes)} nodes; computing the fp32 reference on {len(samples)} sample(s)")
+        samples, count = self.samples.by_name, len(flat(self.model).nodes)
+        self.progress(f"{count} nodes; computing the fp32 reference on {len(samples)} sample(s)")
         stand_in = partial(Fp32Engine, backend=self.backend) if self.backend.builds_engines else None  # for plugins
         return make_reference(self.model, samples, self.profile, self.job.accuracy, stand_in)
 

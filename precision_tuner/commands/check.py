@@ -12,6 +12,7 @@ from precision_tuner.commands.settings import over_policy, require_values, state
 from precision_tuner.diagnosis.cause import Cause
 from precision_tuner.formats.job import Job, read_job
 from precision_tuner.formats.plan import PinGroup
+from precision_tuner.lowering.types import with_inner_pins
 from precision_tuner.policies.evidence import RunContext
 from precision_tuner.policies.stored import PluginPaths, StoredPolicy
 from precision_tuner.policies.warm_start import user_constraints
@@ -70,7 +71,8 @@ def job_for(
 
 def _require_rules(stored: StoredPolicy, job: Job) -> None:
     constraints, plan = user_constraints(job.model_copy(update={"start_from": None}), stored.model), stored.plan
-    broken = {name for name in constraints.always_fp32.nodes if plan.precision_of(name) != "fp32"}
+    whole = with_inner_pins(stored.model, plan)
+    broken = {name for name in constraints.always_fp32.nodes if whole.precision_of(name) != "fp32"}
     if broken := broken | (constraints.never_int8 & plan.in_int8):
         raise InputError(f"{stored.path} breaks the job's always_fp32 or never_int8 at {min(broken)!r}. Tune again.")
 

@@ -16,6 +16,7 @@ from precision_tuner.commands.tune_outputs import PolicyOwner, earlier_policies,
 from precision_tuner.diagnosis.cause import Cause
 from precision_tuner.formats.job import Job
 from precision_tuner.formats.policy import Policy, read_policy
+from precision_tuner.graph.flat import flat
 from precision_tuner.graph.load import load_model
 from precision_tuner.graph.model import Model
 from precision_tuner.graph.source import fetch
@@ -173,7 +174,7 @@ def _workers(job: Job, backend: Backend, model: Model, jobs_here: int) -> int:
     """Emulation uses every core in one process. Builds get a process each, up to the size of a first batch."""
     if job.workers or not backend.uses_gpu:
         return job.workers or 1
-    if sum(node.op_type == "Conv" for node in model.nodes.values()) >= _MANY_CONVOLUTIONS:
+    if sum(node.op_type == "Conv" for node in flat(model).nodes.values()) >= _MANY_CONVOLUTIONS:
         return 1  # their builds mostly time kernels, so they would queue for the GPU and share no timings
     first_batch = sum(_FIRST_BATCH.get(precision, 1) for precision in job.precisions)
     return min(first_batch, _MOST_WORKERS, parallel_builds(model.weight_bytes, jobs_here))

@@ -8,6 +8,7 @@ from typing import Any
 from precision_tuner.exports.target import EVIDENCE_KEY, Export
 from precision_tuner.formats.plan import Plan
 from precision_tuner.formats.precisions import HALF_PRECISIONS
+from precision_tuner.graph.flat import flat
 from precision_tuner.graph.model import Model
 from precision_tuner.graph.regions import Regions
 from precision_tuner.graph.surgery import Surgery
@@ -65,9 +66,9 @@ def _with_constraints(model: Model, plan: Plan) -> tuple[Model, list[str]]:
     if not (insist := can_insist_on_half(model, plan)) and not own_precisions(model, plan):
         return model, flags
     for short_names in (False, True):
-        graph, lists = _layer_lists(*_addressable(model, plan, short_names), insist=insist)
+        graph, lists = _layer_lists(*_addressable(flat(model), plan, short_names), insist=insist)
         if all(len(option.encode()) <= _LONGEST_ARGUMENT for option in lists):
-            return graph, [*flags, "--precisionConstraints=obey", *lists]
+            return graph.main, [*flags, "--precisionConstraints=obey", *lists]
     raise InputError(f"The layers' precisions do not fit on a command line. {_OTHER_ROUTES}")
 
 
@@ -115,4 +116,4 @@ def _addressable(model: Model, plan: Plan, short_names: bool) -> tuple[Model, Pl
         part: frozenset(surgery.nodes[name].name for name in getattr(plan, part) & model.nodes.keys())
         for part in ("pinned", "in_bf16", "in_int8", "also_half")
     }
-    return surgery.finish(), replace(plan, **parts)
+    return flat(surgery.finish()), replace(plan, **parts)

@@ -50,6 +50,7 @@ class MaskRule(Section):
 class PrecisionRules(Section):
     default: Annotated[Precision, AnyCase]
     allow_tf32: bool | None = None
+    inner_nodes: bool | None = None  # whether the patterns also select what is inside an If, Loop or Scan
     layers: list[LayerRule] = []  # noqa: RUF012
     rescale: list[RescaleRule] | None = None
     masks: MaskRule | None = None

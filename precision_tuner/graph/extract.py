@@ -23,6 +23,11 @@ def expose_and_prune(graph: GraphProto, tensors: Iterable[str], source: Model) -
         element = source.types.get(name)
         declared = onnx.helper.make_tensor_value_info(name, element, None) if element else ValueInfoProto(name=name)
         graph.output.append(declared)
+    prune(graph, declared=added)
+
+
+def prune(graph: GraphProto, declared: Iterable[str] = ()) -> None:
+    """Remove the nodes and constants that none of its outputs needs, and the annotations of `declared` tensors."""
     needed = {value.name for value in graph.output}
     for index in reversed(range(len(graph.node))):
         if needed.isdisjoint((node := graph.node[index]).output[:]):
@@ -30,7 +35,7 @@ def expose_and_prune(graph: GraphProto, tensors: Iterable[str], source: Model) -
         else:
             needed.update(tensors_read(node))
     _keep_only(graph.initializer, needed)
-    _keep_only(graph.value_info, needed - added.keys() - {value.name for value in graph.input})
+    _keep_only(graph.value_info, needed.difference(declared, (value.name for value in graph.input)))
 
 
 def _keep_only(entries: Any, names: Collection[str]) -> None:
@@ -40,6 +45,7 @@ def _keep_only(entries: Any, names: Collection[str]) -> None:
 
 
 def read_from_outside(model: Model, nodes: Sequence[str]) -> list[str]:
+    model = model.main
     made = {name for node in nodes for name in model.nodes[node].output}
     read = dict.fromkeys(name for node in nodes for name in tensors_read(model.nodes[node]))
     return [name for name in read if name not in made and (name in model.producers or name in model.inputs)]
@@ -47,7 +53,7 @@ def read_from_outside(model: Model, nodes: Sequence[str]) -> list[str]:
 
 def results_of(model: Model, nodes: Sequence[str]) -> list[str]:
     """The model's outputs among their results, and the floats that later nodes read."""
-    inside = set(nodes)
+    model, inside = model.main, set(nodes)
     read_later = {
         name
         for other, node in model.nodes.items()
@@ -60,7 +66,7 @@ def results_of(model: Model, nodes: Sequence[str]) -> list[str]:
 
 def extract(model: Model, nodes: Sequence[str], outputs: Sequence[str], fed: Tensors) -> Model:
     """Some nodes as a model for one sample, which `fed` holds. Computed integers may be shapes, so they are fixed."""
-    inputs, constants = [], list(model.constants.values())
+    inputs, constants = [], list(model.main.constants.values())
     for name, values in fed.items():
         is_data = name in model.inputs and not model.inputs[name].holds_shape
         if is_data or values.dtype.kind in "bf":

@@ -17,7 +17,7 @@ _PLUGIN_DOMAIN = "trt.plugins"  # TensorRT goes by an operator's name alone, but
 
 def foreign_nodes(model: Model) -> list[NodeProto]:
     """With each If, Loop or Scan that holds one."""
-    return [node for node in model.nodes.values() if any(map(_is_foreign, with_inner_nodes(node)))]
+    return [node for node in model.main.nodes.values() if any(map(_is_foreign, with_inner_nodes(node)))]
 
 
 def _is_foreign(node: NodeProto) -> bool:

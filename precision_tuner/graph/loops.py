@@ -10,6 +10,7 @@ _MOST_TRIPS = 10**6  # exporters write the largest integer for "no limit"
 @per_model
 def open_ended_loops(model: Model) -> frozenset[str]:
     """Those without a limit whose condition is computed from floats, or the nodes that hold one."""
+    model = model.main
     held = [(name, one) for name, node in model.float_nodes.items() for one in with_inner_nodes(node)]
     return frozenset(name for name, one in held if one.op_type == "Loop" and _is_open_ended(model, one))
 

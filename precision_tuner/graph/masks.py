@@ -77,11 +77,9 @@ def _uniform_value(model: Model, tensor: str) -> float:
 
 
 def _tensors_reaching_a_sink(model: Model) -> set[str]:
-    reaching = set(model.outputs)
-    for node in reversed(model.nodes.values()):
-        if node.op_type in _SINKS or (node.op_type in _CARRIERS and not reaching.isdisjoint(node.output)):
-            reaching.update(node.input)
-    return reaching
+    ends = [*model.outputs, *(name for node in model.nodes.values() if node.op_type in _SINKS for name in node.input)]
+    carriers = model.upstream(ends, lambda node: node.op_type in _CARRIERS)
+    return {*ends, *(name for node in carriers for name in node.input)}
 
 
 def _known_values(model: Model, tensor: str, samples: list[Tensors]) -> Iterable[Array]:

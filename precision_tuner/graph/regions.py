@@ -8,12 +8,12 @@ from onnx import NodeProto, TensorProto
 
 from precision_tuner.graph.model import (
     COMPARISON_OPS,
+    LINK,
     MOVEMENT_OPS,
     PRODUCT_OPS,
     RESHAPING_OPS,
     SHAPE_OPS,
     Model,
-    subgraphs,
 )
 
 _FUSED_NORMS = frozenset({
@@ -89,6 +89,7 @@ class Regions:
         """Every node that computes on floats, in exactly one region. Regions stand in the order of the graph."""
         model = self._model
         free = {name for name, node in model.float_nodes.items() if node.op_type not in MOVEMENT_OPS}
+        free -= {body.holder for body in model.body_of.values()}
         regions = []
 
         def claim(kind: str, nodes: Iterable[str]) -> None:
@@ -102,8 +103,6 @@ class Regions:
         for name, node in model.float_nodes.items():
             if node.op_type in PRODUCT_OPS:
                 claim("matrix products", [name, *self._bias(node)])
-            elif subgraphs(node):
-                claim("branches and loops", [name])
             elif name in self.residuals:
                 claim("residual sums", [name])
         for name in model.float_nodes:
@@ -117,16 +116,16 @@ class Regions:
 
     def bridges(self, pinned: Nodes) -> Nodes:
         """The nodes that only move values on their way from fp32 to fp32, and would round them unless pinned."""
-        model, fed = self._model, set(pinned)
+        model, fed = self._model, {*pinned, *self._model.links}
         for name, node in model.float_nodes.items():
             sources = [model.producers.get(tensor) for tensor in node.input if model.is_float(tensor)]
             if node.op_type in MOVEMENT_OPS and all(source is None or source.name in fed for source in sources):
                 fed.add(name)
-        kept = set(pinned)
+        kept = {*pinned, *model.links}
         for name, node in reversed(model.float_nodes.items()):
             if name in fed and all(reader.name in kept for reader in model.readers(node)):
                 kept.add(name)
-        return frozenset(kept - pinned)
+        return frozenset(kept - pinned - model.links.keys())
 
     def _is_scores(self, step: NodeProto) -> bool:
         """Not a mask or bias, which many blocks share."""
@@ -156,7 +155,8 @@ class Regions:
         from_data = model.downstream([*float_inputs, *embeddings])
 
         def is_index_step(node: NodeProto) -> bool:
-            return node.name in model.float_nodes and from_data.isdisjoint(node.output)
+            is_float = node.name in model.float_nodes or (node.op_type == LINK and model.is_float(node.output[0]))
+            return is_float and from_data.isdisjoint(node.output)
 
         casts = [node for node in model.float_nodes_of({"Cast"}) if model.types.get(node.output[0]) not in _NOT_COUNTS]
         sinks = filter(is_index_step, [*model.float_nodes_of(_NEED_EXACT_INPUT), *casts])
@@ -170,7 +170,8 @@ class Regions:
         shapes = [node for node in model.nodes.values() if node.op_type in SHAPE_OPS]
         shapes = [node for node in shapes if node.input[0] not in model.constants]
         sizes = [node.output[0] for node in shapes if None in model.dims.get(node.input[0], (None,))]
-        varying = model.downstream([*model.inputs, *sizes])
+        handed = [link.output[0] for link in model.links.values()]  # which a condition or a count of trips decides
+        varying = model.downstream([*model.inputs, *sizes, *handed])
         return frozenset(name for name, node in model.float_nodes.items() if varying.isdisjoint(node.output))
 
     def _norm_head(self, reduction: NodeProto) -> list[NodeProto]:
@@ -210,7 +211,7 @@ class Regions:
         return tail if applied else []
 
     def _is_residual_step(self, node: NodeProto) -> bool:
-        return node.op_type == "Cast" or (node.op_type == "Add" and self._varying.issuperset(node.input))
+        return node.op_type in ("Cast", LINK) or (node.op_type == "Add" and self._varying.issuperset(node.input))
 
     @cached_property
     def _varying(self) -> set[str]:

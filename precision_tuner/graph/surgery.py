@@ -14,13 +14,15 @@ from typing import Any
 import numpy as np
 import onnx_graphsurgeon as gs
 from numpy.typing import ArrayLike, DTypeLike
-from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, ValueInfoProto
+from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, numpy_helper
 from onnx_graphsurgeon.exporters.onnx_exporter import OnnxExporter
 
 from precision_tuner.formats.plan import Plan
-from precision_tuner.graph.extract import expose_and_prune
-from precision_tuner.graph.model import Array, Model, body_reads, subgraphs
+from precision_tuner.graph.extract import expose_and_prune, prune
+from precision_tuner.graph.flat import flat
+from precision_tuner.graph.model import Array, Model, body_reads, nested_graphs, subgraphs
 from precision_tuner.graph.names import Names, all_names
+from precision_tuner.graph.scopes import Scopes
 from precision_tuner.graph.weights import WeightFile, read_values
 
 _ORIGINAL = "precision_tuner.original"  # an attribute that says where the rest of a node is, and follows its copies
@@ -28,11 +30,14 @@ _AXES_AS_INPUT_OPSET = 18
 
 
 class Surgery:
-    """New nodes may be added in any order. Constants appear as variables, whose values this object holds."""
+    """New nodes may be added in any order, and find their own way into the right body.
+
+    Constants appear as variables, whose values this object holds. `model` and `nodes` cover the bodies too.
+    """
 
     def __init__(self, model: Model, *, short_names: bool = False) -> None:
         """`short_names` save time and memory in a graph that nobody reads."""
-        self.model, self._short_names = model, short_names
+        self.model, self._short_names = (model := flat(model)), short_names
         self.names = Names(all_names(model.proto))
         self.added: set[str] = set()  # the names of the new nodes
         self._constants = dict(model.constants)
@@ -41,15 +46,23 @@ class Surgery:
         self._originals: list[Any] = []  # the graphs, and the nodes of which some part was left out
         outline = ModelProto(graph=model.proto.graph, opset_import=model.proto.opset_import)
         self._strip(outline.graph, model.proto.graph)
-        self.graph = self._scope = gs.import_onnx(outline)
-        self.nodes: dict[str, gs.Node] = {node.name: node for node in self.graph.nodes}
-        self.sources: dict[str, gs.Tensor] = {tensor.name: tensor for tensor in self.graph.inputs}  # with constants
+        self.graph = gs.import_onnx(outline)
+        self._scopes = Scopes(self.graph) if model.main is not model else None
+        self._scope = None if self._scopes else self.graph  # where new nodes go, if that is known
+        self._unplaced: list[gs.Node] = []
+        self._set_in_bodies: dict[str, dict[str, TensorProto]] = {}  # by the number that `_strip` gives the body
+        self.graphs: list[gs.Graph] = self._scopes.graphs if self._scopes else [self.graph]  # outer before inner
+        self.nodes: dict[str, gs.Node] = {node.name: node for graph in self.graphs for node in graph.nodes}
+        sources = [tensor for graph in self.graphs for tensor in graph.inputs]
+        sources += [self.nodes[name].outputs[0] for name in self.nodes.keys() - model.nodes.keys()]
+        self.sources: dict[str, gs.Tensor] = {tensor.name: tensor for tensor in sources}  # inputs and constants
 
     def add(self, op: str, *inputs: gs.Tensor, output: gs.Tensor = None, **attributes: Any) -> gs.Tensor:
         """Add a node and return its result. Unlike `Graph.layer`, this takes constant time."""
         name = self.names.fresh("n" if self._short_names else f"{inputs[0].name}/{op}")
         output = output or self.variable(f"{name}_output")
-        self._scope.nodes.append(gs.Node(op, name, attributes, inputs, [output]))
+        nodes = self._unplaced if self._scope is None else self._scope.nodes
+        nodes.append(gs.Node(op, name, attributes, inputs, [output]))
         self.added.add(name)
         return output
 
@@ -70,6 +83,14 @@ class Surgery:
         yield
         self._scope = outer
 
+    def home_of(self, tensor: gs.Tensor) -> gs.Graph:
+        """The graph that made a tensor before any edit."""
+        return self._scopes.homes.get(tensor.name, self.graph) if self._scopes else self.graph
+
+    def tensors(self) -> dict[str, gs.Tensor]:
+        nodes = [*self.nodes.values(), *self._unplaced, *self.graph.nodes]
+        return self.sources | {tensor.name: tensor for node in nodes for tensor in [*node.inputs, *node.outputs]}
+
     def variable(self, wanted_name: str) -> gs.Variable:
         return gs.Variable(self.names.fresh(wanted_name))
 
@@ -79,6 +100,7 @@ class Surgery:
         return tensor
 
     def expose(self, tensor: gs.Tensor) -> str:
+        assert self.home_of(tensor) is self.graph, "a tensor of a body cannot be an output"
         self._exposed.append(tensor.name)
         return tensor.name
 
@@ -91,7 +113,11 @@ class Surgery:
     def set_values(self, tensor: gs.Tensor, values: Array) -> gs.Tensor:
         """A tensor that a node computed becomes a constant."""
         tensor.inputs.clear()
-        self._constants[tensor.name] = self._weights.store(tensor.name, values.shape, [values])
+        if (home := self.home_of(tensor)) is not self.graph:  # it may be the body's result, so it stays there
+            self._constants[tensor.name] = numpy_helper.from_array(values, tensor.name)
+            self._set_in_bodies.setdefault(home.doc_string, {})[tensor.name] = self._constants[tensor.name]
+        else:
+            self._constants[tensor.name] = self._weights.store(tensor.name, values.shape, [values])
         return tensor
 
     def converted(self, constant: str, wanted_name: str, convert: Callable[[Array], Array]) -> gs.Variable:
@@ -107,12 +133,18 @@ class Surgery:
 
     def finish(self) -> Model:
         """The new model, without the nodes and constants that no output needs."""
+        if self._scopes:
+            self._scopes.place(self._unplaced, set(self._exposed))
         fields = {field.name: value for field, value in self.model.proto.ListFields()}
         fields["graph"] = self.exported(self.graph)
         proto = ModelProto(**fields)
         self._restore(proto.graph)
         del proto.graph.initializer[:]
-        proto.graph.initializer.extend(self._constants.values())
+        homes = self._scopes.homes if self._scopes else {}
+        own = (one for name, one in self._constants.items() if homes.get(name, self.graph) is self.graph)
+        proto.graph.initializer.extend(own)
+        for body in list(nested_graphs(proto.graph))[:0:-1] if self._scopes else ():
+            prune(body)
         expose_and_prune(proto.graph, self._exposed, self.model)
         return Model(proto, self.model.files)
 
@@ -150,7 +182,9 @@ class Surgery:
             inputs, outputs = [one for one in graph.input if one.HasField("type")], graph.output[len(whole.output) :]
             del graph.input[:], graph.output[:], graph.value_info[:]
             graph.MergeFrom(GraphProto(input=[*whole.input, *inputs], output=[*whole.output, *outputs]))
-            graph.MergeFrom(GraphProto(initializer=whole.initializer, value_info=whole.value_info))
+            changed = self._set_in_bodies.get(graph.doc_string, {})
+            constants = {tensor.name: tensor for tensor in whole.initializer} | changed
+            graph.MergeFrom(GraphProto(initializer=constants.values(), value_info=whole.value_info))
             graph.doc_string = whole.doc_string
 
 

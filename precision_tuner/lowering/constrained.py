@@ -8,6 +8,7 @@ import onnx_graphsurgeon as gs
 from onnx import TensorProto
 
 from precision_tuner.formats.plan import Plan
+from precision_tuner.graph.flat import flat
 from precision_tuner.graph.model import Array, Model, attribute
 from precision_tuner.graph.regions import Regions
 from precision_tuner.graph.surgery import Surgery, become
@@ -31,6 +32,7 @@ def _with_exact_constants(model: Model, plan: Plan) -> tuple[Model, Plan]:
     Inside a fused fp16 region, TensorRT 8.6 stores a constant in fp16 even if it and its reader are pinned. Integers
     and moderate powers of two survive that, and pinned nodes multiply them back together without rounding.
     """
+    model = flat(model)
     nodes = sorted(plan.pinned & Regions(model).index_arithmetic) if plan.pinned else []
     inexact = [
         (node.name, index)
@@ -39,7 +41,7 @@ def _with_exact_constants(model: Model, plan: Plan) -> tuple[Model, Plan]:
         if node.op_type in _ARITHMETIC and name in model.constants and _changes_in_fp16(model.values(name))
     ]
     if not inexact:
-        return model, plan
+        return model.main, plan
     surgery = Surgery(model)
     for name, index in inexact:
         operands = surgery.nodes[name].inputs
@@ -68,7 +70,7 @@ def _as_integer_and_scales(surgery: Surgery, constant: gs.Tensor, other: gs.Tens
 
 def _with_pinned_norms_decomposed(model: Model, plan: Plan) -> tuple[Model, Plan]:
     """A weakly typed builder keeps a Normalization layer in fp32 only by doing so for its whole fused region."""
-    first_axes = {}
+    model, first_axes = flat(model), {}
     for node in map(model.nodes.__getitem__, sorted(plan.pinned & model.nodes.keys())):
         if node.op_type == "LayerNormalization" and len(node.output) == 1:
             axis = attribute(node, "axis", -1)

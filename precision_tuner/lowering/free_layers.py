@@ -4,7 +4,7 @@
 2. `STRUCTURAL_LAYERS` and layers that compute shapes, which refuse a precision.
 3. A Shuffle that reads fp32, or that only prepares a pinned layer's operand. `layers.py` says why.
 4. Layers in the default precision, unless `can_insist_on_half` and their kind is among `HALF_LAYERS`.
-5. For trtexec, every layer that has no name of a node in the main graph. A pin that would need one is refused.
+5. For trtexec, every layer that has no name of a node. A pin that would need one is refused.
 6. For trtexec, index arithmetic in the default precision, since any of it may turn out to compute shapes.
 """
 
@@ -14,6 +14,7 @@ from onnx import NodeProto
 
 from precision_tuner.formats.plan import Plan
 from precision_tuner.formats.precisions import Precision
+from precision_tuner.graph.flat import flat
 from precision_tuner.graph.model import COMPARISON_OPS, MOVEMENT_OPS, Model, all_nodes, with_inner_nodes
 from precision_tuner.lowering.operators import QDQ_OPS, half_on_request
 from precision_tuner.lowering.types import assign_types
@@ -52,9 +53,9 @@ def bound_precisions(model: Model, plan: Plan) -> dict[str, Precision]:
 
 
 def own_precisions(model: Model, plan: Plan) -> set[str]:
-    """The nodes of the main graph that need a constraint, since the builder's flag would give them another type."""
+    """The nodes that need a constraint, since the builder's flag would give them another type."""
     bound = bound_precisions(model, plan) if plan.is_half else {}
-    return {name for name in model.float_nodes if bound.get(name, plan.default) != plan.default}
+    return {name for name in flat(model).float_nodes if bound.get(name, plan.default) != plan.default}
 
 
 def also_half_hint(model: Model, plan: Plan, nodes: Iterable[str]) -> str:
@@ -65,6 +66,6 @@ def also_half_hint(model: Model, plan: Plan, nodes: Iterable[str]) -> str:
 
 def can_insist_on_half(model: Model, plan: Plan) -> bool:
     """Whether the unpinned layers can be held to half precision too, which spares the builder the fp32 version."""
-    held = [one for name in own_precisions(model, plan) for one in with_inner_nodes(model.nodes[name])]
+    held = [one for name in own_precisions(model, plan) for one in with_inner_nodes(flat(model).nodes[name])]
     is_mixed = plan.in_int8 or plan.in_bf16 or FP32_SUMS.targets(plan)
     return bool(plan.pinned) and not is_mixed and not any(node.op_type in MOVEMENT_OPS for node in held)

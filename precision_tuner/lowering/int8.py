@@ -10,6 +10,7 @@ from onnx import NodeProto
 
 from precision_tuner.formats.plan import Plan
 from precision_tuner.formats.precisions import INT8, Precision
+from precision_tuner.graph.flat import flat
 from precision_tuner.graph.model import PRODUCT_OPS, Array, Model, attribute, per_model
 from precision_tuner.graph.surgery import Surgery
 from precision_tuner.lowering.operators import numpy_type
@@ -18,7 +19,7 @@ from precision_tuner.rewrites.rescale import RESCALE
 
 def is_quantized(model: Model) -> bool:
     """A weakly typed builder then needs its INT8 flag."""
-    return any(node.op_type == "DequantizeLinear" for node in model.nodes.values())
+    return any(node.op_type == "DequantizeLinear" for node in flat(model).nodes.values())
 
 
 def quantized_products(model: Model) -> frozenset[str]:
@@ -42,7 +43,9 @@ def int8_layers(model: Model) -> list[dict[str, str]]:
     """Each product that can run in INT8, as its nodes and the activation that each reads in INT8.
 
     A convolution comes with the residual Add that it feeds: TensorRT fuses the two only if the shortcut is INT8 too.
+    Products inside a body are left out, since calibration cannot expose what they read.
     """
+    model = model.main
     products = [node for node in model.float_nodes.values() if channel_axis(model, node) is not None]
     layers = {node.output[0]: {node.name: node.input[0]} for node in products}
     for node in model.float_nodes.values():

@@ -12,7 +12,8 @@ from onnx import NodeProto
 
 from precision_tuner.formats.plan import Plan
 from precision_tuner.formats.precisions import Precision
-from precision_tuner.graph.model import MOVEMENT_OPS, Model, all_nodes
+from precision_tuner.graph.flat import flat
+from precision_tuner.graph.model import MOVEMENT_OPS, Model
 from precision_tuner.lowering.free_layers import HALF_LAYERS, LAYER_KINDS, bound_precisions
 
 _WIDEST_FIRST = ("fp32", None, "bf16", "fp16")
@@ -38,7 +39,7 @@ class Constraint:
 
 def layer_constraints(layers: list[LayerLinks], model: Model, plan: Plan, *, insist: bool) -> dict[int, Constraint]:
     """By position. Only with `insist` do the layers in the plan's default precision get one."""
-    planned = _planned_precisions(layers, model, plan)
+    planned = _planned_precisions(layers, model := flat(model), plan)
     producers = {tensor: index for index, layer in enumerate(layers) for tensor in layer.outputs}
     convolved = {layer.inputs[0] for layer in layers if layer.kind == "CONVOLUTION"}
     moved = {name for node in model.nodes.values() if node.op_type in MOVEMENT_OPS for name in node.output}
@@ -54,7 +55,7 @@ def layer_constraints(layers: list[LayerLinks], model: Model, plan: Plan, *, ins
     read_freely = {layers[index].inputs[0] for index in free}
 
     def binds_outputs(layer: LayerLinks, precision: Precision) -> bool:
-        changes_an_output = precision != "fp32" and not set(layer.outputs).isdisjoint(model.outputs)
+        changes_an_output = precision != "fp32" and any(map(model.is_result, layer.outputs))
         return not changes_an_output and (layer.kind == "CONSTANT" or read_freely.isdisjoint(layer.outputs))
 
     return {
@@ -70,7 +71,7 @@ def _planned_precisions(layers: list[LayerLinks], model: Model, plan: Plan) -> d
     The parser gives a node's name to one layer, and its output's name to one tensor. Its other layers (constants,
     broadcasts, steps of a composite operator) have unpredictable names, so they follow the layers that they feed.
     """
-    bound, nodes = bound_precisions(model, plan), all_nodes(model.proto)
+    bound, nodes = bound_precisions(model, plan), model.nodes.values()
     by_layer_name = {node.name: bound.get(node.name) for node in nodes}
     by_tensor_name = {name: bound.get(node.name) for node in nodes for name in node.output}
     precisions: dict[int, Precision] = {}

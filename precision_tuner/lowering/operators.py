@@ -28,7 +28,11 @@ _EXACT_INPUTS = {"Dropout": (1,), "OneHot": (0, 1), "Resize": (1, 2), "Upsample"
 
 @per_model
 def half_on_request(model: Model) -> frozenset[str]:
-    """The nodes that take a half precision only if a plan lists them, since TensorRT cannot always build them in it."""
+    """The nodes that take a half precision only if a plan lists them, since TensorRT cannot always build them in it.
+
+    Those inside a body follow the node that holds it.
+    """
+    model = model.main
     nodes = frozenset(name for name, node in model.float_nodes.items() if subgraphs(node) or node.op_type in QDQ_OPS)
     return nodes - open_ended_loops(model)
 

@@ -10,7 +10,7 @@ from onnx import GraphProto, TensorProto
 
 from precision_tuner.formats.plan import Plan
 from precision_tuner.formats.precisions import Precision
-from precision_tuner.graph.model import Model, per_model, tensors_read, with_inner_nodes
+from precision_tuner.graph.model import Model, per_model, tensors_read
 from precision_tuner.graph.regions import Region
 from precision_tuner.graph.surgery import collector_paused
 from precision_tuner.lowering.emulated import Rounder
@@ -45,33 +45,40 @@ class _Switcher(Rounder):
         surgery, self._drifts = self.surgery, drifts
         switches = surgery.add_input(surgery.variable("switches"), TensorProto.BOOL, [len(regions)])
         self._drift = surgery.add_input(surgery.variable("drift"), TensorProto.FLOAT, [])
-        replaced, outputs = set[int](), set(self.model.outputs)
-        for region, nodes in self._stretches(regions):
+        region_of = {name: index for index, region in enumerate(regions) for name in region.nodes}
+        for graph in surgery.graphs:
+            with surgery.inside(graph):
+                self._switch(graph, region_of, switches)
+        return SwitchedGraph(surgery.finish(), switches.name, self._drift.name)
+
+    def _switch(self, graph: gs.Graph, region_of: Mapping[str, int], switches: gs.Tensor) -> None:
+        surgery, replaced, outputs = self.surgery, set[int](), {tensor.name for tensor in graph.outputs}
+        for region, nodes in self._stretches(list(graph.nodes), region_of):
             inside = {node.name for node in nodes}
             made = [tensor for node in nodes for tensor in node.outputs]
             results = [one for one in made if one.name in outputs or {reader.name for reader in one.outputs} - inside]
             switch = surgery.add("Gather", switches, surgery.constant("region", region, np.int64))
-            surgery.graph.nodes.append(gs.Node("If", nodes[0].name, self._branches(nodes, results), [switch], results))
+            graph.nodes.append(gs.Node("If", nodes[0].name, self._branches(nodes, results), [switch], results))
             replaced.update(map(id, nodes))
             self._drift.outputs.clear()
             gc.collect(0)  # the rounded copy, which nothing refers to now
-        surgery.graph.nodes = [node for node in surgery.graph.nodes if id(node) not in replaced]
-        return SwitchedGraph(surgery.finish(), switches.name, self._drift.name)
+        graph.nodes = [node for node in graph.nodes if id(node) not in replaced]
 
-    def _stretches(self, regions: Sequence[Region]) -> Iterator[tuple[int, list[gs.Node]]]:
+    def _stretches(self, nodes: list[gs.Node], region_of: Mapping[str, int]) -> Iterator[tuple[int, list[gs.Node]]]:
         """A region's nodes wait until another node reads one of their results, which may split it in several Ifs."""
-        region_of = {name: index for index, region in enumerate(regions) for name in region.nodes}
         waiting: dict[int, list[gs.Node]] = {}
         made_by: dict[str, int] = {}
-        for name, node in self.model.nodes.items():
-            types = [self.types[one.name] for one in with_inner_nodes(node)]
-            own = region_of.get(name) if any(one.precision != "fp32" or one.factors for one in types) else None
-            for source in map(made_by.get, tensors_read(node)):
+        holders = {body.holder for body in self.model.body_of.values()}
+        for node in (node for node in nodes if node.name in self.types):
+            assigned, original = self.types[node.name], self.model.nodes[node.name]
+            rounds = (assigned.precision != "fp32" or assigned.factors) and node.name not in holders
+            own = region_of.get(node.name) if rounds else None
+            for source in map(made_by.get, tensors_read(original)):
                 if source != own and source in waiting:
                     yield source, waiting.pop(source)
             if own is not None:
-                waiting.setdefault(own, []).append(self.surgery.nodes[name])
-                made_by |= dict.fromkeys(node.output, own)
+                waiting.setdefault(own, []).append(node)
+                made_by |= dict.fromkeys(original.output, own)
         yield from waiting.items()
 
     def _branches(self, nodes: list[gs.Node], results: list[gs.Tensor]) -> dict[str, GraphProto]:

@@ -8,12 +8,13 @@ from onnx import TensorProto
 
 from precision_tuner.formats.plan import Plan
 from precision_tuner.formats.precisions import NUMBER_TYPES, Precision
+from precision_tuner.graph.flat import flat
 from precision_tuner.graph.model import PRODUCT_OPS, SHAPE_OPS, Array, Model
 from precision_tuner.graph.opset import raise_with_pins
 from precision_tuner.graph.surgery import Surgery, collector_paused
 from precision_tuner.lowering.int8 import Operand, int8_operands, through_int8
 from precision_tuner.lowering.operators import numpy_type
-from precision_tuner.lowering.types import HALF_SCALE_OPSET, NodeType, assign_types, raise_for_half
+from precision_tuner.lowering.types import HALF_SCALE_OPSET, NodeType, assign_types, raise_for_half, with_inner_pins
 from precision_tuner.rewrites.table import rewritten
 
 
@@ -44,7 +45,7 @@ class Retyper:
     is_emulated = False  # then every tensor is stored in fp32
 
     def __init__(self, model: Model, plan: Plan, int8: dict[str, list[Operand]]) -> None:
-        self.model, self.plan, self.int8 = model, plan, int8
+        self.model, self.plan, self.int8 = flat(model), with_inner_pins(model, plan), int8
         self.types = assign_types(model, plan)
         self.surgery = Surgery(model, short_names=self.is_emulated)
         self._forms: dict[Hashable, gs.Tensor] = {}  # in scope: by name and type, and by name alone as it was made
@@ -63,7 +64,8 @@ class Retyper:
         outer, self._forms = self._forms, dict(self._forms)
         self._results.update(tensor.name for tensor in graph.outputs)
         with self.surgery.inside(graph):
-            for tensor in [tensor for node in list(graph.nodes) for tensor in self._retype_node(node)]:
+            nodes = [node for node in graph.nodes if node.name in self.types]  # the others are a body's constants
+            for tensor in [tensor for node in nodes for tensor in self._retype_node(node)]:
                 if tensor.outputs or tensor.name in self._results:
                     self.widen(self._forms[tensor.name], tensor)
         self._forms = outer

@@ -6,8 +6,9 @@ from typing import Literal
 
 from precision_tuner.formats.plan import Plan
 from precision_tuner.formats.precisions import HALF_PRECISIONS, NUMBER_TYPES, Precision
+from precision_tuner.graph.flat import flat
 from precision_tuner.graph.loops import open_ended_loops
-from precision_tuner.graph.model import PRODUCT_OPS, Model, per_model, subgraphs, with_inner_nodes
+from precision_tuner.graph.model import PRODUCT_OPS, Model, per_model
 from precision_tuner.graph.opset import raise_with_pins
 from precision_tuner.lowering.operators import QDQ_OPS, half_on_request, half_slots
 from precision_tuner.system.errors import InputError
@@ -29,21 +30,38 @@ _FP32, _WITHOUT_HALF = NodeType("fp32"), NodeType("fp32", lacks_half=True)
 
 
 def assign_types(model: Model, plan: Plan) -> dict[str, NodeType]:
-    """For every node, also inside an If, Loop or Scan, whose precision its bodies take."""
-    in_fp32 = (half_on_request(model) - plan.also_half) | open_ended_loops(model)
-    asked = {name: "fp32" if name in in_fp32 else plan.precision_of(name) for name in model.nodes}
+    """For every node, also inside an If, Loop or Scan."""
+    model, whole, in_fp32 = flat(model), with_inner_pins(model, plan), _unlisted(model, plan)
+    asked = {name: "fp32" if name in in_fp32 else whole.precision_of(name) for name in model.nodes}
     forms = {half: _in_half(model, half, opset_for(model, plan)) for half in HALF_PRECISIONS if half in asked.values()}
-    types = {}
-    for name, (outer, is_product) in _outer_nodes(model).items():
-        types[name] = _FP32 if asked[outer] == "fp32" else forms[asked[outer]][name]
-        if name in plan.in_int8 or (is_product and plan.uses_tf32 and types[name].precision == "fp32"):
-            types[name] = replace(types[name], factors="int8" if name in plan.in_int8 else "tf32")
-    return types
+    types = {name: _FP32 if precision == "fp32" else forms[precision][name] for name, precision in asked.items()}
+    for name in _products(model) if plan.uses_tf32 else ():
+        types[name] = replace(types[name], factors="tf32") if types[name].precision == "fp32" else types[name]
+    return types | {name: replace(types[name], factors="int8") for name in plan.in_int8 & types.keys()}
+
+
+def with_inner_pins(model: Model, plan: Plan) -> Plan:
+    """With each node inside an If, Loop or Scan pinned if that is in fp32, and otherwise in bf16 if that is."""
+    if not (inner := flat(model).body_of):
+        return plan
+    pinned, in_bf16, unlisted = set(plan.pinned), set(plan.in_bf16), _unlisted(model, plan)
+    for name, body in inner.items():  # outer ones first
+        if body.holder in pinned or body.holder in unlisted:
+            pinned.add(name)
+        elif body.holder in in_bf16:
+            in_bf16.add(name)
+    return replace(plan, pinned=frozenset(pinned), in_bf16=frozenset(in_bf16 - pinned))
+
+
+def _unlisted(model: Model, plan: Plan) -> frozenset[str]:
+    """The nodes that are in fp32 without a pin."""
+    return (half_on_request(model) - plan.also_half) | open_ended_loops(model)
 
 
 @per_model
 def nodes_without_half(model: Model, half: Precision) -> frozenset[str]:
     """The nodes that stay in fp32 whatever a plan says."""
+    model = flat(model)
     types = _in_half(model, half, opset_for(model, Plan(half, also_half=half_on_request(model))))
     return frozenset(name for name in model.float_nodes if types[name].lacks_half)
 
@@ -54,7 +72,9 @@ def opset_for(model: Model, plan: Plan) -> int:
     if plan.default == "fp16" and _half_qdq(model, plan):
         opsets.append(HALF_SCALE_OPSET)
     if plan.uses_bf16:
-        in_bf16 = (model.nodes[name] for name in model.nodes if plan.default == "bf16" or name in plan.in_bf16)
+        # Stored bf16 policies were measured with the Convs of their bodies in fp32, so those raise no opset.
+        by_default = model.main.nodes if plan.default == "bf16" else {}
+        in_bf16 = (node for name, node in flat(model).nodes.items() if name in by_default or name in plan.in_bf16)
         opsets.append(_BF16_CONV_OPSET if any(one.op_type == "Conv" for one in in_bf16) else NUMBER_TYPES["bf16"].opset)
     return max(opsets)
 
@@ -73,21 +93,20 @@ def _half_qdq(model: Model, plan: Plan) -> set[str]:
 
 
 @per_model
-def _outer_nodes(model: Model) -> dict[str, tuple[str, bool]]:
-    """For each node, the one in the main graph that holds it, and whether it is a product."""
-    nodes = model.nodes.items()
-    return {one.name: (name, one.op_type in PRODUCT_OPS) for name, node in nodes for one in with_inner_nodes(node)}
+def _products(model: Model) -> list[str]:
+    return [name for name, node in model.nodes.items() if node.op_type in PRODUCT_OPS]
 
 
 @per_model
 def _in_half(model: Model, half: Precision, opset: int) -> dict[str, NodeType]:
     types: dict[str, NodeType] = {}
-    for outer in model.nodes.values():
-        for node in reversed(list(with_inner_nodes(outer))):
-            slots = half_slots(model, node, half, opset)
-            bodies = [types[inner.name] for body in subgraphs(node) for inner in body.node]
-            takes_half = any(slots) or not all(inner.lacks_half for inner in bodies)
-            types[node.name] = _shared(half, *slots) if takes_half else _WITHOUT_HALF
+    holding_half: set[str] = set()
+    for name, node in reversed(model.nodes.items()):
+        slots = half_slots(model, node, half, opset)
+        takes_half = any(slots) or name in holding_half
+        types[name] = _shared(half, *slots) if takes_half else _WITHOUT_HALF
+        if takes_half and name in model.body_of:
+            holding_half.add(model.body_of[name].holder)
     return types
 
 

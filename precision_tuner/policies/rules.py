@@ -1,11 +1,13 @@
 """Write a plan as a policy's rules, and resolve those rules to a plan for a model."""
 
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 
 from precision_tuner.formats.patterns import patterns_for, select
 from precision_tuner.formats.plan import PinGroup, Plan
 from precision_tuner.formats.policy import EARLIER_REASON, LayerRule, Policy, PrecisionRules
 from precision_tuner.formats.precisions import HALF_PRECISIONS
+from precision_tuner.graph.flat import flat
 from precision_tuner.graph.model import Model
 from precision_tuner.lowering.int8 import int8_inputs
 from precision_tuner.lowering.operators import half_on_request
@@ -14,6 +16,17 @@ from precision_tuner.system.errors import InputError
 
 
 def rules_for(plan: Plan, groups: Collection[PinGroup], model: Model) -> PrecisionRules:
+    """With `inner_nodes` only if the main graph's names cannot say it all."""
+    rules = _rules_among(plan, groups, model.main)
+    if flat(model) is not model.main:
+        with suppress(InputError):
+            if resolve_rules(rules, model) == plan:
+                return rules
+        return _rules_among(plan, groups, flat(model)).model_copy(update={"inner_nodes": True})
+    return rules
+
+
+def _rules_among(plan: Plan, groups: Collection[PinGroup], model: Model) -> PrecisionRules:
     ranges, activations = dict(plan.int8_ranges), int8_inputs(model)
     layers = []
     for group in groups:
@@ -31,6 +44,22 @@ def rules_for(plan: Plan, groups: Collection[PinGroup], model: Model) -> Precisi
 
 def resolve_rules(rules: PrecisionRules, model: Model) -> Plan:
     """The plan that these rules mean for a model."""
+    try:
+        return _resolved(rules, _view(rules, model))
+    except InputError as error:
+        if _view(rules, model) is flat(model):
+            raise
+        _resolved(rules, flat(model))  # a pattern that matches nothing even there gets the nearest names of all
+        raise InputError(
+            "The policy names nodes inside an If, Loop or Scan. Add `inner_nodes: true` under `precision`."
+        ) from error
+
+
+def _view(rules: PrecisionRules, model: Model) -> Model:
+    return flat(model) if rules.inner_nodes else model.main
+
+
+def _resolved(rules: PrecisionRules, model: Model) -> Plan:
     pinned = _nodes_in(rules, "fp32", model.nodes, "node").intersection(model.float_nodes)
     in_bf16 = _nodes_in(rules, "bf16", model.nodes, "node").intersection(model.float_nodes) - pinned
     if in_bf16 and rules.default not in HALF_PRECISIONS:
@@ -56,7 +85,7 @@ def pin_groups(rules: PrecisionRules, model: Model) -> list[PinGroup]:
     plan, groups = resolve_rules(rules, model), []
     left = {"fp32": plan.pinned, "bf16": plan.in_bf16, "int8": plan.in_int8}
     for rule in rules.layers:
-        if nodes := select(rule.nodes, model.nodes, "node") & left[rule.precision]:
+        if nodes := select(rule.nodes, _view(rules, model).nodes, "node") & left[rule.precision]:
             left[rule.precision] -= nodes
             groups.append(PinGroup(nodes, rule.why or EARLIER_REASON, rule.precision))
     return groups

@@ -7,7 +7,8 @@ from dataclasses import replace
 from precision_tuner.formats.job import Job
 from precision_tuner.formats.patterns import select
 from precision_tuner.formats.plan import PinGroup, nodes_of
-from precision_tuner.formats.policy import LayerRule, PrecisionRules, read_policy
+from precision_tuner.formats.policy import PrecisionRules, read_policy
+from precision_tuner.graph.flat import flat
 from precision_tuner.graph.model import PRODUCT_OPS, Model
 from precision_tuner.lowering.int8 import with_int8_only_in
 from precision_tuner.policies.rules import is_edited, pin_groups, resolve_rules
@@ -17,6 +18,7 @@ from precision_tuner.trials.trial import WARM_START, Candidate
 
 
 def user_constraints(job: Job, model: Model) -> UserConstraints:
+    model = flat(model)
     pins = PinGroup(select(job.always_fp32, model.nodes, "node").intersection(model.float_nodes), "the job asks for it")
     has_product = _has_product(model, [pins])
     constraints = UserConstraints(pins, select(job.never_int8, model.nodes, "node") | pins.nodes, None, [], has_product)
@@ -28,14 +30,11 @@ def user_constraints(job: Job, model: Model) -> UserConstraints:
             kept = tuple(group for group in pin_groups(rules, model) if group.precision == "fp32")
             without_tf32 = not resolve_rules(rules, model).uses_tf32 and _has_product(model, kept)
             constraints = replace(constraints, kept=kept, keeps_edits=True, forbids_tf32=has_product or without_tf32)
-    if pins.nodes:
-        own = LayerRule(precision="fp32", nodes=job.always_fp32, why=pins.why)
-        rules = rules.model_copy(update={"layers": [own, *rules.layers]})
     if has_product:
         default = "fp32" if rules.default == "tf32" else rules.default
         rules = rules.model_copy(update={"default": default, "allow_tf32": False})
     try:
-        candidate = _candidate(rules, model, job, constraints.never_int8)
+        candidate = _candidate(rules, model, job, constraints)
     except InputError as error:
         note = f"{job.start_from} does not fit, so the search starts afresh ({error})"
         return replace(constraints, notes=[note], keeps_edits=False)
@@ -46,13 +45,16 @@ def _has_product(model: Model, groups: Iterable[PinGroup]) -> bool:
     return any(model.nodes[name].op_type in PRODUCT_OPS for name in nodes_of(groups))
 
 
-def _candidate(rules: PrecisionRules, model: Model, job: Job, never_int8: frozenset[str]) -> Candidate:
-    plan, groups = resolve_rules(rules, model), pin_groups(rules, model)
+def _candidate(rules: PrecisionRules, model: Model, job: Job, constraints: UserConstraints) -> Candidate:
+    plan, own = resolve_rules(rules, model), constraints.always_fp32
+    parts = {part: getattr(plan, part) - own.nodes for part in ("in_bf16", "in_int8", "also_half")}
+    plan = replace(plan, pinned=plan.pinned | own.nodes, **parts)
+    groups = [own, *(replace(group, nodes=group.nodes - own.nodes) for group in pin_groups(rules, model))]
     if plan.default not in job.float_precisions or ((plan.in_int8 or plan.in_bf16) and "best" not in job.precisions):
         raise InputError("it uses a precision that --precisions leaves out")
     if plan.in_int8 and not job.data:
         raise InputError("INT8 needs --data")
-    in_int8 = plan.in_int8 - never_int8
+    in_int8 = plan.in_int8 - constraints.never_int8
     plan = with_int8_only_in(plan, in_int8, model)
     groups = [replace(group, nodes=group.nodes & in_int8) if group.precision == "int8" else group for group in groups]
     return Candidate(WARM_START, plan, tuple(group for group in groups if group.nodes))

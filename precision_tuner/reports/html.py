@@ -14,6 +14,7 @@ from precision_tuner.formats.locations import is_on_hub
 from precision_tuner.formats.plan import PinGroup
 from precision_tuner.formats.policy import Policy
 from precision_tuner.formats.precisions import FP16_MAX
+from precision_tuner.lowering.types import with_inner_pins
 from precision_tuner.policies.evidence import RunContext
 from precision_tuner.policies.paths import relative_to_policy
 from precision_tuner.policies.rules import change_lines
@@ -139,7 +140,7 @@ def _ranges(outcome: Outcome) -> dict[str, Any] | None:
     if findings is None:
         return None
     peaks, nodes = findings.ranges_outside(frozenset()).peak, findings.model.nodes
-    plan = outcome.winner and outcome.winner.plan
+    plan = outcome.winner and with_inner_pins(findings.model, outcome.winner.plan)
     bars, changed = [], FUSE_NORMS.targets(plan) | beyond_fp16(plan) if plan else ()
     for region in findings.regions.partition:
         peak, name = max((peaks.get(tensor, 0), name) for name in region.nodes for tensor in nodes[name].output)

@@ -18,6 +18,7 @@ from precision_tuner.accuracy.checks import worst
 from precision_tuner.backends.protocol import Environment
 from precision_tuner.diagnosis.cause import Cause, figures
 from precision_tuner.graph import sessions
+from precision_tuner.graph.flat import flat
 from precision_tuner.graph.model import Model, all_nodes
 from precision_tuner.system.destinations import Destination, json_keys
 from precision_tuner.system.files import staged
@@ -85,12 +86,13 @@ def _operator(node: NodeProto) -> str:
 
 
 def _nodes(model: Model, names: list[str]) -> list[dict[str, Any]]:
+    model = flat(model)
     positions = {name: position for position, name in enumerate(model.nodes)}
 
     def operand(tensor: str) -> dict[str, Any]:
         if tensor in model.constants:
             return {"from": "weights", "shape": list(model.constants[tensor].dims)}
-        source = positions[model.producers[tensor].name] if tensor in model.producers else "input"
+        source = positions.get(model.producers[tensor].name, "body") if tensor in model.producers else "input"
         return {"from": source, "shape": model.dims.get(tensor)}
 
     def described(name: str) -> dict[str, Any]:

@@ -7,20 +7,24 @@ TensorRT 8.6 does not keep all of it in fp32 inside a fused region, pinned or no
 from collections.abc import Collection
 from copy import deepcopy
 
+from onnx import GraphProto
+
 from precision_tuner.graph import sessions
 from precision_tuner.graph.extract import with_outputs
-from precision_tuner.graph.model import Model, Tensors, tensors_read
+from precision_tuner.graph.flat import flat
+from precision_tuner.graph.model import Model, Tensors, subgraphs, tensors_read
 
 _NOT_CONSTANT = ("Random", "Bernoulli", "Multinomial", "QuantizeLinear")
 
 
 def constant_indices(model: Model, nodes: Collection[str]) -> Tensors:
     """The values of those results. This goes with a pin, so it has no key and no entry in the table."""
-    constant = set(model.constants)
-    foldable = []
+    model = flat(model)
+    constant, steps, foldable = set(model.constants), [], []
     for node in model.nodes.values():
-        if constant.issuperset(tensors_read(node)) and not node.op_type.startswith(_NOT_CONSTANT):
+        if constant.issuperset(tensors_read(node)) and not (node.op_type.startswith(_NOT_CONSTANT) or subgraphs(node)):
             constant.update(node.output)
+            steps.append(node)
             result = node.output[0]
             is_wanted = node.op_type in ("Cos", "Sin") or not model.is_float(result)
             if is_wanted and node.name in nodes and len(node.output) == 1 and result not in model.outputs:
@@ -29,5 +33,5 @@ def constant_indices(model: Model, nodes: Collection[str]) -> Tensors:
         return {}
 
     bare = deepcopy(model.proto)
-    del bare.graph.input[:], bare.graph.output[:]
+    bare.graph.CopyFrom(GraphProto(name="constants", node=steps, initializer=model.constants.values()))
     return sessions.run_session(sessions.open_session(with_outputs(Model(bare, model.files), foldable).path), {})

@@ -26,7 +26,7 @@ class EarlySines(Rewrite):
         return [
             name
             for name, node in model.float_nodes.items()
-            if node.op_type in ("Cos", "Sin") and node.output[0] not in model.outputs
+            if node.op_type in ("Cos", "Sin") and not model.is_result(node.output[0])
             if (source := model.producers.get(_before_casts(model, node.input[0])))
             if source.op_type in _MOVES or source.op_type == "Concat"
             if any(not model.inputs.keys().isdisjoint(one.input) for one in model.upstream(node.input, lambda _: True))
@@ -34,7 +34,7 @@ class EarlySines(Rewrite):
 
     def apply(self, surgery: Surgery, edits: dict[str, Edit], pinned: set[str]) -> None:
         """The sine is pinned, and the moves after it are not."""
-        tensors, sines = surgery.graph.tensors(), [surgery.nodes[name] for name in sorted(edits)]
+        tensors, sines = surgery.tensors(), [surgery.nodes[name] for name in sorted(edits)]
         results = [_Sine(surgery, sine.op, tensors, pinned).of(sine.inputs[0]) for sine in sines]
         for sine, result in zip(sines, results, strict=True):  # only now, since one may feed another
             become(sine, "Identity", result)

@@ -106,7 +106,8 @@ def _match(model: Model, division: NodeProto) -> DecomposedNorm | None:
         name not in model.outputs and all(reader.name in norm.nodes for reader in model.consumers(name))
         for name in norm.inner_tensors
     )
-    return norm if width and is_closed else None
+    is_in_one_graph = len({model.body_of.get(name) for name in norm.nodes}) == 1
+    return norm if width and is_closed and is_in_one_graph else None
 
 
 def _averages_last_axis(model: Model, node: NodeProto, source: str) -> bool:
@@ -120,6 +121,8 @@ def _take_affine_step(model: Model, steps: list[NodeProto], op: str, width: int 
     result = steps[-1].output[0]
     readers = model.consumers(result)
     if len(readers) != 1 or readers[0].op_type != op or result in model.outputs:
+        return None
+    if model.body_of.get(readers[0].name) != model.body_of.get(steps[-1].name):
         return None
     for name in model.constants.keys() & readers[0].input:
         dims = model.constants[name].dims

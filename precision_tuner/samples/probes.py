@@ -6,6 +6,7 @@ import numpy as np
 
 from precision_tuner.formats.plan import Guard
 from precision_tuner.graph.decoder import is_cache
+from precision_tuner.graph.flat import flat
 from precision_tuner.graph.loops import open_ended_loops
 from precision_tuner.graph.masks import LEAST_FILL
 from precision_tuner.graph.model import Array, Model, Tensors
@@ -68,7 +69,7 @@ def _signals(model: Model, sample: Tensors) -> list[str]:
     """Floats, and integers that the graph only turns into floats, such as PCM audio."""
 
     def is_signal(name: str) -> bool:
-        readers = model.consumers(name)
+        readers = flat(model).users(name)
         is_cast = all(node.op_type == "Cast" and model.is_float(node.output[0]) for node in readers)
         return not is_cache(name) and (sample[name].dtype.kind == "f" or (sample[name].dtype.kind != "b" and is_cast))
 

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from precision_tuner.graph.model import RESHAPING_OPS, Array, InputSpec, Model, Tensors, attribute
+from precision_tuner.graph.flat import flat
+from precision_tuner.graph.model import LINK, RESHAPING_OPS, Array, InputSpec, Model, Tensors, attribute
 from precision_tuner.samples.shapes import Axis, Profile, Shape, Shapes, holds_lengths, stated_sizes
 from precision_tuner.system.errors import InputError
 
@@ -10,7 +11,7 @@ _SAMPLES = 4
 _SEQUENCE_LENGTH = 64
 _IMAGE_SIDE = 224
 _IMAGE_CHANNELS = 3
-_ID_CARRIERS = RESHAPING_OPS | {"Cast", "Expand", "Slice", "Transpose"}
+_ID_CARRIERS = RESHAPING_OPS | {"Cast", "Expand", "Slice", "Transpose", LINK}
 
 
 def synthesize(model: Model, stated: Profile) -> dict[str, Tensors]:
@@ -92,6 +93,7 @@ def _padding_mask(shape: Shape, random: np.random.Generator, padded: bool) -> Ar
 
 def _table_rows(model: Model, tensor: str) -> int | None:
     """The size of the smallest table that an input indexes."""
+    model = flat(model)
     readers = [node for ids in model.downstream([tensor], through=_ID_CARRIERS) for node in model.consumers(ids)]
     lookups = [node for node in readers if node.op_type == "Gather" and node.input[0] in model.constants]
     return min((model.constants[node.input[0]].dims[attribute(node, "axis", 0)] for node in lookups), default=None)

@@ -18,6 +18,7 @@ from precision_tuner.exports.trtexec import trtexec_options
 from precision_tuner.formats.plan import Plan
 from precision_tuner.formats.precisions import NUMBER_TYPES
 from precision_tuner.graph import sessions
+from precision_tuner.graph.flat import flat
 from precision_tuner.graph.model import all_nodes
 from precision_tuner.graph.regions import Region, Regions
 from precision_tuner.lowering.constrained import constrained_graph
@@ -47,14 +48,14 @@ def run(model, inputs):
 
 def switched(model, plan, inputs, *, on):
     """The outputs with every node in one region."""
-    graph = switched_graph(model, plan, [Region("all", frozenset(rewritten(model, plan)[0].nodes))], {})
+    graph = switched_graph(model, plan, [Region("all", frozenset(flat(rewritten(model, plan)[0]).nodes))], {})
     return run(graph.model, inputs | {graph.switches: np.array([on]), graph.drift: np.array(0, np.float32)})
 
 
 def constrained(model, plan):
     """The graph for a weakly typed builder, its plan, and the precision that each layer is held to."""
     graph, plan = constrained_graph(model, plan)
-    layers = list(map(LayerLinks.of, all_nodes(graph.proto)))
+    layers = list(map(LayerLinks.of, (graph := flat(graph)).nodes.values()))
     found = layer_constraints(layers, graph, plan, insist=can_insist_on_half(graph, plan))
     return graph, plan, {layers[index].name: constraint.precision for index, constraint in found.items()}
 
@@ -71,9 +72,9 @@ def test_the_typed_graph_has_the_assigned_types_and_the_switched_one_rounds_as_e
     with tempfile.TemporaryDirectory() as folder:
         model = load(proto, Path(folder))
         plan, sample = random_plan(data.draw, model), random_sample(data.draw)
-        typed, assigned = typed_graph(model, plan), assign_types(*rewritten(model, plan))
+        typed, assigned = flat(typed_graph(model, plan)), assign_types(*rewritten(model, plan))
         for node in all_nodes(typed.proto):
-            if (expected := assigned.get(node.name)) and node.op_type not in ("If", "Loop", "Shape"):
+            if (expected := assigned.get(node.name)) and node.op_type not in ("If", "Loop", "Scan", "Shape"):
                 tensors = node.output if node.op_type == "Cast" else [*node.input[:1], *node.output]
                 floats = {typed.types.get(name) for name in tensors} & {1, 10, 16}
                 is_own_cast = node.op_type == "Cast" and node.output[0] in model.outputs and floats == {10}
@@ -94,7 +95,7 @@ def test_builder_constraints_and_their_exports_hold_the_assigned_types_or_leave_
         plan = random_plan(data.draw, model)
         graph, graph_plan, held = constrained(model, plan)
         assigned, insists = assign_types(graph, graph_plan), can_insist_on_half(graph, graph_plan)
-        nodes = {node.name: node for node in all_nodes(graph.proto)}
+        nodes = graph.nodes
         assert held == {name: assigned[name].precision for name in held}
         for name in nodes.keys() - held.keys():
             kind = LAYER_KINDS.get(nodes[name].op_type)

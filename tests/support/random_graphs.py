@@ -7,6 +7,7 @@ from graphs import normal, parse
 from hypothesis import strategies as st
 
 from precision_tuner.formats.plan import Plan, nodes_of
+from precision_tuner.graph.flat import flat
 from precision_tuner.lowering.int8 import int8_inputs
 from precision_tuner.lowering.operators import half_on_request
 from precision_tuner.rewrites.early_sines import EARLY_SINES
@@ -45,7 +46,15 @@ STEPS = [
     "O = Loop(two_as_integer, flag, A) <body = b (int64 i, bool go, float[4,4] s) => (bool on, float[4,4] n) {"
     " on = Identity(go)  p = Mul(s, B)  n = Tanh(p) }>",
 ]
-
+# Each makes `O` from `A` and `B` too, with a step in its body that makes `I` from `C` and `B`.
+HOLDERS = [
+    "O = If(flag) <then_branch = t () => (float[4,4] I) { C = Neg(A)  STEP },"
+    " else_branch = e () => (float[4,4] Oe) { Ok = Constant<value=float {3}>()  Oe = Mul(A, Ok) }>",
+    "O = Loop(two_as_integer, flag, A) <body = b (int64 Oa, bool Ob, float[4,4] C) => (bool Ow, float[4,4] I) {"
+    " Ow = Identity(Ob)  STEP }>",
+    "Ou, O = Scan(A, B) <num_scan_inputs = 1, body = b (float[4,4] C, float[4] Oa) => (float[4,4] I, float[4] Ob) {"
+    " STEP  Ox = ReduceMax<axes=[0], keepdims=0>(I)  Ob = Add(Ox, Oa) }>",
+]
 
 WEIGHTS = {
     "w": normal(4, 4, scale=0.5),
@@ -60,13 +69,20 @@ WEIGHTS = {
 }
 
 
+def renamed(text, names):
+    return re.sub(r"\b[OI](?=[a-z]?\b)(?!f\()|\b[ABC]\b", lambda match: names[match[0]], text)
+
+
 @st.composite
 def graphs(draw):
     tensors, lines = ["x", "wide"], ["wide = Cast<to=1>(narrow)"]
     for index, step in enumerate(draw(st.lists(st.sampled_from(STEPS), min_size=1, max_size=8))):
         first, second = (draw(st.sampled_from(tensors[-3:])) for _ in range(2))
         names = {"O": f"t{index}_", "A": first, "B": second}
-        lines.append(re.sub(r"\bO(?=[a-z]?\b)|\b[AB]\b", lambda match, names=names: names[match[0]], step))
+        if holder := draw(st.sampled_from([None, None, None, *HOLDERS])):
+            names |= {"I": f"inner{index}_", "C": f"given{index}_"}
+            step = holder.replace("STEP", renamed(step, {"O": "I", "A": "C", "B": "B"}))
+        lines.append(renamed(step, names))
         tensors.append(names["O"])
     outputs = dict.fromkeys([tensors[-1], draw(st.sampled_from(tensors[1:]))])
     declared = ", ".join([*(f"float[4,4] {name}" for name in outputs), "float16[4,4] last"])
@@ -78,6 +94,8 @@ def graphs(draw):
 
 
 def random_plan(draw, model):
+    model = flat(model)
+
     def some(names):
         return frozenset(name for name in names if draw(st.integers(0, 2)) == 0)
 
