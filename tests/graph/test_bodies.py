@@ -10,6 +10,7 @@ import pytest
 from editing import edit
 from graphs import WEIGHT, Example, evaluate, findings_for, load, normal, parse, relative_error
 from onnx import TensorProto
+from scripted import HiddenFaults
 
 from precision_tuner import InputError, diagnose, export, tune, verify
 from precision_tuner.analysis.ranges import measure_ranges
@@ -354,6 +355,16 @@ def test_branches_that_share_their_names_are_told_apart_by_a_prefix(tmp_path):
     proto = holding("If", "rounding")
     proto.graph.node[0].attribute[1].g.node[0].name = "a"
     assert list(flat(load(proto, tmp_path)).nodes) == ["y", "a", "low", "up", "down", "r", "else_branch/a"]
+
+
+def test_an_engine_fault_inside_a_loop_is_measured_with_taps_in_the_main_graph(tmp_path):
+    loop = HOLDERS["Loop"].replace("STEPS", "r = Softsign(a)").replace("y = Loop(two, yes, x)", "z = Loop(two, yes, h)")
+    proto = graph(f"h = MatMul(x, w)  {loop}  g = MatMul(z, w)  y = MatMul(g, w)")
+    (model, data), lines = Example(proto, inputs).save(tmp_path), []
+    backend = HiddenFaults(factors={"r": 1.1}, lacks={"bf16": "as in TensorRT 8.6"})
+    plan = tune(model, data=data, backend=backend, workers=1, progress=lines.append).outcome.winner.plan
+    assert any(line.endswith("arises between h and z") for line in lines)
+    assert (plan.default, "r" in plan.pinned, plan.pinned & set("hgy")) == ("fp16", True, set())
 
 
 def test_the_messages_count_inner_nodes(tmp_path):
