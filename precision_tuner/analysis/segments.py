@@ -7,7 +7,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from precision_tuner.graph.model import MOVEMENT_OPS, Model, has_products
+from precision_tuner.graph.model import MOVEMENT_OPS, Model, has_products, with_inner_nodes
 from precision_tuner.graph.regions import Regions
 
 _MOST_TAPS = 20
@@ -21,13 +21,18 @@ class Segment:
 
 
 def find_segments(model: Model, regions: Regions) -> list[Segment]:
-    """Every node is in exactly one, and each reads only those before it."""
+    """Every node is in exactly one, and each reads only those before it. Inner nodes go with their If, Loop or Scan."""
+    model = model.main  # only its tensors can be taps
     segments, left = [], set(model.nodes)
+
+    def with_bodies(nodes: Iterable[str]) -> frozenset[str]:
+        return frozenset(one.name for name in nodes for one in with_inner_nodes(model.nodes[name]))
+
     for tap in _taps(model, regions):
         nodes = frozenset(node.name for node in model.upstream([tap], lambda node: node.name in left))
-        segments.append(Segment(nodes, tap))
+        segments.append(Segment(with_bodies(nodes), tap))
         left.difference_update(nodes)
-    return [*segments, Segment(frozenset(left), None)]
+    return [*segments, Segment(with_bodies(left), None)]
 
 
 def _taps(model: Model, regions: Regions) -> list[str]:

@@ -16,9 +16,9 @@ from precision_tuner.diagnosis.effects import guilty_of_rounding
 from precision_tuner.diagnosis.suspects import Suspect, cured, find_suspects
 from precision_tuner.formats.patterns import patterns_for
 from precision_tuner.formats.plan import Plan
-from precision_tuner.graph.loops import open_ended_loops
 from precision_tuner.graph.model import Model, has_products
 from precision_tuner.lowering.emulated import emulated_graph
+from precision_tuner.lowering.types import with_inner_pins
 
 _MOST_CASES = 4  # of the user's, and as many probes
 _CLEARLY_WORSE = 2
@@ -85,7 +85,7 @@ def precision_causes(emulator: Emulator, plan: Plan, failing: dict[Case, Check])
         before = emulator.worst_check(current, case)
         suspects = find_suspects(findings, current, shows_in_emulation=not before.passes)
         guilty = _guilty(emulator, current, case, suspects, before)
-        yield from (_as_cause(emulator.model, suspect, case, effect, seen) for suspect, effect in guilty)
+        yield from (_as_cause(findings.model, suspect, case, effect, seen) for suspect, effect in guilty)
         cleared = cured(current, suspects if guilty else [])
         current, left = cured(current, (suspect for suspect, _ in guilty)), emulator.worst_check(cleared, case)
         if rounding_ratio or (guilty and left.passes):
@@ -123,7 +123,7 @@ def _guilty(
 def _rounding(emulator: Emulator, findings: Findings, plan: Plan, case: Case, seen: Check) -> Cause | Case:
     nodes = findings.model.nodes
     products = {name for name, node in nodes.items() if has_products(node)}
-    unpinned = nodes.keys() - plan.pinned - open_ended_loops(findings.model)
+    unpinned = nodes.keys() - with_inner_pins(findings.model, plan).pinned
     rounded = plan.in_int8 or (unpinned if plan.is_half else products)
     if seen.rule in ROLLOUT_RULES and emulator.backend.uses_gpu and not emulator.fails_rollout(plan, case):
         evidence = f"single steps pass and emulation does not show it, but the engine gives {seen}"

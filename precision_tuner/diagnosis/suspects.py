@@ -10,6 +10,7 @@ from precision_tuner.diagnosis.effects import harmless_overflows
 from precision_tuner.formats.plan import MASK_FILL, Plan, nodes_of
 from precision_tuner.formats.precisions import FP16_MAX, NUMBER_TYPES
 from precision_tuner.graph.model import PRODUCT_OPS
+from precision_tuner.lowering.types import with_inner_pins
 from precision_tuner.rewrites.fused_norms import FUSE_NORMS
 from precision_tuner.rewrites.masks import SAFE_MASKS
 from precision_tuner.rewrites.rescale import beyond_fp16
@@ -43,6 +44,7 @@ def find_suspects(findings: Findings, plan: Plan, *, shows_in_emulation: bool) -
 
 class _Survey:
     def __init__(self, findings: Findings, plan: Plan, shows_in_emulation: bool) -> None:
+        plan = with_inner_pins(findings.model, replace(plan, pinned=plan.pinned | findings.unrun))
         self._findings, self._plan, self._model = findings, plan, findings.model
         self._shows_in_emulation = shows_in_emulation
         self._ranges = findings.ranges_outside(FUSE_NORMS.targets(plan))
@@ -59,7 +61,7 @@ class _Survey:
 
     def _pins_for_overflow(self, *, of_masks: bool) -> frozenset[str]:
         ranges = self._ranges.only(lambda name: (name in self._masked) == of_masks)
-        groups = overflow_pins(self._model, self._findings.regions, replace(ranges, inside={}) if of_masks else ranges)
+        groups = overflow_pins(self._model, self._findings.regions, ranges)
         return nodes_of(groups) - beyond_fp16(self._plan)
 
     def _in_order(self, nodes: frozenset[str]) -> list[str]:
@@ -72,7 +74,7 @@ class _Survey:
             node = self._model.nodes[name]
             tensors = [tensor for tensor in [*node.input, *node.output] if tensor not in self._masked]
             sizes = [(peaks.get(tensor, 0), describe(self._model, tensor)) for tensor in tensors]
-            for peak, subject in [*sizes, (self._ranges.inside.get(name, 0), f"a value inside this {node.op_type}")]:
+            for peak, subject in sizes:
                 if peak > FP16_MAX:
                     evidence = f"{subject} reaches {short_number(peak)}, and fp16 ends at {FP16_MAX}"
                     fix = f"Keep the {len(pins)} node(s) around such values in fp32, as `tune` does."
@@ -84,7 +86,7 @@ class _Survey:
         largest = FP16_MAX / 2 if plan.default == "fp16" else NUMBER_TYPES[plan.default].largest
         safe = SAFE_MASKS.targets(plan)
         fills = {name: size for name, size in self._fills.items() if size > largest and name not in safe}
-        readers = frozenset(node.name for name in fills for node in model.consumers(name)) - plan.pinned
+        readers = frozenset(node.name for name in fills for node in model.users(name)) - plan.pinned
         if not readers:
             return
         pins, size = self._pins_for_overflow(of_masks=True), max(fills.values())
@@ -150,4 +152,4 @@ class _Survey:
             [node.input[_COORDINATE_INPUTS[node.op_type]]],
             lambda step: step.op_type not in PRODUCT_OPS and peaks.get(step.output[0], 0) * _MUCH_SMALLER >= size,
         )
-        return frozenset(step.name for step in steps)
+        return frozenset(step.name for step in steps if step.name in self._model.nodes)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from precision_tuner.accuracy.cases import Case
 from precision_tuner.analysis.findings import Findings
+from precision_tuner.lowering.types import with_inner_pins
 from precision_tuner.search.choice import REBUILD_NOISE, Goal
 from precision_tuner.trials.trial import Trial
 
@@ -25,8 +26,12 @@ class Outcome:
 
 
 def risks_of(trials: Iterable[Trial], winner: Trial | None, unseen: list[Case], findings: Findings) -> Iterator[str]:
-    if winner and winner.plan.is_half and not findings.regions.within(findings.model.nodes.keys() - winner.plan.pinned):
-        yield "every node that computes is pinned, so this is no faster than fp32 or TF32"
+    if winner and winner.plan.is_half:
+        pinned = with_inner_pins(findings.model, winner.plan).pinned
+        if not findings.regions.within(findings.model.nodes.keys() - pinned):
+            yield "every node that computes is pinned, so this is no faster than fp32 or TF32"
+    if winner:
+        yield from findings.coverage.cautions(winner.plan)
     if winner and winner.engine and winner.ratio() * REBUILD_NOISE > 1:
         yield (
             f"its worst error is {winner.ratio():.0%} of the limit, so other inputs or a rebuild may exceed it;"

@@ -168,7 +168,7 @@ class Space:
         edits = plan.rewrites | findings.wherever_exact(FP32_SUMS) if config.accumulate else plan.rewrites
         edits = frozenset(edit for edit in edits if self._still_applies(edit, pinned))
         may_use_tf32 = config.allow_tf32 and not self._constraints.forbids_tf32
-        allow_tf32 = may_use_tf32 or not any(has_products(nodes[name]) for name in pinned)
+        allow_tf32 = may_use_tf32 or not any(has_products(nodes[name]) for name in pinned & nodes.keys())
         plan = Plan(config.base, pinned, allow_tf32, edits, in_bf16, also_half=plan.also_half - pinned)
         left = half_on_request(findings.model) - pinned - plan.also_half
         is_left = any(nodes[name].op_type not in QDQ_OPS or not self.habits.is_weakly_typed for name in left)

@@ -51,7 +51,7 @@ def emulated(example, folder, **options):
         (field_faults.BOX_OVERLAP, "fp16", "overflow", "area"),
         (FAULTS["convolutions grow the signal"], "fp16", "overflow", "third"),
         (field_faults.CANCELLING, "tf32", "tf32", "y"),
-        (BRANCHING, "fp16", "overflow", "picked"),
+        (BRANCHING, "fp16", "overflow", "node_of_big"),
         (chain(4, culprit=2), "fp16", "rounding", "up2"),
     ],
 )
@@ -316,7 +316,7 @@ def test_an_overflow_in_a_branch_that_returns_integers(tmp_path):
             else_branch = b () => (int64[8] o) { o = ArgMin<axis=1, keepdims=0>(x) }> }"""
     )
     example = Example(proto, lambda seed: {"x": normal(8, 64, seed=seed, scale=400), "flag": np.array(True)})
-    assert [entry[:2] for entry in found(emulated(example, tmp_path))] == [("overflow", "y")]
+    assert [entry[:2] for entry in found(emulated(example, tmp_path))] == [("overflow", "node_of_square")]
 
 
 def test_a_loop_that_fp16_would_never_end_stays_in_fp32(tmp_path):

@@ -104,7 +104,7 @@ class HiddenFaults(ScriptedBackend):
     def build(self, model, plan, profile):
         surgery = Surgery(model)
         for name, factor in self.factors.items():
-            is_hidden = name not in model.nodes or (plan.taps and self.hides_from_taps)
+            is_hidden = name not in surgery.nodes or (plan.taps and self.hides_from_taps)
             if plan.precision_of(name) != "fp32" and not is_hidden:
                 surgery.add_after(surgery.nodes[name], "Mul", surgery.constant("fault", factor))
         return super().build(surgery.finish(), plan, profile)
