@@ -20,27 +20,28 @@ class Blame:
 
 
 def assign_blame(
-    sensitivity: Sensitivity, pinned: frozenset[str], segments: list[Segment], errors: SegmentErrors
+    sensitivity: Sensitivity, pinned: frozenset[str], segments: list[Segment], errors: SegmentErrors, ratio: float
 ) -> Blame:
-    """For an engine that has the pins `pinned`, and these errors."""
+    """For an engine that has the pins `pinned`, these errors, and this `ratio` to the limits of the job."""
     regions = sensitivity.regions
     cases = [case for case in sensitivity.findings.cases if case.name in errors]
     squares = squared_errors(errors)
     if not (total := sum(squares)):
         return Blame(0, [])
+    allowed = min(len(errors), total / max(1, ratio) ** 2) if math.isfinite(ratio) else len(errors)  # squared error
     left, culprits, unrefined = nodes_of(regions) - pinned, [], total
     for square, segment in sorted(zip(squares, segments, strict=True), key=lambda pair: -pair[0])[:_MOST_REFINED]:
-        if square <= NEGLIGIBLE * len(errors):
+        if square <= NEGLIGIBLE * allowed:
             break
         own, left, unrefined = left & segment.nodes, left - segment.nodes, unrefined - square
         if not own:
             continue  # it has all its pins, so its error stays
         inside = [index for index, region in enumerate(regions) if not region.nodes.isdisjoint(own)]
-        emulated, ranking = sensitivity.rank(inside, cases, math.sqrt(square / len(errors)))
+        emulated, ranking = sensitivity.rank(inside, cases, math.sqrt(square / allowed))
         if square > SURPRISE**2 * emulated:
             ranking = [Culprit(UNEXPLAINED, own, 1)]
         culprits += _spread(ranking, own, square / total)
-    if unrefined > NEGLIGIBLE * len(errors):
+    if unrefined > NEGLIGIBLE * allowed:
         culprits += _spread(sensitivity.ranking, left, unrefined / total)
     return Blame(math.sqrt(total / len(errors)), sensitivity.by_merit(culprits))
 

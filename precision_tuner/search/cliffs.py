@@ -1,6 +1,6 @@
 """Notice an engine that is much slower than its pins explain, and say why."""
 
-from precision_tuner.graph.model import MOVEMENT_OPS
+from precision_tuner.formats.plan import Plan
 from precision_tuner.search.choice import REBUILD_NOISE, Goal
 from precision_tuner.search.configuration import Configuration, Results
 from precision_tuner.search.forecast import Forecast
@@ -9,17 +9,18 @@ from precision_tuner.trials.trial import Trial
 
 _CLIFF = 1.2
 _SAME_ENGINE = 1.1
+_TOO_SLOW = "it is much slower than its pins explain"
+
+
+def may_lose_fusions(space: Space, plan: Plan) -> bool:
+    """Whether it has pins that a builder cannot fold away. Only a wide engine can show what they cost."""
+    return plan.is_half and bool(plan.pinned - space.findings.regions.invariant)
 
 
 def may_have_fallen_back(space: Space, config: Configuration, trial: Trial) -> bool:
     """Whether `fell_back` is worth the build of a wide engine to compare with."""
-    if not (trial.plan.is_half and trial.latency and space.habits.is_weakly_typed):
-        return False
-    nodes, varying = space.findings.model.nodes, trial.plan.pinned - space.findings.regions.invariant
-    if space.habits.pinned_moves_are_costly and any(nodes[name].op_type in MOVEMENT_OPS for name in varying):
-        return True
-    shows_no_half = trial.layers is not None and not trial.layers.reduced
-    return shows_no_half and trial.ratio() < space.sensitivity(config).ratio
+    shows_no_half = trial.plan.is_half and trial.layers is not None and not trial.layers.reduced
+    return shows_no_half and space.habits.is_weakly_typed and trial.ratio() < space.sensitivity(config).ratio
 
 
 def fell_back(trial: Trial, results: Results, goal: Goal) -> bool:
@@ -45,11 +46,12 @@ def cliff(config: Configuration, results: Results, goal: Goal, forecast: Forecas
         return None
     if fell_back(trial, results, goal):
         return "its pins sent a whole fused region back to fp32"
+    tf32 = [full for other, full in results.items() if other == Configuration("tf32") and full.latency]
     if plain is None or plain.latency is None:
-        return None
-    anchors = [plain, *(full for other, full in results.items() if other == Configuration("tf32") and full.latency)]
-    if goal.cost(trial) <= _CLIFF * forecast.interpolated(trial.candidate.work, anchors):
+        is_behind = any(trial.candidate.work < one.candidate.work and goal.cost(trial) > goal.cost(one) for one in tf32)
+        return _TOO_SLOW if is_behind else None
+    if goal.cost(trial) <= _CLIFF * forecast.interpolated(trial.candidate.work, [plain, *tf32]):
         return None
     if trial.layers and plain.layers and trial.layers.total > plain.layers.total:
         return f"its pins cost a fusion ({trial.layers.total} engine layers against {plain.layers.total})"
-    return "it is much slower than its pins explain"
+    return _TOO_SLOW

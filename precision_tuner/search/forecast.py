@@ -49,8 +49,9 @@ class Forecast:
         for config, tapped in reversed(self._tapped.items()):
             base = replace(config, taps=False)
             ratio = self._results.get(base, tapped).ratio(self._cases)
-            if abs(math.log(_bounded(tapped.ratio(self._cases)) / _bounded(ratio))) <= math.log(_LIKE_THE_UNTAPPED):
-                blame = self._space.blame(base, tapped)
+            change = abs(math.log(_bounded(tapped.ratio(self._cases)) / _bounded(ratio)))
+            is_usable = change <= math.log(_LIKE_THE_UNTAPPED) and tapped.segment_errors.keys() <= set(self._cases)
+            if is_usable and (blame := self._space.blame(base, tapped)).ranking:
                 return Measurement(base, ratio if ratio < LARGEST_ERROR else blame.error, blame.ranking)
         return None
 

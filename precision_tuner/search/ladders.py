@@ -38,7 +38,7 @@ def _roots(now: Situation, half: Precision) -> list[Configuration]:
     roots += [root for config in now.results if config.base == half for root in _other_switches(now, config)]
     if (tf32 := now.results.get(Configuration("tf32"))) and not tf32.failure and not tf32.passes(now.cases):
         roots += [replace(root, allow_tf32=False) for root in roots if not root.int8]
-    return list(dict.fromkeys(roots))
+    return [root for root in dict.fromkeys(roots) if root not in now.failures or not now.results[root].failure]
 
 
 def _other_switches(now: Situation, config: Configuration) -> Iterator[Configuration]:

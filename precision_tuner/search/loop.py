@@ -24,7 +24,6 @@ from precision_tuner.trials.trial import Trial
 
 class Search:
     _space: Space
-    _asked: list[Configuration]
 
     def __init__(self, scheduler: TrialScheduler, constraints: UserConstraints) -> None:
         self._scheduler, self._constraints = scheduler, constraints
@@ -32,6 +31,7 @@ class Search:
         self._findings = findings = Findings.of(self._evaluator.model, scheduler.reference, self._steering_cases())
         sums_in_half, never_int8 = self._evaluator.backend.sums_in_half, constraints.never_int8
         self._rankings = Rankings(findings.model, findings.cases, sums_in_half, lambda: self._clock.expired, never_int8)
+        self._asked: list[Configuration] = []
         self._may_rebuild = True
         scheduler.notes += constraints.notes
         scheduler.on_scored = self._on_scored
@@ -73,16 +73,17 @@ class Search:
             self._findings.guards("fp16")
         if warm or not tries_fp16 or not evaluator.backend.uses_gpu:
             self._start_anew()
-            if warm:  # first, and with no ranking unless it fails or leaves room for a faster one
+            if warm:  # before any other
                 self._scheduler.submit(self._space.with_guards(warm))
                 if warm.is_edited:  # so that no faster candidate stops it
                     self._scheduler.collect()
             return
+        fp16 = self._rankings.in_half(self._findings, "fp16")
         with ThreadPoolExecutor(1) as background:
             try:
-                ranked = background.submit(self._rank)
+                emulated, ranked = background.submit(lambda: fp16.ratio), background.submit(self._rank)
                 self._start_anew()
-                if evaluator.width > 1 and not self._scheduler.study.earlier:
+                if (evaluator.width > 1 or emulated.result() <= LIKELY_TO_PASS) and not self._scheduler.study.earlier:
                     self._propose(most=1)
                 expects_more_builds = ranked.result()
             except BaseException:
@@ -104,15 +105,16 @@ class Search:
 
     @cached_property
     def _available(self) -> AvailablePrecisions:
+        available = available_precisions(self._scheduler, forbids_tf32=self._constraints.forbids_tf32)
         if self._evaluator.backend.builds_engines:
             self._evaluator.require_parsable()
-        available = available_precisions(self._scheduler, forbids_tf32=self._constraints.forbids_tf32)
         self._scheduler.notes += available.notes
         return available
 
     def _start_anew(self) -> None:
         self._space = Space(self._findings, self._rankings, self._available, self._constraints)
-        self._asked = []
+        self._asked = [config for config in self._asked if not config.depth]  # the ranking may have changed
+        self._asked = [config for config in self._asked if self._space.candidate(config).plan in self._scheduler.trials]
 
     @property
     def _now(self) -> Situation:
@@ -129,6 +131,7 @@ class Search:
             on_engines=evaluator.backend.uses_gpu,
             wants_baselines=self._job.baselines,
             has_time_limit=self._job.time_limit is not None,
+            max_trials=self._job.max_trials,
         )
 
     def _propose(self, most: float = math.inf) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from precision_tuner.rewrites.table import is_within
-from precision_tuner.search.cliffs import may_have_fallen_back
+from precision_tuner.search.cliffs import may_have_fallen_back, may_lose_fusions
 from precision_tuner.search.configuration import Configuration
 from precision_tuner.search.ladders import halves_worth_pins, open_rungs
 from precision_tuner.search.objectives import ACCURACY_TIE, LATENCY_TIE
@@ -23,8 +23,14 @@ Proposals = Iterator[Configuration]
 
 def propose(now: Situation) -> Configuration | None:
     """None if nothing is worth a build, at least until more results are in."""
-    steps = _first, _fallback, _measuring, _faster, _more_accurate, _rivals, _halved, _last
+    steps = _last_chance, _first, _fallback, _measuring, _faster, _more_accurate, _rivals, _halved, _last
     return next((config for step in steps for config in step(now) if now.is_open(config)), None)
+
+
+def _last_chance(now: Situation) -> Proposals:
+    """The last trial that the job allows goes to a safe precision, unless something has passed."""
+    if now.asked and now.trials_left == 1 and not now.has_passed:
+        yield from now.wide[:1]
 
 
 def _first(now: Situation) -> Proposals:
@@ -41,14 +47,18 @@ def _first(now: Situation) -> Proposals:
         forms += [replace(root, rewrites=False)] * space.fuses_without_need(root)
         if any(map(now.is_open, forms)) and (not now.on_engines or now.chance(root) >= LONG_SHOT):
             yield from forms
+        if now.workers > 1 and may_lose_fusions(space, now.plan_of(root)):
+            yield from now.wide[-1:]  # it is built sooner than the first, and is needed to judge its speed
     yield from now.plain if now.wants_baselines else ()
 
 
 def _fallback(now: Situation) -> Proposals:
-    """So that there is an engine to write at any time limit."""
-    is_at_risk = now.failures or (now.has_time_limit and now.under_way)
-    if is_at_risk and not any(trial.qualifies(now.cases) for trial in now.trials.values()):
+    """So that there is an engine to write at any time limit. What cannot be built is tried in a simpler form."""
+    if (now.failures or (now.has_time_limit and now.under_way)) and not now.has_passed:
         yield from now.wide[:1]
+    for config in now.failures:
+        if config == now.space.root(config.base) and now.results[config].failure:
+            yield replace(config, rewrites=False)
 
 
 def _measuring(now: Situation) -> Proposals:
@@ -95,7 +105,8 @@ def _rivals(now: Situation) -> Proposals:
         may_qualify = config in now.wide or not (winner.plan.is_half or now.space.candidate(config).missing_guards)
         if may_qualify and (cost(winner) < _LAUNCH_BOUND_MS or now.forecast.cost(config) <= cost(winner) * LATENCY_TIE):
             yield config
-    if (own := now.config_of(winner)) and may_have_fallen_back(now.space, own, winner):
+    own = now.config_of(winner)
+    if may_lose_fusions(now.space, winner.plan) or (own and may_have_fallen_back(now.space, own, winner)):
         yield from (config for config in now.wide if (config.base == "tf32") == winner.plan.uses_tf32)
 
 

@@ -27,6 +27,7 @@ class Situation:
     on_engines: bool  # which are slow to build, are timed, and may differ from emulation
     wants_baselines: bool  # each plain precision is tried even if it cannot win
     has_time_limit: bool
+    max_trials: int
 
     @cached_property
     def plain(self) -> list[Configuration]:
@@ -46,6 +47,15 @@ class Situation:
     @cached_property
     def forecast(self) -> Forecast:
         return Forecast(self.space, self.goal, self.cases, self.results, self.trials.values())
+
+    @property
+    def trials_left(self) -> int:
+        return self.max_trials - len({*self.trials, *self.under_way})
+
+    @property
+    def has_passed(self) -> bool:
+        """Whether any candidate has, timed or not."""
+        return any(trial.qualifies(self.cases) for trial in self.trials.values())
 
     @cached_property
     def winner(self) -> Trial | None:

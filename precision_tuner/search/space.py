@@ -90,7 +90,7 @@ class Space:
         """From the trial of that configuration with taps."""
         if config not in self._blames:
             arguments = (self.sensitivity(config), tapped.plan.pinned, self._segments, tapped.segment_errors)
-            self._blames[config] = assign_blame(*arguments)
+            self._blames[config] = assign_blame(*arguments, tapped.ratio(tapped.segment_errors))
         return self._blames[config]
 
     def sensitivity(self, config: Configuration) -> Sensitivity:

@@ -28,7 +28,7 @@ def test_a_study_on_postgresql_is_resumed_from_another_machine(tmp_path, monkeyp
         with pytest.raises(MachineError, match="password authentication failed") as refusal:
             run("first", storage=url.replace("s3cret", "s3cret2"))
         first, builds = run("first", storage=url, precisions="tf32,fp16")
-        assert builds == ["tf32", "fp16", "fp16+pins"]
+        assert builds == ["fp16+pins", "tf32", "fp16"]
         assert "s3cret" not in f"{refusal.value}{first.outcome.storage}{first.written[0].read_text()}"
         assert not (tmp_path / "first" / "studies").exists()
 

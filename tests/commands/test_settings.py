@@ -101,7 +101,7 @@ def test_one_stated_shape_keeps_the_rest_of_a_policys_range(healthy, run, flags,
 
 
 def test_repeated_precisions_add_up(healthy, run):
-    assert run(f"{job()} --precisions fp32 --precisions bf16,fp16")[0] == 0
+    assert run(f"{job()} --precisions fp32 --precisions bf16,fp16 --baselines")[0] == 0
     assert read_policy(POLICY).evidence.baselines.keys() >= {"fp32", "fp16"}
 
 

@@ -37,6 +37,7 @@ def test_the_report_stands_alone_and_keeps_names_as_text(tmp_path, target, has_w
         backend=ScriptedBackend(),
         precisions="tf32,fp16",
         workers=1,
+        baselines=True,
         target_latency=target,
         report=tmp_path / "r.html",
     )

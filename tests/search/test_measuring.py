@@ -4,12 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from graphs import WEIGHT, Example, chain, load, normal, parse
+from graphs import FAULTS, WEIGHT, Example, chain, load, normal, parse
 from scripted import HiddenFaults, ScriptedBackend, ScriptedTensorRT
 
 from precision_tuner import InputError, tune
 from precision_tuner.analysis.segments import find_segments
 from precision_tuner.graph.regions import Regions
+from precision_tuner.rewrites.fused_norms import FUSE_NORMS
 from precision_tuner.search import loop
 from precision_tuner.search.propose import propose
 
@@ -161,3 +162,41 @@ def test_a_model_with_a_choice_for_its_output_is_measured_by_the_scores_behind_i
     example = Example(proto, lambda seed: {"x0": normal(64, 64, seed=seed)})
     result, _ = search(HiddenFaults(factors={"h3": -1}, lacks=WITHOUT_BF16), example, max_trials=4)
     assert result.outcome.winner.plan.pinned == {"h3", "x4"}
+
+
+class SlowWithPins(ScriptedBackend):
+    def load(self, built, plan):
+        runner = super().load(built, plan)
+        runner.milliseconds *= 10 if plan.pinned else 1
+        return runner
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+def test_a_pinned_engine_that_is_slower_than_tf32_loses_and_is_named(search, workers):
+    result, _ = search(SlowWithPins(lacks=WITHOUT_BF16), FAULTS["attention scores overflow"], workers=workers)
+    assert result.outcome.winner.plan.default == "tf32"
+    assert "much slower than its pins explain" in " ".join(result.outcome.notes)
+
+
+class RefusesFusedNorms(ScriptedBackend):
+    def build(self, model, plan, profile):
+        if FUSE_NORMS.targets(plan):
+            raise RuntimeError("no tactic")
+        return super().build(model, plan, profile)
+
+
+def test_a_candidate_that_cannot_be_built_is_tried_without_its_rewrites(search):
+    result, _ = search(RefusesFusedNorms(lacks=WITHOUT_BF16), FAULTS["layer norm squares an outlier"])
+    assert result.outcome.winner.candidate.label == "fp16 + range pins"
+
+
+def test_the_last_trial_goes_to_fp32_if_nothing_has_passed(search):
+    result, _ = search(HiddenFaults(factors={"x4": 1.1}), chain(BLOCKS, culprit=5), workers=4, max_trials=3)
+    assert result.outcome.winner.plan.default == "fp32"
+
+
+def test_a_measurement_also_serves_a_limit_far_below_the_default(search):
+    accuracy = {"outputs": {f"x{BLOCKS}": {"tensor_error": 1.2e-3}}}
+    result, _ = search(HiddenFaults(factors={"x6": 1.0015}, lacks=WITHOUT_BF16), accuracy=accuracy, max_trials=4)
+    assert "x6" in result.outcome.winner.plan.pinned
+    assert len(PRODUCTS & result.outcome.winner.plan.pinned) <= 2

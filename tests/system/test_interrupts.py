@@ -202,7 +202,8 @@ from precision_tuner import tune
 model, data = graphs.HEALTHY.save(pathlib.Path(sys.argv[1]), 4)
 test_interrupts.interrupt_once_a_lock_is_taken_by("stop")
 try:
-    tune(model, data=data, precisions="fp32,fp16", workers=2, backend=scripted.ScriptedBackend({"fp16": "hang"}))
+    backend = scripted.ScriptedBackend({"fp16": "hang"})
+    tune(model, data=data, precisions="fp32,fp16", baselines=True, workers=2, backend=backend)
 except KeyboardInterrupt as interrupt:
     print(interrupt.result.policy.precision.default)
 """
