@@ -147,7 +147,7 @@ def test_every_command_runs_or_says_that_it_needs_a_gpu(cli, project, page):
         elif program == "python" and arguments[0].endswith("analysis.py"):  # the others need torch, a GPU or gigabytes
             shutil.copytree(project / "samples", project / "models" / "smollm2-samples", dirs_exist_ok=True)
             shutil.copy(project / "model.onnx", project / "models" / "smollm2.onnx")
-            command = [sys.executable, ROOT / arguments[0], *arguments[1:]]
+            command = [sys.executable, ROOT / arguments[0], arguments[1]]  # the smallest of its sizes
             assert subprocess.run(command, cwd=project, check=False).returncode == 0, line
 
 

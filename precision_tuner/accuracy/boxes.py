@@ -79,6 +79,8 @@ def _finds_partners(own: _Detections, others: _Detections, limits: BoxLimits) ->
 
 def _iou(box: Array, others: Array) -> Array:
     with np.errstate(divide="ignore", invalid="ignore"):
-        shared = np.maximum(np.minimum(box[2:], others[:, 2:]) - np.maximum(box[:2], others[:, :2]), 0).prod(axis=-1)
+        ends: Array = np.minimum(box[2:], others[:, 2:])  # mypy takes minutes over such calls when they are nested
+        starts: Array = np.maximum(box[:2], others[:, :2])
+        shared = (ends - starts).clip(0).prod(axis=-1)
         areas = (box[2:] - box[:2]).prod() + (others[:, 2:] - others[:, :2]).prod(axis=-1)
         return np.where((box == others).all(axis=-1), 1, shared / (areas - shared))

@@ -102,7 +102,8 @@ def _settled(
     What does not vary beyond fp32's own noise gets the spread `flat`, by default its size.
     """
     luck = (4.0 * draws) ** (2 / np.maximum(free, 1))
-    raised = np.maximum(measured, np.minimum(measured * luck, most))
+    lucky: Array = np.minimum(measured * luck, most)
+    raised = np.maximum(measured, lucky)
     constant = np.where(mean != 0, np.square(mean), most) if flat is None else flat
     return np.where(free < 1, most, np.where(measured > np.square(FP32_NOISE * mean), raised, constant))
 
