@@ -1,6 +1,6 @@
 """Make the reference: the fp32 answer to each sample, and to the ends of the shape range."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
 
@@ -13,7 +13,7 @@ from precision_tuner.accuracy.gate import Gate
 from precision_tuner.accuracy.padding import find_padded_axes
 from precision_tuner.accuracy.rollout import roll_out
 from precision_tuner.formats.limits import EVERY_OUTPUT, Limits
-from precision_tuner.graph.attention import has_blind_rows, with_best_scores
+from precision_tuner.graph.attention import watching_for_blind_rows
 from precision_tuner.graph.decoder import Decoder
 from precision_tuner.graph.foreign import without_foreign_nodes
 from precision_tuner.graph.model import Model, Tensors, all_nodes
@@ -31,8 +31,9 @@ def make_reference(
     """`stand_in` replaces ONNX Runtime where that cannot load the model."""
     gate = Gate.for_model(model, limits)
     profile = settle_profile(model.inputs, stated, samples)
-    with closing(fp32_source(with_best_scores(model), gate.inner_tensors, profile, stand_in)) as runner:
-        maker = _CaseMaker(model, gate, runner)
+    watched, has_blind_rows = watching_for_blind_rows(model)
+    with closing(fp32_source(watched, gate.inner_tensors, profile, stand_in)) as runner:
+        maker = _CaseMaker(model, gate, runner, has_blind_rows)
         cases = maker.from_samples(samples)
         if maker.steps:
             profile = settle_profile(model.inputs, stated, samples | maker.steps)
@@ -47,8 +48,8 @@ def make_reference(
 
 
 class _CaseMaker:
-    def __init__(self, model: Model, gate: Gate, runner: Fp32Source) -> None:
-        self._model, self._gate, self._runner = model, gate, runner
+    def __init__(self, model: Model, gate: Gate, runner: Fp32Source, has_blind_rows: Callable[[Tensors], bool]) -> None:
+        self._model, self._gate, self._runner, self._has_blind_rows = model, gate, runner, has_blind_rows
         self.decoder = Decoder.of(model) if gate.limits.rollout else None
         self.by_shapes: dict[Hashable, Case] = {}
         self.steps: dict[str, Tensors] = {}  # of the rollouts, for their shapes
@@ -119,7 +120,8 @@ class _CaseMaker:
                 )
         if self._random_nodes:
             self._require_repeatable(inputs, results)
-        return replace(Case.saved(name, role, self._model, inputs, results), has_blind_rows=has_blind_rows(results))
+        case = Case.saved(name, role, self._model, inputs, results)
+        return replace(case, has_blind_rows=self._has_blind_rows(results))
 
     def _require_repeatable(self, inputs: Tensors, results: Tensors) -> None:
         check, node = worst(self._gate.check(inputs, results, self._runner.run(inputs))), self._random_nodes[0]

@@ -13,11 +13,13 @@ from onnx import TensorProto
 from scripted import HiddenFaults
 
 from precision_tuner import InputError, diagnose, export, tune, verify
+from precision_tuner.accuracy.reference import make_reference
 from precision_tuner.analysis.ranges import measure_ranges
 from precision_tuner.backends.tensorrt.builder import Builder
 from precision_tuner.backends.tensorrt.library import Library
 from precision_tuner.exports.ort_tensorrt import provider_options
 from precision_tuner.exports.trtexec import trtexec_options
+from precision_tuner.formats.limits import Limits
 from precision_tuner.formats.plan import Plan
 from precision_tuner.formats.policy import PrecisionRules
 from precision_tuner.graph.flat import flat
@@ -371,3 +373,15 @@ def test_the_messages_count_inner_nodes(tmp_path):
     lines = []
     Tuned(holding("nested If", "overflow"), tmp_path, progress=lines.append)
     assert any(line.startswith("7 nodes") for line in lines)
+
+
+@everywhere
+@pytest.mark.parametrize("fill", ["-3.4e38", "-inf"])
+@pytest.mark.parametrize("masked", [16, 64])
+def test_attention_in_a_body_relaxes_the_gate_only_where_a_row_is_wholly_masked(tmp_path, holder, fill, masked):
+    steps = "scores = Where(is_hidden, fill, a)  odds = Softmax<axis=-1>(scores)  r = MatMul(odds, w)"
+    proto = graph(HOLDERS[holder].replace("STEPS", steps), is_hidden=np.arange(64) < masked, fill=float(fill))
+    samples = {str(seed): inputs(seed) for seed in (0, 1)}
+    reference = make_reference(load(proto, tmp_path), samples, Profile(), Limits(expect_nan=True))
+    runs_it = {"0": True, "1": holder in ("Loop", "Scan")}
+    assert [case.has_blind_rows for case in reference.cases[:2]] == [masked == 64 and runs_it[name] for name in "01"]
