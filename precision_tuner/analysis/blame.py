@@ -11,12 +11,24 @@ from precision_tuner.formats.plan import nodes_of
 UNEXPLAINED = "unexplained"  # the kind of a segment whose error rounding does not account for
 SURPRISE = 4  # engines often have twice the error that emulation predicts, but not this many times
 _MOST_REFINED = 4
+_MOST_CHANGE_BY_TAPS = 3
+_LEAST_RATIO, _LARGEST_RATIO = 1e-2, 30.0  # beyond these, an error no longer grows in step with its causes
 
 
 @dataclass(frozen=True)
 class Blame:
     error: float  # of all segments together, as a multiple of the limit
     ranking: list[Culprit]  # most error per cost first
+
+
+def is_like_the_untapped(tapped_ratio: float, ratio: float) -> bool:
+    """Whether taps left an engine's error much as it was, so that what they show holds for the one without them."""
+    smaller, larger = sorted(map(bounded, (tapped_ratio, ratio)))
+    return larger <= _MOST_CHANGE_BY_TAPS * smaller
+
+
+def bounded(ratio: float) -> float:
+    return min(max(ratio, _LEAST_RATIO), _LARGEST_RATIO)
 
 
 def assign_blame(

@@ -43,11 +43,11 @@ def guilty_of_rounding(sensitivity: Sensitivity) -> Guilty | None:
     for count in range(1, min(len(worst), _MOST_GROUPS) + 1):
         nodes, share = nodes_of(worst[:count]), sum(one.share for one in worst[:count])
         if sensitivity.error_with(everything - nodes) <= before * min(_HELPS, 1 - share / 8):
-            return Guilty(_worst_node(sensitivity, nodes, share), nodes, share)
+            return Guilty(worst_node(sensitivity, nodes, share), nodes, share)
     return None
 
 
-def _worst_node(sensitivity: Sensitivity, nodes: frozenset[str], share: float) -> str:
+def worst_node(sensitivity: Sensitivity, nodes: frozenset[str], share: float) -> str:
     """The first that rounds about as badly as any. Where the error is spread, a product stands for its group."""
     model = sensitivity.findings.model
     names = list(filter(nodes.__contains__, model.nodes))

@@ -9,7 +9,7 @@ from precision_tuner.accuracy.rollout import ROLLOUT_RULES
 from precision_tuner.accuracy.stability import UNSTABLE, UNWRITTEN
 from precision_tuner.diagnosis.cause import Cause, figures
 from precision_tuner.diagnosis.narrow import Part, narrow
-from precision_tuner.diagnosis.precision import Emulator, precision_causes
+from precision_tuner.diagnosis.precision import Emulator, Unexplained, precision_causes
 from precision_tuner.formats.precisions import PRECISIONS
 from precision_tuner.lowering.int8 import is_quantized
 from precision_tuner.samples.shapes import shapes_of
@@ -56,11 +56,11 @@ class Explanation:
                 yield from (self._erratic(trial, case, check) for check in erratic)
         if trial.plan.default == "fp32":
             self._explained.update(case.name for case in failing)
-            unexplained: Iterable[Cause | Case] = list(failing)[:1]
+            unexplained: Iterable[Cause | Unexplained] = map(Unexplained, list(failing)[:1])
         else:
-            unexplained = precision_causes(self._emulator, trial.plan, failing)
+            unexplained = precision_causes(self._emulator, trial.plan, failing, self._evaluator)
         for found in unexplained:
-            yield found if isinstance(found, Cause) else self._engine_fault(trial, found, failing[found], end)
+            yield found if isinstance(found, Cause) else self._engine_fault(trial, found, failing[found.case], end)
 
     def _erratic(self, trial: Trial, case: Case, check: Check) -> Cause:
         node = self._model.producers.get(check.output)
@@ -70,8 +70,8 @@ class Explanation:
         fix = f"Pins will not help: the engine most likely uses memory that it did not write. {remedy}{_REPORT_IT}"
         return Cause(_ERRATIC[check.rule], node.name if node else None, case.name, evidence, fix, case.role == "probe")
 
-    def _engine_fault(self, trial: Trial, case: Case, check: Check, end: str | None) -> Cause:
-        plan, is_probe = trial.plan, case.role == "probe"
+    def _engine_fault(self, trial: Trial, fault: Unexplained, check: Check, end: str | None) -> Cause:
+        plan, case, is_probe = trial.plan, fault.case, fault.case.role == "probe"
         if plan.default == "fp32":
             name, fix = f"{end} shape" if end else "wrong in fp32", "Precision is not the cause, so pins will not help."
             evidence = f"the engine is wrong even in true fp32, with TF32 off ({check})"
@@ -80,18 +80,21 @@ class Explanation:
         else:
             name, fix = "kernel fault", "Pins help only if they change the kernel."
             evidence = f"the {plan.default} engine is far worse than rounding explains ({check})"
+        first = next(filter(fault.nodes.__contains__, self._model.nodes), None)
+        if first:
+            evidence += f". Taps show that it arises among {len(fault.nodes)} node(s), from {first} on"
         if end:
             fix += " Narrow the range of shapes, or build an engine for these shapes alone."
         numbers = figures(error_to_limit=check.ratio)
         if self._evaluator is None or self._reference.plugin_free or self.part or self._evaluator.clock.expired:
             fix = f"{fix} `tune diagnose` narrows it down." if self._evaluator is None else f"{fix} {_REPORT_IT}"
-            return Cause(name, None, case.name, evidence, fix, is_probe, numbers)
+            return Cause(name, first, case.name, evidence, fix, is_probe, numbers)
 
         self._evaluator.progress(f"narrowing the fault on {case.name}")
-        narrowed = narrow(self._evaluator, plan, case, self._reference.gate.limits)
+        narrowed = narrow(self._evaluator, plan, case, self._reference.gate.limits, fault.nodes)
         if narrowed is None:
             evidence += ". A second engine, built for these shapes alone, did not show it under the default limits"
-            return Cause(name, None, case.name, evidence, f"{fix} {_REPORT_IT}", is_probe, numbers)
+            return Cause(name, first, case.name, evidence, f"{fix} {_REPORT_IT}", is_probe, numbers)
         self.part, nodes = narrowed.part, narrowed.part.model.nodes
         operators = ", ".join(node.op_type for node in list(nodes.values())[:8]) + ", ..." * (len(nodes) > 8)
         evidence += f". The smallest part found that still diverges has {len(nodes)} node(s): {operators}"

@@ -4,7 +4,7 @@ Exposing a tensor breaks the fusion around it and can hide the fault. So each pa
 only its ends exposed, and replaces the last one only if its engine really diverges.
 """
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
 
 from precision_tuner.accuracy.cases import Case
@@ -37,9 +37,9 @@ class Narrowed:
     is_cured_by_exposing: bool
 
 
-def narrow(evaluator: Evaluator, plan: Plan, case: Case, limits: Limits) -> Narrowed | None:
-    """None if the whole model passes when built for this case's shapes alone, or there is no time."""
-    return _Narrowing(evaluator, plan, case, limits).run()
+def narrow(evaluator: Evaluator, plan: Plan, case: Case, limits: Limits, suspected: Set[str]) -> Narrowed | None:
+    """The `suspected` nodes are tried first. None if the whole model passes when built for this case's shapes alone."""
+    return _Narrowing(evaluator, plan, case, limits).run(suspected)
 
 
 class _Narrowing:
@@ -49,10 +49,12 @@ class _Narrowing:
         self._limits = Limits(**errors, expect_nan=True, waive=tuple(PROBE_GUARDS.values()))
         self._ignored = {name for name in self._model.outputs if limits.of(name).ignore}
 
-    def run(self) -> Narrowed | None:
-        nodes = list(self._model.nodes)
-        (part,) = self._diverging([(nodes, results_of(self._model, nodes))])
-        if part is None:
+    def run(self, suspected: Set[str]) -> Narrowed | None:
+        whole = list(self._model.nodes)
+        places = [index for index, name in enumerate(whole) if name in suspected]
+        starts = [whole[places[0] : places[-1] + 1], whole] if places else [whole]
+        parts = (self._diverging([(nodes, results_of(self._model, nodes))])[0] for nodes in starts)
+        if (part := next(filter(None, parts), None)) is None:
             return None
         part = self._shrunk(part, from_the_end=True)
         if len(part.model.outputs) > 1:

@@ -3,22 +3,26 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from precision_tuner.accuracy.cases import Case, Reference
 from precision_tuner.accuracy.checks import Check, worst
 from precision_tuner.accuracy.rollout import ROLLOUT_RULES
+from precision_tuner.analysis.blame import UNEXPLAINED
 from precision_tuner.analysis.findings import Findings
 from precision_tuner.analysis.sensitivity import Sensitivity
 from precision_tuner.backends.emulate import EmulatedRunner
 from precision_tuner.backends.protocol import Backend
 from precision_tuner.diagnosis.cause import Cause, figures
-from precision_tuner.diagnosis.effects import guilty_of_rounding
+from precision_tuner.diagnosis.effects import Guilty, guilty_of_rounding, worst_node
+from precision_tuner.diagnosis.measured import measured_culprit
 from precision_tuner.diagnosis.suspects import Suspect, cured, find_suspects
 from precision_tuner.formats.patterns import patterns_for
 from precision_tuner.formats.plan import Plan
 from precision_tuner.graph.model import Model, has_products
 from precision_tuner.lowering.emulated import emulated_graph
 from precision_tuner.lowering.types import with_inner_pins
+from precision_tuner.trials.evaluator import Evaluator
 
 _MOST_CASES = 4  # of the user's, and as many probes
 _CLEARLY_WORSE = 2
@@ -62,10 +66,20 @@ class Emulator:
             files.clear()
 
 
-def precision_causes(emulator: Emulator, plan: Plan, failing: dict[Case, Check]) -> Iterator[Cause | Case]:
-    """For the cases that an engine or the emulation fails, worst first. One that precision cannot explain is yielded.
+class Unexplained(NamedTuple):
+    """A failure that precision does not account for."""
 
-    Each cause is cured before the next case is looked at, so none is reported twice.
+    case: Case
+    nodes: frozenset[str] = frozenset()  # the segment in which it arises, if that was measured
+
+
+def precision_causes(
+    emulator: Emulator, plan: Plan, failing: dict[Case, Check], evaluator: Evaluator | None
+) -> Iterator[Cause | Unexplained]:
+    """For the cases that an engine or the emulation fails, worst first.
+
+    Each cause is cured before the next case is looked at, so none is reported twice. With an `evaluator`, an error
+    that no suspect accounts for is measured on an engine.
     """
     current, rounding_ratio = plan, 0.0
     examined = {False: 0, True: 0}
@@ -93,7 +107,7 @@ def precision_causes(emulator: Emulator, plan: Plan, failing: dict[Case, Check])
         remaining = left if guilty or (not before.passes and current != plan) else seen
         if not is_probe or not remaining.passes:
             rounding_ratio = max(left.ratio, 1)
-            yield _rounding(emulator, findings, cleared, case, remaining)
+            yield _rounding(emulator, findings, cleared, case, remaining, evaluator if cleared == plan else None)
     emulator.unload()
 
 
@@ -120,7 +134,10 @@ def _guilty(
     return [(suspect, effect) for suspect, effect in alone if effect.ratio > limit] or [(suspects[0], None)]
 
 
-def _rounding(emulator: Emulator, findings: Findings, plan: Plan, case: Case, seen: Check) -> Cause | Case:
+def _rounding(
+    emulator: Emulator, findings: Findings, plan: Plan, case: Case, seen: Check, evaluator: Evaluator | None
+) -> Cause | Unexplained:
+    """`evaluator` is given only if `seen` comes from an engine of this very plan."""
     nodes = findings.model.nodes
     products = {name for name, node in nodes.items() if has_products(node)}
     unpinned = nodes.keys() - with_inner_pins(findings.model, plan).pinned
@@ -132,17 +149,24 @@ def _rounding(emulator: Emulator, findings: Findings, plan: Plan, case: Case, se
     emulator.unload()
     regions = findings.regions.within(rounded)
     sensitivity = Sensitivity(findings, plan, regions, emulator.backend.sums_in_half, lambda: False)
-    is_graded = (seen.limit > 0 and seen.items is None) or seen.rule == "finite"
-    is_explained = regions and not (
-        is_graded and emulator.backend.uses_gpu and seen.ratio > _SURPRISE * max(sensitivity.ratio, 0.2)
-    )
-    if emulator.backend.uses_gpu and not is_explained:
-        return case
+    measured = None
+    if evaluator and regions and plan.is_half and not plan.in_int8 and seen.rule not in ROLLOUT_RULES:
+        measured = measured_culprit(evaluator, emulator.reference, sensitivity, case, seen)
+    if measured and measured.kind == UNEXPLAINED:
+        return Unexplained(case, measured.nodes)
+    if emulator.backend.uses_gpu and not measured and not (regions and _is_within_reach(sensitivity, seen)):
+        return Unexplained(case)
     if not regions:
         return Cause("rounding", None, case.name, f"moving values in {plan.default} gives {seen}", "Use fp32.")
-    guilty, share = guilty_of_rounding(sensitivity), "no few nodes cause it"
+    if measured:
+        guilty: Guilty | None = Guilty(
+            worst_node(sensitivity, measured.nodes, measured.share), measured.nodes, measured.share
+        )
+    else:
+        guilty = guilty_of_rounding(sensitivity)
+    share, source = "no few nodes cause it", "on the engine" if measured else "in emulation"
     if guilty:
-        share = f"its group of {len(guilty.nodes)} node(s) causes {guilty.share:.0%} of the squared error in emulation"
+        share = f"its group of {len(guilty.nodes)} node(s) causes {guilty.share:.0%} of the squared error {source}"
     if plan.is_half:
         cause = "quantization" if plan.in_int8 else "rounding"
         flips = [name for name, one in nodes.items() if one.op_type in _TO_WHOLE_NUMBERS and seen.rule == "shape"]
@@ -154,3 +178,9 @@ def _rounding(emulator: Emulator, findings: Findings, plan: Plan, case: Case, se
         fix = "Turn TF32 off (trtexec --noTF32), as `tune` does where it must."
     numbers = figures(error_to_limit=seen.ratio, share=guilty.share if guilty else 0)
     return Cause(cause, guilty.node if guilty else None, case.name, evidence, fix, case.role == "probe", numbers)
+
+
+def _is_within_reach(sensitivity: Sensitivity, seen: Check) -> bool:
+    """Of what emulated rounding gives."""
+    is_graded = (seen.limit > 0 and seen.items is None) or seen.rule == "finite"
+    return not is_graded or seen.ratio <= _SURPRISE * max(sensitivity.ratio, 0.2)

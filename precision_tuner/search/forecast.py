@@ -9,7 +9,7 @@ from statistics import NormalDist
 import numpy as np
 
 from precision_tuner.accuracy.graded import LARGEST_ERROR
-from precision_tuner.analysis.blame import SURPRISE
+from precision_tuner.analysis.blame import SURPRISE, bounded, is_like_the_untapped
 from precision_tuner.analysis.sensitivity import Culprit
 from precision_tuner.rewrites.table import is_within
 from precision_tuner.search.choice import Goal
@@ -18,10 +18,8 @@ from precision_tuner.search.space import Space
 from precision_tuner.trials.trial import Trial
 
 _SPREAD = 0.4  # of the logarithm of measured over forecast error
-_LEAST_RATIO, _LARGEST_RATIO = 1e-2, 30.0  # beyond these, an error no longer grows in step with its causes
 _A_REAL_GAIN = 0.9  # of the error, at most, is left
 _A_HUNCH = 0.25  # the chance that another switch cures what emulation did not foresee
-_LIKE_THE_UNTAPPED = 3  # an engine whose error taps change by more says nothing about the one without them
 
 
 @dataclass(frozen=True)
@@ -49,8 +47,9 @@ class Forecast:
         for config, tapped in reversed(self._tapped.items()):
             base = replace(config, taps=False)
             ratio = self._results.get(base, tapped).ratio(self._cases)
-            change = abs(math.log(_bounded(tapped.ratio(self._cases)) / _bounded(ratio)))
-            is_usable = change <= math.log(_LIKE_THE_UNTAPPED) and tapped.segment_errors.keys() <= set(self._cases)
+            is_usable = is_like_the_untapped(tapped.ratio(self._cases), ratio) and {*tapped.segment_errors} <= {
+                *self._cases
+            }
             if is_usable and (blame := self._space.blame(base, tapped)).ranking:
                 return Measurement(base, ratio if ratio < LARGEST_ERROR else blame.error, blame.ranking)
         return None
@@ -59,9 +58,7 @@ class Forecast:
         """Of error to limit. Engines from the same ladder correct it, the nearest rungs most."""
         if not (kin := self._kin(config)):
             return self.predicted_ratio(config)
-        logarithms = [
-            math.log(_bounded(one.ratio(self._cases)) / self.predicted_ratio(key)) for key, one in kin.items()
-        ]
+        logarithms = [math.log(bounded(one.ratio(self._cases)) / self.predicted_ratio(key)) for key, one in kin.items()]
         weights = [1 / (1 + abs(_height(other) - _height(config))) ** 2 for other in kin]
         return self.predicted_ratio(config) * math.exp(np.average(logarithms, weights=weights))
 
@@ -77,7 +74,7 @@ class Forecast:
         share = max(0, 1 - sum(culprit.share for culprit in cured))
         tf32 = self._results.get(Configuration("tf32")) if config.allow_tf32 else None
         beyond_pins = tf32.ratio(self._cases) if tf32 else 0
-        return _bounded(math.hypot(whole * math.sqrt(share), beyond_pins))
+        return bounded(math.hypot(whole * math.sqrt(share), beyond_pins))
 
     def builds_on_measurement(self, config: Configuration) -> bool:
         measurement = self.measurement if config.pins and not config.halved else None
@@ -106,7 +103,7 @@ class Forecast:
 
     def was_surprised_by(self, config: Configuration, trial: Trial) -> bool:
         """Whether it failed for a reason that the prediction does not show."""
-        return (ratio := trial.ratio(self._cases)) > 1 and _bounded(ratio) > SURPRISE * self.predicted_ratio(config)
+        return (ratio := trial.ratio(self._cases)) > 1 and bounded(ratio) > SURPRISE * self.predicted_ratio(config)
 
     def cost(self, config: Configuration) -> float:
         """In the units of `Goal.cost` once anything is timed, and in guessed work before."""
@@ -132,7 +129,3 @@ def _kind_of_engine(config: Configuration) -> tuple[bool, ...]:
 
 def _height(config: Configuration) -> int:
     return config.depth + sum(len(one.nodes) for one in config.pins)
-
-
-def _bounded(ratio: float) -> float:
-    return min(max(ratio, _LEAST_RATIO), _LARGEST_RATIO)

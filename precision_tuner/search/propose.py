@@ -10,7 +10,7 @@ from precision_tuner.search.configuration import Configuration
 from precision_tuner.search.ladders import halves_worth_pins, open_rungs
 from precision_tuner.search.objectives import ACCURACY_TIE, LATENCY_TIE
 from precision_tuner.search.odds import LONG_SHOT, best_bet
-from precision_tuner.search.remedies import halvings
+from precision_tuner.search.remedies import halvings, unfused
 from precision_tuner.search.situation import Situation
 
 _MOST_MEASUREMENTS = 3
@@ -23,7 +23,7 @@ Proposals = Iterator[Configuration]
 
 def propose(now: Situation) -> Configuration | None:
     """None if nothing is worth a build, at least until more results are in."""
-    steps = _last_chance, _first, _fallback, _measuring, _faster, _more_accurate, _rivals, _halved, _last
+    steps = _last_chance, _first, _fallback, _measuring, _unfused, _faster, _more_accurate, _rivals, _halved, _last
     return next((config for step in steps for config in step(now) if now.is_open(config)), None)
 
 
@@ -72,6 +72,12 @@ def _measuring(now: Situation) -> Proposals:
         roots = filter(now.is_under_way, map(now.space.root, now.space.halves[:1]))
         failed = now.wrong[:1] or [root for root in roots if now.chance(root) < LONG_SHOT]
     yield from (replace(config, taps=True) for config in failed if now.might_win(config) and now.space.can_be_tapped)
+
+
+def _unfused(now: Situation) -> Proposals:
+    for config, trial in now.results.items():
+        if config.taps and trial.passes(now.cases) and replace(config, taps=False) in now.surprises:
+            yield from filter(now.might_win, [unfused(now.space, config)])
 
 
 def _faster(now: Situation) -> Proposals:

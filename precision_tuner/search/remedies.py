@@ -16,6 +16,7 @@ from precision_tuner.search.space import Space
 _MEASURED = "rounding: these {kind} cause {share:.1%} of the squared error that was measured on an engine"
 _NOT_ROUNDING = "engine fault: {share:.1%} of an engine's squared error arose here, far more than rounding explains"
 _HALVED = "found by halving: candidates without these pins fail, for a reason that no ranking shows"
+_UNFUSED = "engine fault: it goes away when these results are outputs, so a fusion across them is suspected"
 _PARTS = (2, 4, 8, 16)
 
 
@@ -33,6 +34,15 @@ def _pins_for(culprits: Sequence[Culprit]) -> Iterator[Pins]:
         is_unexplained = culprit.kind == UNEXPLAINED
         why = (_NOT_ROUNDING if is_unexplained else _MEASURED).format(kind=culprit.kind, share=culprit.share)
         yield Pins(tuple(sorted(culprit.nodes)), why, is_unexplained)
+
+
+def unfused(space: Space, tapped: Configuration) -> Configuration:
+    """For an engine that passes only with its taps: a change of type at each tap may keep the fusion apart as well."""
+    producers = space.findings.model.main.producers
+    nodes = sorted(producers[tap].name for tap in space.candidate(tapped).plan.taps)
+    return replace(
+        tapped, taps=False, halved=True, pins=(*tapped.pins, Pins(tuple(nodes), _UNFUSED, is_unexplained=True))
+    )
 
 
 def halvings(space: Space, config: Configuration, passing: Plan) -> Iterator[Configuration]:

@@ -27,7 +27,7 @@ class TrialScheduler:
     @cached_property
     def study(self) -> Study:
         study = self._open_study()
-        self.evaluator.on_result = study.keep
+        self.evaluator.on_result = study.tell
         return study
 
     @property
@@ -46,6 +46,7 @@ class TrialScheduler:
             self.trials[trial.plan] = trial
             self.evaluator.adopt(trial)
         elif not self.study.is_finished:
+            self.study.ask(candidate)
             self.evaluator.submit(candidate, self.reference, time_at_once=self.goal.could_end_with(candidate.plan))
         return True
 

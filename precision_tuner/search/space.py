@@ -109,14 +109,9 @@ class Space:
             found = Candidate(config.base, Plan(config.base, nodes_of(kept)), kept)
             if config.base in self.halves:
                 found = self._in_int8(config) if config.int8 else self._in_half(config)
-            found = self._with_taps(found) if config.taps else found
+            found = found.with_taps(self._segments, self.findings.cases) if config.taps else found
             self._candidates[config] = replace(self.assessed(found), parameters=config.parameters)
         return self._candidates[config]
-
-    def _with_taps(self, candidate: Candidate) -> Candidate:
-        plan = replace(candidate.plan, taps=tuple(segment.tap for segment in self._segments if segment.tap))
-        cases = tuple(case.name for case in self.findings.cases)
-        return replace(candidate, label=f"{candidate.label}, with {len(plan.taps)} taps", plan=plan, measured_on=cases)
 
     def assessed(self, candidate: Candidate) -> Candidate:
         missing = tuple(self.findings.missing_guards(candidate.plan))

@@ -1,15 +1,17 @@
-"""The trials of one Optuna study, as plain records."""
+"""The trials of one Optuna study, asked for, told and read as plain records."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
 from optuna.exceptions import UpdateFinishedTrialError
+from optuna.samplers import BaseSampler
 from optuna.storages import RDBStorage
-from optuna.trial import TrialState
+from optuna.trial import FrozenTrial, TrialState
 
 from precision_tuner.formats.precisions import PRECISIONS
 from precision_tuner.trials.trial import Tried
@@ -18,6 +20,7 @@ _WORST_RATIO = 1e6
 _FIRST_REUSABLE = "first_reusable_trial"
 _Fields = dict[str, Any]
 _LISTS = "list_parameters"  # which no distribution can hold
+_STATES = {"failed": TrialState.FAIL, "pruned": TrialState.PRUNED}
 _FINISHED = "finished_search_"
 
 
@@ -28,14 +31,31 @@ class Entry:
     attributes: _Fields
 
 
+@dataclass
+class _ProposalSampler(BaseSampler):
+    """Gives Optuna what the search proposed. That depends on every check of each trial, and not on its value alone."""
+
+    parameters: _Fields
+
+    def infer_relative_search_space(self, study: optuna.Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:
+        return {}
+
+    def sample_relative(self, study: optuna.Study, trial: FrozenTrial, search_space: Any) -> _Fields:
+        return {}
+
+    def sample_independent(self, study: optuna.Study, trial: FrozenTrial, name: str, distribution: Any) -> Any:
+        return self.parameters[name]
+
+
 class TrialStore:
     def __init__(self, storage: RDBStorage, name: str, identity: _Fields, *, fresh: bool) -> None:
         """With `fresh`, the trials so far stay in the study but are never read again."""
         self._storage = storage
         self._study = optuna.create_study(
-            storage=storage, study_name=name, load_if_exists=True, sampler=optuna.samplers.RandomSampler()
+            storage=storage, study_name=name, load_if_exists=True, sampler=_ProposalSampler({})
         )
         self._id = storage.get_study_id_from_name(name)
+        self._id_of = partial(storage.get_trial_id_from_study_id_trial_number, self._id)
         known = self._study.user_attrs
         changes = identity | ({_FIRST_REUSABLE: storage.get_n_trials(self._id)} if fresh else {})
         for key, value in changes.items():
@@ -45,35 +65,39 @@ class TrialStore:
 
     def entries(self) -> list[Entry]:
         trials = self._storage.get_all_trials(self._id, states=(TrialState.RUNNING, TrialState.COMPLETE))
-        id_of = partial(self._storage.get_trial_id_from_study_id_trial_number, self._id)
         return [
-            Entry(id_of(one.number), one.params | one.user_attrs.get(_LISTS, {}), one.user_attrs)
+            Entry(self._id_of(one.number), one.params | one.user_attrs.get(_LISTS, {}), one.user_attrs)
             for one in trials
             if one.number >= self._first
         ]
 
-    def add(self, parameters: _Fields, attributes: _Fields, ratio: float | None, value: float | None) -> int:
-        """In one transaction. Without a `ratio` it has failed, and without a `value` it waits for `complete`."""
-        state = TrialState.FAIL if ratio is None else TrialState.RUNNING if value is None else TrialState.COMPLETE
+    def ask(self, parameters: _Fields, attributes: _Fields) -> int:
+        """Start a trial of the search's proposal."""
         lists = {name: value for name, value in parameters.items() if isinstance(value, tuple)}
-        parameters = {name: value for name, value in parameters.items() if name not in lists}
-        trial = optuna.trial.create_trial(
-            state=state,
-            value=None if value is None else min(value, _WORST_RATIO),
-            params=parameters,
-            distributions={name: _distribution(value) for name, value in parameters.items()},
-            user_attrs=_plain(attributes | {_LISTS: lists}),
-            constraints=None if ratio is None else {"accuracy": min(ratio, _WORST_RATIO) - 1},
-        )
-        return self._storage.create_new_trial(self._id, trial)
+        self._study.sampler = _ProposalSampler(parameters)
+        trial = self._study.ask({name: _distribution(value) for name, value in parameters.items() if name not in lists})
+        entry = self._id_of(trial.number)
+        self._annotate(entry, attributes | ({_LISTS: lists} if any(lists.values()) else {}))
+        return entry
 
-    def complete(self, entry: int, attributes: _Fields, value: float) -> None:
-        try:
-            for key, attribute in _plain(attributes).items():
-                self._storage.set_trial_user_attr(entry, key, attribute)
-            self._storage.set_trial_state_values(entry, TrialState.COMPLETE, [value])
-        except UpdateFinishedTrialError:
-            return  # another process on the same study was first
+    def tell_accuracy(self, entry: int, attributes: _Fields, ratio: float) -> None:
+        """The attributes are written in order. The trial goes on running until `tell`."""
+        with suppress(UpdateFinishedTrialError):
+            optuna.Trial(self._study, entry).set_constraint("accuracy", min(ratio, _WORST_RATIO) - 1)
+            self._annotate(entry, attributes)
+
+    def tell(self, entry: int, attributes: _Fields, outcome: float | Literal["failed", "pruned"]) -> None:
+        with suppress(UpdateFinishedTrialError):  # another process on the same study was first
+            self._annotate(entry, attributes)
+            number = self._storage.get_trial_number_from_id(entry)
+            if isinstance(outcome, str):
+                self._study.tell(number, state=_STATES[outcome], skip_if_finished=True)
+            else:
+                self._study.tell(number, min(outcome, _WORST_RATIO), skip_if_finished=True)
+
+    def _annotate(self, entry: int, attributes: _Fields) -> None:
+        for key, attribute in _plain(attributes).items():
+            self._storage.set_trial_user_attr(entry, key, attribute)
 
     def tried_by_finished(self, search: str) -> list[Tried] | None:
         tried = self._study.user_attrs.get(f"{_FINISHED}{search}_{self._first}")

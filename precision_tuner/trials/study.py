@@ -1,4 +1,4 @@
-"""Keep each trial as it finishes, and recall it for the same model, data, gate, GPU and versions."""
+"""Keep each trial from its start, and recall it for the same model, data, gate, GPU and versions."""
 
 import math
 import os
@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, Literal, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError
 
@@ -51,6 +51,7 @@ class Study:
         self.is_finished = False  # whether this very search ran to its end, so that nothing more is built
         self._records: dict[str, list[tuple[int, _Record]]] = {}  # by plan
         self.earlier: list[Tried] = []  # by this very search
+        self._running: dict[Plan, int] = {}  # the entries that have no result yet. Only `_thread` touches it.
         self._untimed: dict[Plan, tuple[int, str | None]] = {}  # with their entry and engine
         self._store: TrialStore | None = None
         self._connection = ExitStack()
@@ -64,6 +65,11 @@ class Study:
             self._opened.result()
 
     def close(self) -> None:
+        def prune_the_rest(store: "TrialStore") -> None:
+            for entry in self._running.values():
+                store.tell(entry, {}, "pruned")
+
+        self._thread.submit(self._attempt, prune_the_rest)
         self._thread.submit(self._connection.close)
         self._thread.shutdown()
 
@@ -95,17 +101,17 @@ class Study:
             self.is_finished, self.earlier = True, tried
 
     def _write(self, action: "Callable[[TrialStore], Result]") -> Result | None:
-        def attempt() -> Result | None:
-            from precision_tuner.trials import database
-
-            try:
-                return action(self._store) if self._store else None
-            except database.FAULTS as error:
-                self._give_up(error)
-                return None
-
         self._opened.result()
-        return self._thread.submit(attempt).result()
+        return self._thread.submit(self._attempt, action).result()
+
+    def _attempt(self, action: "Callable[[TrialStore], Result]") -> Result | None:
+        from precision_tuner.trials import database
+
+        try:
+            return action(self._store) if self._store else None
+        except database.FAULTS as error:
+            self._give_up(error)
+            return None
 
     def _give_up(self, error: Exception) -> None:
         from precision_tuner.trials import database
@@ -149,35 +155,56 @@ class Study:
         passing = [found for found in records if found[1].engine not in wrong_engines]
         return min(passing or failing, key=rank, default=None)
 
-    def keep(self, trial: Trial) -> None:
+    def ask(self, candidate: Candidate) -> None:
+        """Start the trial of a candidate that is about to be built. The build does not wait for that."""
+        self._thread.submit(
+            self._attempt, lambda store: self._running.update({candidate.plan: self._entry(store, candidate)})
+        )
+
+    def _entry(self, store: "TrialStore", candidate: Candidate) -> int:
+        """That of its running trial, or else a new one."""
+        if candidate.plan in self._running:
+            return self._running.pop(candidate.plan)
+        identity = {"candidate": candidate.label, "plan": candidate.plan.fingerprint(), "search": self._key.search}
+        return store.ask(candidate.parameters, identity)
+
+    def tell(self, trial: Trial) -> None:
         """A failure to build or run is shown in the study but never recalled, since it may have been the machine's."""
-        if trial.state == "stopped" or (trial.origin == "loaded" and trial.passes()):
+        if trial.origin == "loaded" and trial.passes():
+            return
+        if trial.failure:
+            outcome: Literal["failed", "pruned"] = "pruned" if trial.state == "stopped" else "failed"
+            self._write(
+                lambda store: store.tell(self._entry(store, trial.candidate), {"verdict": trial.verdict}, outcome)
+            )
             return
         if trial.latency is None or trial.plan not in self._untimed:
-            self._add(trial)
+            self._tell_accuracy(trial)
         if trial.latency is not None and (waiting := self._untimed.pop(trial.plan, None)):
             entry, engine = waiting
-            timing = {"latency": asdict(trial.latency), "gpu_was_busy": trial.gpu_was_busy}
+            timing = {"gpu_was_busy": trial.gpu_was_busy, "latency": asdict(trial.latency)}
             value = trial.latency.median_ms
-            self._write(lambda store: store.complete(entry, timing, value))
+            self._write(lambda store: store.tell(entry, timing, value))
             if engine and not trial.passes() and not trial.gpu_was_busy:
                 cache.drop_engine(engine)
 
-    def _add(self, trial: Trial) -> None:
-        candidate = trial.candidate
-        attributes: dict[str, Any] = {"candidate": candidate.label, "verdict": trial.verdict}
-        attributes |= {"plan": trial.plan.fingerprint(), "search": self._key.search}
-        if trial.failure:
-            self._write(lambda store: store.add(candidate.parameters, attributes, None, None))
-            return
+    def _tell_accuracy(self, trial: Trial) -> None:
         engine = cache.keep_engine(trial.built_engine) if trial.built_engine else None
-        checks = {case: list(map(asdict, found)) for case, found in trial.checks.items()}
-        attributes |= {"checks": checks, "layers": trial.layers and asdict(trial.layers), "engine": engine}
-        attributes |= {"segment_errors": trial.segment_errors} if trial.segment_errors else {}
-        value = None if self._key.is_timed else trial.ratio()
-        entry = self._write(lambda store: store.add(candidate.parameters, attributes, trial.ratio(), value))
-        if entry is not None and self._key.is_timed:
-            self._untimed[trial.plan] = entry, engine
+        attributes = {"verdict": trial.verdict, "layers": trial.layers and asdict(trial.layers), "engine": engine}
+        errors = {"segment_errors": trial.segment_errors} if trial.segment_errors else {}
+        # The checks come last, since a record without them is never recalled.
+        checks = {"checks": {case: list(map(asdict, found)) for case, found in trial.checks.items()}}
+
+        def write(store: "TrialStore") -> None:
+            store.tell_accuracy(
+                entry := self._entry(store, trial.candidate), attributes | errors | checks, trial.ratio()
+            )
+            if self._key.is_timed:
+                self._untimed[trial.plan] = entry, engine
+            else:
+                store.tell(entry, {}, trial.ratio())
+
+        self._write(write)
 
     def finish(self, trials: Iterable[Trial]) -> None:
         tried = [(trial.candidate.parameters, trial.plan.fingerprint()) for trial in trials if not trial.failure]

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from precision_tuner.accuracy.cases import Case
 from precision_tuner.accuracy.checks import Check, worst
+from precision_tuner.analysis.segments import Segment
 from precision_tuner.analysis.taps import SegmentErrors, worst_segment
 from precision_tuner.backends.protocol import EngineLayers, Latency
 from precision_tuner.formats.plan import PinGroup, Plan
@@ -26,6 +28,11 @@ class Candidate:
     missing_guards: tuple[PinGroup, ...] = ()  # with any, it is only a baseline
     measured_on: tuple[str, ...] = ()  # with taps, the cases among which the worst are traced to their segments
     parameters: dict[str, Any] = field(default_factory=dict, compare=False)  # its point in the search space
+
+    def with_taps(self, segments: Iterable[Segment], cases: Iterable[Case]) -> "Candidate":
+        plan = replace(self.plan, taps=tuple(segment.tap for segment in segments if segment.tap))
+        names = tuple(case.name for case in cases)
+        return replace(self, label=f"{self.label}, with {len(plan.taps)} taps", plan=plan, measured_on=names)
 
 
 State = Literal[

@@ -1,13 +1,15 @@
 """The search against errors that emulation cannot know of. The back end is scripted, and says nothing of TensorRT."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
+import onnx
 import pytest
 from graphs import FAULTS, WEIGHT, Example, chain, load, normal, parse
 from scripted import HiddenFaults, ScriptedBackend, ScriptedTensorRT
 
-from precision_tuner import InputError, tune
+from precision_tuner import InputError, diagnose, tune
 from precision_tuner.analysis.segments import find_segments
 from precision_tuner.graph.regions import Regions
 from precision_tuner.rewrites.fused_norms import FUSE_NORMS
@@ -81,8 +83,8 @@ def test_a_fault_behind_a_nan_is_found_by_measuring_again(search):
 
 @pytest.mark.parametrize("goal", [{}, {"target_latency": "1.5ms"}], ids=["fastest", "a target that fp32 misses"])
 def test_a_fault_that_taps_hide_is_found_by_halving(search, goal):
-    result, builds = search(HiddenFaults(factors={"x4": 1.1}, hides_from_taps=True, lacks=WITHOUT_BF16), **goal)
-    assert "x4" in result.outcome.winner.plan.pinned
+    result, builds = search(HiddenFaults(factors={"g4": -9}, hides_from_taps=True, lacks=WITHOUT_BF16), **goal)
+    assert "g4" in result.outcome.winner.plan.pinned
     assert len(PRODUCTS & result.outcome.winner.plan.pinned) <= len(PRODUCTS) / 2
     assert len(builds) <= 12
 
@@ -200,3 +202,43 @@ def test_a_measurement_also_serves_a_limit_far_below_the_default(search):
     result, _ = search(HiddenFaults(factors={"x6": 1.0015}, lacks=WITHOUT_BF16), accuracy=accuracy, max_trials=4)
     assert "x6" in result.outcome.winner.plan.pinned
     assert len(PRODUCTS & result.outcome.winner.plan.pinned) <= 2
+
+
+def test_a_fusion_that_taps_break_is_broken_by_pins_at_the_same_places(search):
+    result, _ = search(HiddenFaults(factors={"x4": 1.1}, hides_from_taps=True, lacks=WITHOUT_BF16), max_trials=4)
+    assert "x4" in result.outcome.winner.plan.pinned
+    assert PRODUCTS.isdisjoint(result.outcome.winner.plan.pinned)
+    assert "a fusion across them is suspected" in result.policy.precision.layers[0].why
+
+
+def test_diagnose_narrows_a_kernel_fault_from_the_segment_that_taps_show(tmp_path):
+    model, data = HEALTHY_CHAIN.save(tmp_path)
+    said = []
+    (cause,) = diagnose(
+        model, data=data, backend=HiddenFaults(factors={"g7": -9}), workers=1, progress=said.append
+    ).findings
+    assert (cause.cause, cause.subgraph) == ("kernel fault", ("g7",))
+    assert "arises among 6 node(s), from h7 on" in cause.evidence
+    assert max(int(size) for line in said for size in re.findall(r"a part of (\d+)", line)) == 6
+
+
+def test_diagnose_blames_rounding_where_the_engine_has_it_and_not_where_emulation_does(tmp_path):
+    """As where a builder folds an offset away in one block. Emulation gives that block most of the error."""
+    proto = onnx.ModelProto.FromString(chain(BLOCKS, culprit=2).model.SerializeToString())
+    offset = next(one for one in proto.graph.initializer if one.name == "offset9")
+    offset.CopyFrom(onnx.numpy_helper.from_array(np.float32(300), offset.name))
+    model, data = Example(proto, HEALTHY_CHAIN.make_inputs).save(tmp_path)
+    nodes = [
+        diagnose(model, data=data, backend=one, workers=1).findings[0] for one in ("emulate", ExactIn({"up2", "down2"}))
+    ]
+    assert [(cause.cause, cause.node) for cause in nodes] == [("rounding", "up2"), ("rounding", "up9")]
+    assert nodes[1].evidence.endswith("of the squared error on the engine")
+
+
+class ExactIn(ScriptedBackend):
+    def __init__(self, nodes):
+        super().__init__()
+        self.nodes = nodes
+
+    def build(self, model, plan, profile):
+        return super().build(model, replace(plan, pinned=plan.pinned | self.nodes), profile)

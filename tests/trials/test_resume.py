@@ -287,6 +287,25 @@ def test_optuna_and_its_dashboard_open_the_study(run):
     assert len(json.loads(page, parse_constant=pytest.fail)["trials"]) == len(ALL)
 
 
+def test_the_study_shows_a_trial_while_it_is_built_and_prunes_one_that_is_stopped(project):
+    url = f"sqlite:///{project / 'studies.db'}"
+
+    def states():
+        trials = optuna.load_study(study_name=None, storage=url).trials
+        return {trial.user_attrs.get("candidate"): trial.state.name for trial in trials}
+
+    def interrupt_once_it_shows(line):
+        if line.endswith(": building"):
+            while states() != {"fp16 + range pins": "RUNNING"}:
+                time.sleep(0.05)
+            os.kill(os.getpid(), signal.SIGINT)
+
+    backend = JournalledTensorRT(journal=project / "journal", faults={"pinned": "hang"})
+    with pytest.raises(KeyboardInterrupt):
+        tune_on(backend, project, storage=url, progress=interrupt_once_it_shows)
+    assert states() == {"fp16 + range pins": "PRUNED"}
+
+
 def test_a_study_of_format_1_opens_whole(tmp_path):
     with closing(sqlite3.connect(tmp_path / "old.db")) as stored:
         stored.executescript((Path(__file__).parents[1] / "fixtures" / "format-1.study.sql").read_text())
