@@ -1,7 +1,7 @@
 """A point in the search space."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
 from precision_tuner.formats.precisions import Precision
@@ -36,7 +36,9 @@ class Configuration:
 
     @property
     def parameters(self) -> dict[str, Any]:
-        return asdict(self)
+        """Those that are not at their default, since storing each takes a transaction."""
+        values = asdict(self)
+        return {one.name: values[one.name] for one in fields(self) if values[one.name] != one.default}
 
     @classmethod
     def of(cls, parameters: dict[str, Any]) -> "Configuration":

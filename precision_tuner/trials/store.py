@@ -77,7 +77,7 @@ class TrialStore:
         self._study.sampler = _ProposalSampler(parameters)
         trial = self._study.ask({name: _distribution(value) for name, value in parameters.items() if name not in lists})
         entry = self._id_of(trial.number)
-        self._annotate(entry, attributes | ({_LISTS: lists} if any(lists.values()) else {}))
+        self._annotate(entry, attributes | ({_LISTS: lists} if lists else {}))
         return entry
 
     def tell_accuracy(self, entry: int, attributes: _Fields, ratio: float) -> None:

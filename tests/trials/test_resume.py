@@ -182,7 +182,7 @@ def test_a_long_parallel_search_is_recalled_whole(tmp_path):
     first, again = (
         tune_on(JournalledTensorRT(journal=tmp_path / name), tmp_path, workers=3) for name in ("first", "again")
     )
-    assert any(trial.candidate.parameters["depth"] for trial in first.outcome.trials)
+    assert any("depth" in trial.candidate.parameters for trial in first.outcome.trials)
     assert built(tmp_path / "again") == []
     assert again.policy == first.policy
 
