@@ -41,9 +41,11 @@ def assign_blame(
     if not (total := sum(squares)):
         return Blame(0, [])
     allowed = min(len(errors), total / max(1, ratio) ** 2) if math.isfinite(ratio) else len(errors)  # squared error
-    left, culprits, unrefined = nodes_of(regions) - pinned, [], total
-    for square, segment in sorted(zip(squares, segments, strict=True), key=lambda pair: -pair[0])[:_MOST_REFINED]:
-        if square <= NEGLIGIBLE * allowed:
+    left, unrefined = nodes_of(regions) - pinned, total
+    culprits: list[Culprit] = []
+    for count, (square, segment) in enumerate(sorted(zip(squares, segments, strict=True), key=lambda pair: -pair[0])):
+        may_recur = culprits and culprits[-1].kind == UNEXPLAINED  # as a faulty kernel does in every block
+        if square <= NEGLIGIBLE * allowed or (count >= _MOST_REFINED and not may_recur):
             break
         own, left, unrefined = left & segment.nodes, left - segment.nodes, unrefined - square
         if not own:

@@ -3,6 +3,9 @@
 from collections.abc import Iterator
 from functools import cached_property
 
+import onnx_graphsurgeon as gs
+from onnx import TensorProto
+
 from precision_tuner.accuracy.cases import Case
 from precision_tuner.accuracy.fp32 import Fp32Runner
 from precision_tuner.formats.plan import PinGroup, Plan
@@ -15,7 +18,7 @@ from precision_tuner.lowering.types import with_inner_pins
 
 
 class Coverage:
-    """A probe runs a body on values that say little, so it counts only where there is no other case."""
+    """A run with empty results does not count. Nor does a probe, whose values say little, if there is another case."""
 
     def __init__(self, model: Model, cases: list[Case]) -> None:
         self._model = flat(model)
@@ -29,16 +32,23 @@ class Coverage:
         if not self._nodes:
             return {}
         surgery = Surgery(self._model, short_names=True)
-        gauges, marks = Gauges(surgery), {}
+        add, gauges = surgery.add, Gauges(surgery)
+        marks: dict[Body, str] = {}
+
+        def is_computed(result: gs.Tensor) -> bool:
+            return self._model.is_float(result.name) and result.name not in self._model.constants
+
+        def filled(case: Case) -> set[Body]:
+            readings = gauges.read(runner.run(case.inputs))
+            return {body for body, mark in marks.items() if readings.get(mark)}
+
         for body in self._nodes:
             graph = surgery.nodes[body.holder].attrs[body.role]
-            marks[body] = gauges.highest(surgery.constant("ran", 1), graph)
+            sizes = [add("Cast", add("Size", one), to=TensorProto.FLOAT) for one in graph.outputs if is_computed(one)]
+            marks[body] = gauges.highest(add("Max", *sizes) if sizes else surgery.constant("ran", 1), graph)
         runner = Fp32Runner(gauges.finish(), fold=False)
-        seen = side_by_side(lambda case: set(gauges.read(runner.run(case.inputs))), self._cases)
-        return {
-            body: [case for case, names in zip(self._cases, seen, strict=True) if mark in names]
-            for body, mark in marks.items()
-        }
+        seen = dict(zip(self._cases, side_by_side(filled, self._cases), strict=True))
+        return {body: [case for case in seen if body in seen[case]] for body in marks}
 
     @property
     def cases_by_body(self) -> list[list[Case]]:
@@ -70,7 +80,8 @@ class Coverage:
         for body in self._unrun:
             if model.body_of.get(body.holder) not in self._unrun:
                 state = "stays in fp32" if plan.is_half and self._nodes[body] <= pinned else f"is in {plan.default}"
-                yield f"no sample runs {body}, which {state} and is unchecked; add samples that run it"
+                remedy = "so it and the nodes that read its results are unchecked; add samples that run it"
+                yield f"no sample runs {body}, which {state}, {remedy}"
         whole = pinned - plan.pinned if plan.is_half else frozenset()
         for holder in dict.fromkeys(body.holder for body, nodes in self._nodes.items() if not whole.isdisjoint(nodes)):
             if holder not in whole:

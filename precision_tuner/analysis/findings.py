@@ -21,7 +21,7 @@ from precision_tuner.formats.plan import RANGE_GUARDS, Edit, Guard, PinGroup, Pl
 from precision_tuner.formats.precisions import FP16_MAX, NUMBER_TYPES, Precision
 from precision_tuner.graph.flat import flat
 from precision_tuner.graph.loops import open_ended_loops
-from precision_tuner.graph.masks import carried_by_masks, find_masks
+from precision_tuner.graph.masks import carried_by_masks, find_masks, infinite_fills
 from precision_tuner.graph.model import MOVEMENT_OPS, Model, Tensors
 from precision_tuner.graph.regions import Regions
 from precision_tuner.graph.sessions import side_by_side
@@ -148,7 +148,8 @@ class Findings:
     def _ranges(self) -> Ranges:
         softened = rewritten(self.model, Plan("fp32", rewrites=SAFE_MASKS.on(self.masks)))[0]
         loaders = [partial(getattr, case, "inputs") for case in self.all_cases]
-        ranges = measure_ranges(softened, loaders, self.under_huge_fills, self._loudest_made_louder)
+        infinite = carried_by_masks(self.model, infinite_fills(self.model, [case.inputs for case in self.all_cases]))
+        ranges = measure_ranges(softened, loaders, self.under_huge_fills | infinite, self._loudest_made_louder)
         bounded = self.masks & self.model.inputs.keys()  # before anything reads them
         return ranges.only(lambda name: name in self.model.types and name not in bounded)
 

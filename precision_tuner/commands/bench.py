@@ -8,11 +8,13 @@ from pathlib import Path
 
 from precision_tuner.accuracy.cases import Reference
 from precision_tuner.accuracy.reference import make_reference
+from precision_tuner.analysis.findings import Findings
 from precision_tuner.backends.fp32_engine import Fp32Engine
 from precision_tuner.backends.protocol import Backend, Environment
 from precision_tuner.diagnosis.explain import Explanation
 from precision_tuner.diagnosis.precision import Emulator
 from precision_tuner.formats.job import Job
+from precision_tuner.formats.plan import Plan
 from precision_tuner.formats.policy import Status
 from precision_tuner.graph.flat import flat
 from precision_tuner.graph.model import Model
@@ -54,6 +56,10 @@ class Bench:
     def explain(self, trials: Iterable[Trial], evaluator: Evaluator | None = None) -> Explanation:
         """With an `evaluator` on a GPU, a fault of the engine is narrowed down."""
         return Explanation(self.emulator, trials, evaluator if self.backend.uses_gpu else None)
+
+    def cautions(self, plan: Plan) -> list[str]:
+        """About the branches and loops that the samples leave unchecked."""
+        return list(Findings.of(self.model, self.reference, []).coverage.cautions(plan))
 
     @property
     def status(self) -> Status:

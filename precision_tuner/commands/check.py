@@ -91,7 +91,7 @@ def check(stored: StoredPolicy, job: Job, backend: Backend, engine: Path | None,
         raise InputError(trial.failure)
     trial = replace(trial, candidate=replace(trial.candidate, missing_guards=missing))
     causes = [] if trial.failure else bench.explain([trial]).causes
-    return Checked(context, trial, causes, list(samples.notes))
+    return Checked(context, trial, causes, [*samples.notes, *bench.cautions(plan)])
 
 
 def _missing_guards(stored: StoredPolicy, reference: Reference, data_sha256: str | None) -> tuple[PinGroup, ...]:

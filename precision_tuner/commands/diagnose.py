@@ -103,14 +103,14 @@ def diagnose(
             plain = Candidate(asked, Plan(asked, also_half=half_on_request(model)))
             checks = reference.score(bench.emulator.runner(plain.plan).run)
             environment, trials = EmulateBackend().start(), [Trial(plain, checks=checks)]
-        explanation = bench.explain(trials, evaluator)
+        explanation, cautions = bench.explain(trials, evaluator), bench.cautions(trials[-1].plan)
         written = _save_part(explanation.part, Path(subgraph)) if subgraph and explanation.part else []
         if share:
             write_shareable(Path(share), model, reference, environment, trials, explanation.causes)
             written.append(Path(share))
     real = [case.name for case in reference.cases if case.role != "probe"]
     case, check = (None, None) if trials[-1].failure else trials[-1].worst_case(real)
-    notes = [*samples.notes, *_notes(environment, reference, trials, real, list(probes))]
+    notes = [*samples.notes, *_notes(environment, reference, trials, real, list(probes)), *cautions]
     notes += [
         f"floats decide when loop {name} ends, so rounding may keep it running; emulation left it in fp32"
         for name in sorted(open_ended_loops(model))

@@ -154,7 +154,7 @@ def _rounding(
         measured = measured_culprit(evaluator, emulator.reference, sensitivity, case, seen)
     if measured and measured.kind == UNEXPLAINED:
         return Unexplained(case, measured.nodes)
-    if emulator.backend.uses_gpu and not measured and not (regions and _is_within_reach(sensitivity, seen)):
+    if emulator.backend.uses_gpu and not (regions and _is_within_reach(sensitivity, seen)):
         return Unexplained(case)
     if not regions:
         return Cause("rounding", None, case.name, f"moving values in {plan.default} gives {seen}", "Use fp32.")

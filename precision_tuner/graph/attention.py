@@ -6,6 +6,7 @@ precision repeats.
 
 from collections.abc import Callable
 
+import onnx_graphsurgeon as gs
 from onnx import NodeProto
 
 from precision_tuner.graph.flat import flat
@@ -14,6 +15,7 @@ from precision_tuner.graph.masks import LEAST_FILL
 from precision_tuner.graph.model import LINK, PRODUCT_OPS, RESHAPING_OPS, Model, Tensors, all_nodes
 from precision_tuner.graph.surgery import Surgery
 
+_ONE_AXIS_OPSET = 13
 _MASKING_OPS = frozenset({"Add", "Sub", "Sum", "Where"})
 _AFTER_A_MASK = RESHAPING_OPS | {LINK, "Cast", "Clip", "Concat", "Div", "Max", "Mul", "Transpose"}
 _AFTER_SOFTMAX = (LINK, "Cast", "Dropout", "Identity", "Mul", "Reshape", "Where")
@@ -28,7 +30,7 @@ def watching_for_blind_rows(model: Model) -> tuple[Model, Callable[[Tensors], bo
     surgery = Surgery(model)
     add, gauges, floor, lowest = surgery.add, Gauges(surgery), surgery.constant("floor", -LEAST_FILL), []
     for node in map(surgery.nodes.__getitem__, softmaxes):
-        best = add("ReduceMin", surgery.add_reduction("ReduceMax", node.inputs[0], [-1]), keepdims=0)
+        best = add("ReduceMin", surgery.add_reduction("ReduceMax", node.inputs[0], _axes_of(model, node)), keepdims=0)
         lowest.append(gauges.lowest(add("Max", best, floor), surgery.home_of(node.outputs[0])))  # which is finite
 
     def has_blind_rows(results: Tensors) -> bool:
@@ -36,6 +38,14 @@ def watching_for_blind_rows(model: Model) -> tuple[Model, Callable[[Tensors], bo
         return any(readings.get(name, 0) <= -LEAST_FILL for name in lowest)
 
     return gauges.finish(), has_blind_rows
+
+
+def _axes_of(model: Model, softmax: gs.Node) -> list[int]:
+    """Before opset 13, a Softmax spans all the axes from its own on."""
+    if model.opset >= _ONE_AXIS_OPSET:
+        return [softmax.attrs.get("axis", -1)]
+    axis, dims = softmax.attrs.get("axis", 1), model.dims.get(softmax.inputs[0].name)
+    return list(range(axis, 0 if axis < 0 else len(dims or ()))) or [-1]
 
 
 def _is_masked_attention(model: Model, node: NodeProto) -> bool:

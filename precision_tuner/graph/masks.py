@@ -36,6 +36,12 @@ def find_masks(model: Model, samples: list[Tensors]) -> dict[str, float]:
     return found
 
 
+def infinite_fills(model: Model, samples: list[Tensors]) -> list[str]:
+    """The constants and inputs that mask with infinity, which every precision holds."""
+    names = filter(model.is_float, _tensors_reaching_a_sink(model))
+    return [name for name in names if any(np.isinf(values).any() for values in _known_values(model, name, samples))]
+
+
 def _scales_real_values(model: Model, node: onnx.NodeProto, factor: str) -> bool:
     others = [name for name in node.input if name != factor]
     return node.op_type == "Div" or (node.op_type == "Mul" and not all(_is_a_mask(model, name) for name in others))

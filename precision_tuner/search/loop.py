@@ -171,7 +171,7 @@ class Search:
             self._propose()
             if not evaluator.submitted and scheduler.winner is None and self._clock.left:
                 for trial in filter(lambda trial: trial.state == "stopped", scheduler.trials.values()):
-                    evaluator.submit(trial.candidate, scheduler.reference)  # what stopped it did not qualify after all
+                    scheduler.build(trial.candidate)  # what stopped it did not qualify after all
             is_over = not evaluator.submitted
             scheduler.collect()
             if evaluator.width > 1 and self._may_rebuild and self._clock.left and not scheduler.study.is_finished:

@@ -46,9 +46,12 @@ class TrialScheduler:
             self.trials[trial.plan] = trial
             self.evaluator.adopt(trial)
         elif not self.study.is_finished:
-            self.study.ask(candidate)
-            self.evaluator.submit(candidate, self.reference, time_at_once=self.goal.could_end_with(candidate.plan))
+            self.build(candidate)
         return True
+
+    def build(self, candidate: Candidate) -> None:
+        self.study.ask(candidate)
+        self.evaluator.submit(candidate, self.reference, time_at_once=self.goal.could_end_with(candidate.plan))
 
     def collect(self) -> None:
         def on_scored(trial: Trial) -> None:
@@ -60,7 +63,10 @@ class TrialScheduler:
             self.trials[trial.plan] = self.trials.pop(trial.plan)  # listed as submitted, not as finished
 
     def run_again(self, candidate: Candidate, engine: Path | None = None) -> Trial:
-        self.evaluator.submit(candidate, self.reference, engine=engine)
+        if engine:
+            self.evaluator.submit(candidate, self.reference, engine=engine)
+        else:
+            self.build(candidate)
         self.collect()
         return self.trials[candidate.plan]
 

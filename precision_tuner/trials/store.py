@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, Literal
 
 import optuna
-from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
+from optuna.distributions import BaseDistribution
 from optuna.exceptions import UpdateFinishedTrialError
 from optuna.samplers import BaseSampler
 from optuna.storages import RDBStorage
@@ -21,6 +21,7 @@ _FIRST_REUSABLE = "first_reusable_trial"
 _Fields = dict[str, Any]
 _LISTS = "list_parameters"  # which no distribution can hold
 _STATES = {"failed": TrialState.FAIL, "pruned": TrialState.PRUNED}
+_ENQUEUED = "fixed_params"
 _FINISHED = "finished_search_"
 
 
@@ -75,8 +76,15 @@ class TrialStore:
         """Start a trial of the search's proposal."""
         lists = {name: value for name, value in parameters.items() if isinstance(value, tuple)}
         self._study.sampler = _ProposalSampler(parameters)
-        trial = self._study.ask({name: _distribution(value) for name, value in parameters.items() if name not in lists})
-        entry = self._id_of(trial.number)
+        while _ENQUEUED in self._storage.get_trial_system_attrs(
+            entry := self._id_of((trial := self._study.ask()).number)
+        ):
+            self.tell(entry, {"verdict": "enqueued trials are not built; give a policy to --from instead"}, "failed")
+        for name, value in parameters.items():
+            if isinstance(value, bool | str):
+                trial.suggest_categorical(name, [False, True] if isinstance(value, bool) else PRECISIONS)
+            elif name not in lists:
+                trial.suggest_int(name, 0, max(1, value))
         self._annotate(entry, attributes | ({_LISTS: lists} if lists else {}))
         return entry
 
@@ -105,12 +113,6 @@ class TrialStore:
 
     def finish(self, search: str, tried: list[Tried]) -> None:
         self._study.set_user_attr(f"{_FINISHED}{search}_{self._first}", tried)
-
-
-def _distribution(value: object) -> BaseDistribution:
-    if isinstance(value, bool):
-        return CategoricalDistribution([False, True])
-    return IntDistribution(0, max(1, value)) if isinstance(value, int) else CategoricalDistribution(PRECISIONS)
 
 
 def _plain(attributes: _Fields) -> _Fields:

@@ -385,3 +385,47 @@ def test_attention_in_a_body_relaxes_the_gate_only_where_a_row_is_wholly_masked(
     reference = make_reference(load(proto, tmp_path), samples, Profile(), Limits(expect_nan=True))
     runs_it = {"0": True, "1": holder in ("Loop", "Scan")}
     assert [case.has_blind_rows for case in reference.cases[:2]] == [masked == 64 and runs_it[name] for name in "01"]
+
+
+def test_a_branch_that_runs_only_on_empty_tensors_counts_as_unrun_in_every_command(tmp_path):
+    proto = parse(
+        """(float[N,64] x, int64 mode) => (float[N,64] y) { flag = Equal(mode, seven)  y = If(flag) <
+            then_branch = t () => (float[N,64] a) { m = MatMul(x, w)  big = Mul(m, k)  a = Div(big, k) },
+            else_branch = e () => (float[N,64] b) { b = MatMul(x, w) }> }""",
+        w=WEIGHT,
+        k=3e4,
+        seven=np.int64(7),
+    )
+    tuned = Tuned(
+        named(proto), tmp_path, lambda seed: {"x": normal(4 * (seed % 2), 64), "mode": np.array(7 - seed % 2)}
+    )
+    assert tuned.error({"x": normal(4, 64), "mode": np.array(7)}) < 0.01
+    checked, examined = (
+        verify(tuned.policy, backend="emulate"),
+        diagnose(tuned.model, data=tuned.data, backend="emulate"),
+    )
+    for notes in (tuned.result.outcome.risks, checked.notes, examined.notes):
+        assert "the nodes that read its results are unchecked" in " ".join(notes)
+
+
+@pytest.mark.parametrize(("opset", "axis", "is_blind"), [(17, 0, False), (17, 1, True), (12, 0, False), (12, 1, True)])
+def test_a_wholly_masked_row_lies_along_the_softmaxs_own_axis(tmp_path, opset, axis, is_blind):
+    proto = parse(
+        f"""({ROWS} x) => ({ROWS} y) {{
+            scores = Add(x, bias)  odds = Softmax<axis={axis}>(scores)  y = MatMul(odds, w) }}""",
+        opset,
+        bias=np.float32(np.arange(8)[:, None] < 2) * np.float32(-1e9),
+        w=WEIGHT,
+    )
+    reference = make_reference(load(proto, tmp_path), {"0": {"x": normal(8, 64)}}, Profile(), Limits())
+    assert reference.cases[0].has_blind_rows == is_blind
+
+
+def test_an_infinite_fill_does_not_hide_the_largest_negative_score(tmp_path):
+    proto = parse(
+        "(float[4] x) => (float[4] y) { scores = Where(is_hidden, fill, x)  y = Softmax(scores) }",
+        is_hidden=np.arange(4) == 0,
+        fill=-np.inf,
+    )
+    findings = findings_for(proto, [{"x": np.float32([1, 2, 3, -4e4])}], tmp_path)
+    assert findings.ranges_outside(frozenset()).peak["scores"] == 4e4

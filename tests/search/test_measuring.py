@@ -242,3 +242,11 @@ class ExactIn(ScriptedBackend):
 
     def build(self, model, plan, profile):
         return super().build(model, replace(plan, pinned=plan.pinned | self.nodes), profile)
+
+
+def test_diagnose_calls_a_fault_that_recurs_in_every_block_a_kernel_fault(tmp_path):
+    model, data = HEALTHY_CHAIN.save(tmp_path)
+    backend = HiddenFaults(factors={f"x{index + 1}": 1.02 for index in range(BLOCKS)})
+    (cause,) = diagnose(model, data=data, backend=backend, workers=1).findings
+    assert cause.cause == "kernel fault"
+    assert set(cause.subgraph) <= backend.factors.keys()

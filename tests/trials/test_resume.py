@@ -306,6 +306,14 @@ def test_the_study_shows_a_trial_while_it_is_built_and_prunes_one_that_is_stoppe
     assert states() == {"fp16 + range pins": "PRUNED"}
 
 
+def test_a_trial_that_a_user_enqueued_gives_no_candidate_its_parameters(run):
+    url = run(precisions="fp32")[0].outcome.storage
+    optuna.load_study(study_name=None, storage=url).enqueue_trial({"base": "int8"})
+    run(precisions="tf32")
+    trials = optuna.load_study(study_name=None, storage=url).trials
+    assert [(one.params.get("base"), one.state.name) for one in trials[1:]] == [(None, "FAIL"), ("tf32", "COMPLETE")]
+
+
 def test_a_study_of_format_1_opens_whole(tmp_path):
     with closing(sqlite3.connect(tmp_path / "old.db")) as stored:
         stored.executescript((Path(__file__).parents[1] / "fixtures" / "format-1.study.sql").read_text())
