@@ -12,6 +12,7 @@ from precision_tuner.cli import main
 from precision_tuner.system import cuda
 from precision_tuner.system.child_process import ChildError
 from precision_tuner.system.errors import TunerError, summary
+from precision_tuner.trials.study import Study
 
 
 def pytest_runtest_setup(item):
@@ -88,3 +89,9 @@ class InlineChild:
 def inline_workers(monkeypatch):
     """For tests that are not about processes, where starting one would take most of the time."""
     monkeypatch.setattr(worker, "Child", InlineChild)
+
+
+@pytest.fixture
+def no_study(monkeypatch):
+    """For tests that are not about storage, where the database would take half of the time."""
+    monkeypatch.setattr(Study, "_open", lambda *_: None)

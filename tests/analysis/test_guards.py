@@ -10,7 +10,7 @@ from precision_tuner import export, tune, verify
 from precision_tuner.cli.console import print_result
 from precision_tuner.rewrites.masks import SAFE_MASKS
 
-pytestmark = pytest.mark.usefixtures("inline_workers")
+pytestmark = pytest.mark.usefixtures("inline_workers", "no_study")
 
 FP16_ONLY = {"precisions": "fp32,fp16"}
 

@@ -11,7 +11,7 @@ from graphs import FAULTS, HEALTHY
 
 from precision_tuner.formats.policy import read_policy
 
-pytestmark = pytest.mark.usefixtures("inline_workers")
+pytestmark = pytest.mark.usefixtures("inline_workers", "no_study")
 
 POLICY = Path("model.policy.yaml")
 OVERFLOW = FAULTS["residual passes 65504 through the model's own Cast"]

@@ -8,7 +8,7 @@ from graphs import HEALTHY, WEIGHT, Example, normal, parse
 
 from precision_tuner.formats.policy import read_policy
 
-pytestmark = pytest.mark.usefixtures("inline_workers")
+pytestmark = pytest.mark.usefixtures("inline_workers", "no_study")
 
 POLICY = Path("model.policy.yaml")
 COARSE = Example(  # fp16 has steps of 1/16 at the offset, which is an error of about 0.02

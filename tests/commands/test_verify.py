@@ -15,6 +15,8 @@ from precision_tuner import InputError, MachineError, build, export, tune, verif
 from precision_tuner.formats.policy import read_policy
 from precision_tuner.reports.verification import verify_lines
 
+pytestmark = pytest.mark.usefixtures("no_study")
+
 OVERFLOW = FAULTS["residual passes 65504 through the model's own Cast"]
 
 

@@ -14,6 +14,8 @@ from precision_tuner import InputError, MachineError, diagnose, export, tune, ve
 from precision_tuner.cli.console import print_result
 from precision_tuner.cli.verdicts import diagnosis_lines
 
+pytestmark = pytest.mark.usefixtures("no_study")
+
 MISFUSED = "fuses MatMul, Add and Sqrt wrongly"
 
 
@@ -55,6 +57,7 @@ def emulated(example, folder, **options):
         (chain(4, culprit=2), "fp16", "rounding", "up2"),
     ],
 )
+@pytest.mark.usefixtures("inline_workers")
 def test_each_fault_is_named_with_its_first_node_and_then_cured(tmp_path, example, precision, cause, node):
     assert [entry[:2] for entry in found(emulated(example, tmp_path, precision=precision))] == [(cause, node)]
     precisions = "tf32,fp32" if precision == "tf32" else precision

@@ -16,7 +16,7 @@ from precision_tuner.exports.trtexec import trtexec_options
 from precision_tuner.formats.plan import Plan
 from precision_tuner.samples.shapes import Profile
 
-pytestmark = pytest.mark.usefixtures("inline_workers")
+pytestmark = pytest.mark.usefixtures("inline_workers", "no_study")
 
 
 def trtexec_arguments(script, folder):

@@ -34,7 +34,7 @@ from precision_tuner.rewrites.masks import SAFE_MASKS
 from precision_tuner.rewrites.rescale import RESCALE
 from precision_tuner.samples.shapes import Profile
 
-pytestmark = pytest.mark.usefixtures("inline_workers")
+pytestmark = pytest.mark.usefixtures("inline_workers", "no_study")
 
 ROWS = "float[8,64]"
 OTHER = f"else_branch = no () => ({ROWS} other) {{ other = MatMul(x, w) }}"

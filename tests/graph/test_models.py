@@ -23,7 +23,7 @@ from precision_tuner.lowering.typed import typed_graph
 from precision_tuner.rewrites.early_sines import EARLY_SINES
 from precision_tuner.rewrites.table import rewritten
 
-pytestmark = pytest.mark.usefixtures("inline_workers")
+pytestmark = pytest.mark.usefixtures("inline_workers", "no_study")
 
 
 def boundary(proto):

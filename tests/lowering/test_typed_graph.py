@@ -30,7 +30,7 @@ from precision_tuner.lowering.typed import typed_graph
 from precision_tuner.rewrites.rescale import RESCALE
 from precision_tuner.rewrites.table import rewritten
 
-pytestmark = pytest.mark.usefixtures("inline_workers")
+pytestmark = pytest.mark.usefixtures("inline_workers", "no_study")
 
 EXAMPLES = [HEALTHY, AWKWARD, BRANCHING, BUCKETS, MASKED_ATTENTION, *FAULTS.values()]
 

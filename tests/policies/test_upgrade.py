@@ -9,7 +9,7 @@ from released import MODELS
 
 from precision_tuner.formats.policy import read_policy
 
-pytestmark = pytest.mark.usefixtures("inline_workers")
+pytestmark = pytest.mark.usefixtures("inline_workers", "no_study")
 
 POLICY = Path("model.policy.yaml")
 

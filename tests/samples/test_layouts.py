@@ -14,7 +14,7 @@ from precision_tuner import InputError
 from precision_tuner.commands.settings import load_job, stated_profile
 from precision_tuner.samples.load import load_samples
 
-pytestmark = pytest.mark.usefixtures("inline_workers")
+pytestmark = pytest.mark.usefixtures("inline_workers", "no_study")
 
 X = normal(2, 64)
 SIX = dict.fromkeys([f"{index}.npz" for index in range(6)], None)

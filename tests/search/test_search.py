@@ -24,6 +24,8 @@ from precision_tuner.search.choice import Goal
 from precision_tuner.search.objectives import ACCURATE
 from precision_tuner.trials.trial import Candidate, Trial
 
+pytestmark = pytest.mark.usefixtures("no_study")
+
 OVERFLOW = FAULTS["residual passes 65504 through the model's own Cast"]
 
 
