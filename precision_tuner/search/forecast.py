@@ -47,9 +47,8 @@ class Forecast:
         for config, tapped in reversed(self._tapped.items()):
             base = replace(config, taps=False)
             ratio = self._results.get(base, tapped).ratio(self._cases)
-            is_usable = is_like_the_untapped(tapped.ratio(self._cases), ratio) and {*tapped.segment_errors} <= {
-                *self._cases
-            }
+            is_on_our_cases = tapped.segment_errors.keys() <= set(self._cases)
+            is_usable = is_on_our_cases and is_like_the_untapped(tapped.ratio(self._cases), ratio)
             if is_usable and (blame := self._space.blame(base, tapped)).ranking:
                 return Measurement(base, ratio if ratio < LARGEST_ERROR else blame.error, blame.ranking)
         return None

@@ -76,9 +76,11 @@ class TrialStore:
         """Start a trial of the search's proposal."""
         lists = {name: value for name, value in parameters.items() if isinstance(value, tuple)}
         self._study.sampler = _ProposalSampler(parameters)
-        while _ENQUEUED in self._storage.get_trial_system_attrs(
-            entry := self._id_of((trial := self._study.ask()).number)
-        ):
+        while True:
+            trial = self._study.ask()
+            entry = self._id_of(trial.number)
+            if _ENQUEUED not in self._storage.get_trial_system_attrs(entry):
+                break
             self.tell(entry, {"verdict": "enqueued trials are not built; give a policy to --from instead"}, "failed")
         for name, value in parameters.items():
             if isinstance(value, bool | str):

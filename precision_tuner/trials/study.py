@@ -157,9 +157,11 @@ class Study:
 
     def ask(self, candidate: Candidate) -> None:
         """Start the trial of a candidate that is about to be built. The build does not wait for that."""
-        self._thread.submit(
-            self._attempt, lambda store: self._running.update({candidate.plan: self._entry(store, candidate)})
-        )
+
+        def start(store: "TrialStore") -> None:
+            self._running[candidate.plan] = self._entry(store, candidate)
+
+        self._thread.submit(self._attempt, start)
 
     def _entry(self, store: "TrialStore", candidate: Candidate) -> int:
         """That of its running trial, or else a new one."""
@@ -196,9 +198,8 @@ class Study:
         checks = {"checks": {case: list(map(asdict, found)) for case, found in trial.checks.items()}}
 
         def write(store: "TrialStore") -> None:
-            store.tell_accuracy(
-                entry := self._entry(store, trial.candidate), attributes | errors | checks, trial.ratio()
-            )
+            entry = self._entry(store, trial.candidate)
+            store.tell_accuracy(entry, attributes | errors | checks, trial.ratio())
             if self._key.is_timed:
                 self._untimed[trial.plan] = entry, engine
             else:
