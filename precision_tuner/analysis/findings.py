@@ -1,7 +1,7 @@
 """Everything that the graph and the samples say about precision, before anything is built."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Hashable, Iterator
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, field, replace
@@ -15,6 +15,7 @@ from precision_tuner.analysis.costs import Costs
 from precision_tuner.analysis.coverage import Coverage
 from precision_tuner.analysis.exposure import absorbed_epsilon_pins, epsilon_pins, headroom_pins
 from precision_tuner.analysis.hazards import overflow_pins, reach_of, rescaling, underflow_pins
+from precision_tuner.analysis.key_offsets import helped_by_centring, with_centred, with_large_scores
 from precision_tuner.analysis.ranges import Ranges, measure_ranges
 from precision_tuner.analysis.saturation import saturation_pins
 from precision_tuner.formats.plan import RANGE_GUARDS, Edit, Guard, PinGroup, Plan, nodes_of
@@ -28,6 +29,7 @@ from precision_tuner.graph.sessions import side_by_side
 from precision_tuner.lowering.int8 import quantized_products
 from precision_tuner.lowering.operators import half_on_request
 from precision_tuner.lowering.types import nodes_without_half, with_inner_pins
+from precision_tuner.rewrites.centred_keys import CENTRE_KEYS
 from precision_tuner.rewrites.early_sines import EARLY_SINES
 from precision_tuner.rewrites.fused_norms import FUSE_NORMS, decomposed_norms
 from precision_tuner.rewrites.masks import SAFE_MASKS
@@ -39,6 +41,7 @@ from precision_tuner.system.errors import InputError
 
 # A rewrite must be all but invisible in fp32: this share of the gate's limits.
 _UNCHANGED = 0.01
+_UNCHANGED_BY_CENTRING = 0.1  # it also removes fp32's own rounding of large scores
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,7 @@ class Findings:
     cases: list[Case]  # those that steer the search
     all_cases: list[Case]  # for the ranges, where no case may hide a fault
     waived: Collection[Guard]
-    _required: dict[tuple[Precision, frozenset[str]], list[PinGroup]] = field(default_factory=dict)
+    _required: dict[Hashable, list[PinGroup]] = field(default_factory=dict)
     _exact: dict[Rewrite, frozenset[Edit]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -127,26 +130,40 @@ class Findings:
         """Edits for all that a rewrite finds, or none if they change the fp32 outputs."""
         if rewrite not in self._exact:
             edits = rescaling(self.model, self._ranges) if rewrite is RESCALE else rewrite.on(rewrite.find(self.model))
-            edits = frozenset(edit for edit in edits if edit.target not in self.unrun)
-            is_exact = edits and self._is_unchanged_by(edits, self.coverage.completed(self.cases[:1]))
-            self._exact[rewrite] = edits if is_exact else frozenset()
+            self._exact[rewrite] = self._if_exact(frozenset(edit for edit in edits if edit.target not in self.unrun))
         return self._exact[rewrite]
+
+    def _if_exact(self, edits: frozenset[Edit], within: float = _UNCHANGED) -> frozenset[Edit]:
+        is_exact = edits and self._is_unchanged_by(edits, self.coverage.completed(self.cases[:1]), within)
+        return edits if is_exact else frozenset()
 
     @cached_property
     def fusable(self) -> frozenset[str]:
         return frozenset(edit.target for edit in self.wherever_exact(FUSE_NORMS))
 
-    def _is_unchanged_by(self, edits: frozenset[Edit], cases: list[Case]) -> bool:
+    def _is_unchanged_by(self, edits: frozenset[Edit], cases: list[Case], within: float = _UNCHANGED) -> bool:
         try:
             runner = Fp32Runner(rewritten(self.model, Plan("fp32", rewrites=edits))[0])
         except InputError:
             return False
         gate = self.gate.for_rewrites
-        return all(side_by_side(lambda case: worst(case.check(gate, runner.run)).ratio <= _UNCHANGED, cases))
+        return all(side_by_side(lambda case: worst(case.check(gate, runner.run)).ratio <= within, cases))
 
     @cached_property
     def _ranges(self) -> Ranges:
-        softened = rewritten(self.model, Plan("fp32", rewrites=SAFE_MASKS.on(self.masks)))[0]
+        return self._measured(frozenset())
+
+    @cached_property
+    def _centring(self) -> tuple[frozenset[str], Ranges]:
+        """The key projections that gain from being centred, and the ranges once they are."""
+        large = with_large_scores(self.model, self._ranges)
+        if not (edits := self._if_exact(CENTRE_KEYS.on(large), _UNCHANGED_BY_CENTRING)):
+            return frozenset(), self._ranges
+        centred = self._measured(edits)
+        return frozenset(helped_by_centring(self.model, large, self._ranges, centred)), centred
+
+    def _measured(self, edits: frozenset[Edit]) -> Ranges:
+        softened = rewritten(self.model, Plan("fp32", rewrites=SAFE_MASKS.on(self.masks) | edits))[0]
         loaders = [partial(getattr, case, "inputs") for case in self.all_cases]
         infinite = carried_by_masks(self.model, infinite_fills(self.model, [case.inputs for case in self.all_cases]))
         ranges = measure_ranges(softened, loaders, self.under_huge_fills | infinite, self._loudest_made_louder)
@@ -173,15 +190,17 @@ class Findings:
         loudest = dict.fromkeys(max(cases, key=levels.__getitem__) for cases in groups)
         return [(self.all_cases.index(case), loud) for case in loudest if (loud := louder(self.model, case.inputs))]
 
-    def ranges_outside(self, fused: frozenset[str]) -> Ranges:
-        """A fused norm keeps its inner values and its epsilon in fp32."""
-        model = self.model
+    def ranges_under(self, plan: Plan) -> Ranges:
+        """Of what its rewrites leave to half precision. A fused norm keeps its inner values and its epsilon in fp32."""
+        model, fused, ranges = self.model, FUSE_NORMS.targets(plan), self._ranges
+        if centred := CENTRE_KEYS.targets(plan):
+            ranges = with_centred(model, centred & self._centring[0], ranges, self._centring[1])
         norms = [norm for norm in decomposed_norms(model) if norm.nodes <= fused]
         inner = {name for norm in norms for name in norm.inner_tensors}
         affine = {name for norm in norms for name in (norm.scale, norm.bias)}
         others = model.constants.keys() - affine
         inner.update(name for name in others if all(reader.name in fused for reader in model.consumers(name)))
-        return self._ranges.only(lambda name: name not in inner)
+        return ranges.only(lambda name: name not in inner)
 
     @cached_property
     def regions(self) -> Regions:
@@ -191,25 +210,25 @@ class Findings:
     def costs(self) -> Costs:
         return Costs(self.model, self.regions, self._ranges.shapes)
 
-    def required_pins(self, precision: Precision, fused: frozenset[str] = frozenset()) -> list[PinGroup]:
-        """The guards: what the precision's range or digits cannot hold. A node stands in one group only."""
-        if (precision, fused) not in self._required:
+    def required_pins(self, plan: Plan) -> list[PinGroup]:
+        """The guards: what its default precision's range or digits cannot hold. A node stands in one group only."""
+        if (key := (plan.default, FUSE_NORMS.targets(plan), CENTRE_KEYS.targets(plan))) not in self._required:
             groups, taken = [], set[str]()
-            for group in self._all_pins(precision, fused, taken):
+            for group in self._all_pins(plan, taken):
                 if group.guard not in self.waived and (added := group.nodes - taken):
                     groups.append(replace(group, nodes=added))
                     taken |= added
-            self._required[precision, fused] = groups
-        return self._required[precision, fused]
+            self._required[key] = groups
+        return self._required[key]
 
-    def _all_pins(self, precision: Precision, fused: frozenset[str], taken: set[str]) -> Iterator[PinGroup]:
+    def _all_pins(self, plan: Plan, taken: set[str]) -> Iterator[PinGroup]:
         """`taken` grows meanwhile, so that each reason is about nodes that no earlier group has."""
-        model, regions, ranges = self.model, self.regions, self.ranges_outside(fused)
+        model, regions, ranges, precision = self.model, self.regions, self.ranges_under(plan), plan.default
         yield from self.coverage.pins
         if precision == "fp16":
             yield from overflow_pins(model, regions, ranges, headroom="headroom" not in self.waived)
             yield from headroom_pins(model, regions, ranges, taken)
-            yield from epsilon_pins(model, regions, fused, taken)
+            yield from epsilon_pins(model, regions, FUSE_NORMS.targets(plan), taken)
             yield from underflow_pins(model, regions, ranges, taken)
         why = f"index arithmetic: {precision} counts exactly only to {NUMBER_TYPES[precision].exact_up_to}"
         yield PinGroup(regions.index_arithmetic, why, guard="indices")
@@ -222,9 +241,9 @@ class Findings:
     def guards(self, precision: Precision, *, rewrites: bool = True) -> Guards:
         """Safe masks are no choice. Other `rewrites` spare pins, and are left out where an engine gets them wrong."""
         used = [one for one in REWRITES if rewrites and (one.is_automatic or (one, precision) == (RESCALE, "fp16"))]
-        plan = Plan(precision, rewrites=SAFE_MASKS.on(self.masks).union(*map(self.wherever_exact, used)))
-        required = self.required_pins(precision, FUSE_NORMS.targets(plan))
-        groups = [replace(group, nodes=group.nodes - RESCALE.targets(plan)) for group in required]
+        edits = SAFE_MASKS.on(self.masks) | CENTRE_KEYS.on(self._centring[0] if rewrites else ())
+        plan = Plan(precision, rewrites=edits.union(*map(self.wherever_exact, used)))
+        groups = [replace(group, nodes=group.nodes - RESCALE.targets(plan)) for group in self.required_pins(plan)]
         plan = replace(plan, pinned=nodes_of(groups), allow_tf32=True)
         if not rewrites:
             return Guards(plan, groups)
@@ -241,7 +260,7 @@ class Findings:
         if not plan.is_half:
             return []
         missing, plan = [], with_inner_pins(self.model, plan)
-        for group in self.required_pins(plan.default, FUSE_NORMS.targets(plan)):
+        for group in self.required_pins(plan):
             exposed = group.nodes - plan.pinned
             exposed -= self._in_range(plan) if group.guard in RANGE_GUARDS else self._seen_by_the_gate
             if group.guard and exposed and (exposed := exposed - nodes_without_half(self.model, plan.default)):

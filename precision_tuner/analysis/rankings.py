@@ -12,6 +12,7 @@ from precision_tuner.formats.precisions import Precision
 from precision_tuner.graph.model import Model
 from precision_tuner.graph.regions import Region
 from precision_tuner.lowering.int8 import int8_inputs, int8_layers
+from precision_tuner.rewrites.centred_keys import CENTRE_KEYS
 from precision_tuner.rewrites.rescale import beyond_fp16
 
 
@@ -35,7 +36,7 @@ class Rankings:
         """Of the layers that need no pin or rescaling, and whose inputs could be calibrated."""
         if (key := ("int8", *findings.cases)) not in self._known:
             plan = findings.guards("fp16").plan
-            in_float = beyond_fp16(plan) | self.never_int8
+            in_float = beyond_fp16(plan) | CENTRE_KEYS.targets(plan) | self.never_int8
             regions = [
                 Region("layers", frozenset(layer))
                 for layer in int8_layers(self.model)

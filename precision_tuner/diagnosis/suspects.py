@@ -11,7 +11,6 @@ from precision_tuner.formats.plan import MASK_FILL, Plan, nodes_of
 from precision_tuner.formats.precisions import FP16_MAX, NUMBER_TYPES
 from precision_tuner.graph.model import PRODUCT_OPS
 from precision_tuner.lowering.types import with_inner_pins
-from precision_tuner.rewrites.fused_norms import FUSE_NORMS
 from precision_tuner.rewrites.masks import SAFE_MASKS
 from precision_tuner.rewrites.rescale import beyond_fp16
 
@@ -47,7 +46,7 @@ class _Survey:
         plan = with_inner_pins(findings.model, replace(plan, pinned=plan.pinned | findings.unrun))
         self._findings, self._plan, self._model = findings, plan, findings.model
         self._shows_in_emulation = shows_in_emulation
-        self._ranges = findings.ranges_outside(FUSE_NORMS.targets(plan))
+        self._ranges = findings.ranges_under(plan)
         self._fills, self._masked = findings.fills, findings.under_huge_fills
 
     def suspects(self) -> Iterator[Suspect]:

@@ -57,6 +57,7 @@ class PrecisionRules(Section):
     fuse_norms: Patterns | None = None
     fp32_accumulation: Patterns | None = None
     early_sines: Patterns | None = None
+    centre_keys: Patterns | None = None
     also_half: Patterns | None = None
     int8_ranges: dict[str, PositiveFloat] | None = None
 

@@ -11,7 +11,7 @@ from markupsafe import escape
 
 from precision_tuner.analysis.hazards import short_number
 from precision_tuner.formats.locations import is_on_hub
-from precision_tuner.formats.plan import PinGroup
+from precision_tuner.formats.plan import PinGroup, Plan
 from precision_tuner.formats.policy import Policy
 from precision_tuner.formats.precisions import FP16_MAX
 from precision_tuner.lowering.types import with_inner_pins
@@ -139,7 +139,7 @@ def _ranges(outcome: Outcome) -> dict[str, Any] | None:
     findings = outcome.findings
     if findings is None:
         return None
-    peaks, nodes = findings.ranges_outside(frozenset()).peak, findings.model.nodes
+    peaks, nodes = findings.ranges_under(Plan("fp32")).peak, findings.model.nodes
     plan = outcome.winner and with_inner_pins(findings.model, outcome.winner.plan)
     bars, changed = [], FUSE_NORMS.targets(plan) | beyond_fp16(plan) if plan else ()
     for region in findings.regions.partition:

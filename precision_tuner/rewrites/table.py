@@ -7,6 +7,7 @@ from precision_tuner.formats.precisions import INT8
 from precision_tuner.graph.model import Model
 from precision_tuner.graph.opset import raise_with_pins
 from precision_tuner.graph.surgery import Surgery, collector_paused
+from precision_tuner.rewrites.centred_keys import CENTRE_KEYS
 from precision_tuner.rewrites.constant_indices import constant_indices
 from precision_tuner.rewrites.early_sines import EARLY_SINES
 from precision_tuner.rewrites.fp32_sums import FP32_SUMS
@@ -15,7 +16,7 @@ from precision_tuner.rewrites.masks import SAFE_MASKS
 from precision_tuner.rewrites.rescale import RESCALE
 from precision_tuner.rewrites.rewrite import Rewrite
 
-REWRITES: tuple[Rewrite, ...] = (SAFE_MASKS, RESCALE, FUSE_NORMS, EARLY_SINES, FP32_SUMS)
+REWRITES: tuple[Rewrite, ...] = (SAFE_MASKS, RESCALE, FUSE_NORMS, EARLY_SINES, CENTRE_KEYS, FP32_SUMS)
 
 
 def rewrites_in(plan: Plan) -> dict[Rewrite, dict[str, Edit]]:

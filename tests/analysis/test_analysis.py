@@ -13,7 +13,7 @@ from precision_tuner.samples.shapes import Profile
 
 
 def required(findings, precision="fp16"):
-    return {name for group in findings.required_pins(precision) for name in group.nodes}
+    return {name for group in findings.required_pins(Plan(precision)) for name in group.nodes}
 
 
 @pytest.mark.parametrize("fault", FAULTS)

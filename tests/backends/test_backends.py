@@ -6,6 +6,7 @@ from functools import cache
 import numpy as np
 import onnx
 import pytest
+from attention import attention
 from field_faults import ROTARY, decoder
 from graphs import (
     AWKWARD,
@@ -32,6 +33,7 @@ from precision_tuner.backends.select import BACKENDS
 from precision_tuner.formats.limits import Limits
 from precision_tuner.formats.plan import Plan
 from precision_tuner.graph.regions import Regions
+from precision_tuner.rewrites.centred_keys import CENTRE_KEYS
 from precision_tuner.rewrites.fp32_sums import FP32_SUMS
 from precision_tuner.rewrites.fused_norms import FUSE_NORMS
 from precision_tuner.rewrites.masks import SAFE_MASKS
@@ -103,7 +105,7 @@ def test_the_proposed_pins_cure_each_fault(backend, tmp_path, fault):
     model, samples = load(example.model, tmp_path), example.samples()
     reference = make_reference(model, dict(enumerate(samples)), profile_of(model, samples), Limits())
     findings = Findings.of(model, reference, reference.cases)
-    pinned = frozenset().union(*(group.nodes for group in findings.required_pins("fp16")))
+    pinned = frozenset().union(*(group.nodes for group in findings.required_pins(Plan("fp16"))))
     runner = runner_for(backend, model, Plan("fp16", pinned, True, SAFE_MASKS.on(findings.masks)), samples)
     assert_matches(runner, example.model, samples, 1e-2)
     for case in reference.cases:
@@ -121,6 +123,12 @@ def test_a_rescaled_product_stays_in_fp16_without_overflowing(backend, tmp_path)
 def test_a_fused_norm_needs_no_pin_for_its_squares(backend, tmp_path):
     example = FAULTS["layer norm squares an outlier"]
     plan = Plan("fp16", rewrites=FUSE_NORMS.on(frozenset(example.culprits)))
+    runner = runner_for(backend, load(example.model, tmp_path), plan, example.samples())
+    assert_matches(runner, example.model, example.samples(), 5e-3)
+
+
+def test_centred_keys_need_no_pin_for_their_scores(backend, tmp_path):
+    example, plan = attention(offset=3000.0), Plan("fp16", rewrites=CENTRE_KEYS.on(["projected"]))
     runner = runner_for(backend, load(example.model, tmp_path), plan, example.samples())
     assert_matches(runner, example.model, example.samples(), 5e-3)
 

@@ -241,7 +241,7 @@ def test_an_epsilon_is_followed_out_of_a_branch_to_its_division(tmp_path):
         else_branch = no () => ({ROWS} q) {{ q = Softplus(size) }}>  y = Div(x, safe)""",
         tiny=1e-9,
     )
-    groups = findings_for(proto, map(inputs, range(3)), tmp_path).required_pins("fp16")
+    groups = findings_for(proto, map(inputs, range(3)), tmp_path).required_pins(Plan("fp16"))
     assert {"p", "y"} <= {name for group in groups if group.guard == "epsilon" for name in group.nodes}
 
 
@@ -251,7 +251,7 @@ def test_scores_that_leave_a_branch_keep_their_order(tmp_path):
         {OTHER}>  y = Neg(scores)""",
         nine=9.0,
     )
-    groups = findings_for(proto, map(inputs, range(3)), tmp_path).required_pins("fp16")
+    groups = findings_for(proto, map(inputs, range(3)), tmp_path).required_pins(Plan("fp16"))
     assert [group.nodes for group in groups if group.guard == "saturation"] == [{"p", "y"}]
 
 
@@ -428,4 +428,4 @@ def test_an_infinite_fill_does_not_hide_the_largest_negative_score(tmp_path):
         fill=-np.inf,
     )
     findings = findings_for(proto, [{"x": np.float32([1, 2, 3, -4e4])}], tmp_path)
-    assert findings.ranges_outside(frozenset()).peak["scores"] == 4e4
+    assert findings.ranges_under(Plan("fp32")).peak["scores"] == 4e4
