@@ -42,10 +42,19 @@ def run_tool(tool, benchmark):
 
 
 def judged(library, benchmark, engine):
-    """Whether it fails, its latency, and its worst share of a limit on the search and the held-back samples."""
+    """Whether it fails, its latency, its worst share of a limit for each role of case, and the engine."""
     reference, runner = pickle.loads(benchmark.prepare().read_bytes()), EngineRunner(library, engine)
     ratios = worst_ratios(reference, runner)
-    return max(ratios.values()) > 1, runner.time(reference.timed_case.inputs, 0.5).median_ms, ratios
+    return max(ratios.values()) > 1, runner.time(reference.timed_case.inputs, 0.5).median_ms, ratios, engine
+
+
+def on_fresh_samples(library, benchmark, engine):
+    """Its worst share of a limit on the samples that no tool has seen, where the model has such."""
+    fresh = BenchmarkModel(benchmark.job_file.with_stem(f"{benchmark.job_file.stem}-fresh"), benchmark.folder / "fresh")
+    if not fresh.job_file.exists():
+        return ""
+    ratios = worst_ratios(pickle.loads(fresh.prepare().read_bytes()), EngineRunner(library, engine))
+    return f"{max(ratios.values()):.2g}"
 
 
 def rows(library, benchmark):
@@ -53,19 +62,19 @@ def rows(library, benchmark):
         tool, seconds = record.parent.name, f"{json.loads(record.read_text()):.0f}"
         engines = [path for path in record.parent.rglob("*.engine") if path.parent.name != "bad"]
         if not engines:
-            yield tool, "", "no engine", "", "", seconds
+            yield tool, "", "no engine", "", "", "", seconds
             continue
-        fails, latency, ratios = min(
+        fails, latency, ratios, best = min(
             (judged(library, benchmark, engine) for engine in engines), key=lambda row: row[:2]
         )
-        verdict = "fails" if fails else "passes"
-        yield tool, f"{latency:.3f}", verdict, f"{max(ratios.values()):.2g}", f"{ratios['held back']:.2g}", seconds
+        shares = f"{max(ratios.values()):.2g}", f"{ratios['held back']:.2g}", on_fresh_samples(library, benchmark, best)
+        yield tool, f"{latency:.3f}", "fails" if fails else "passes", *shares, seconds
 
 
 def print_table(benchmarks):
     library = Library(import_tensorrt())
     quiet = wait_for_quiet_gpu(5)
-    print("| Model | Tool | ms | Gate | Worst of limit | Held back | Wall s |\n" + "|---" * 7 + "|")
+    print("| Model | Tool | ms | Gate | Worst of limit | Held back | Fresh | Wall s |\n" + "|---" * 8 + "|")
     for benchmark in benchmarks:
         for row in rows(library, benchmark):
             print("|", " | ".join(map(str, [benchmark.folder.name, *row])), "|", flush=True)

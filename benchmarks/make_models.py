@@ -32,11 +32,14 @@ class NamedOutputs(torch.nn.Module):
 
 
 def write_job(path, samples, **job):
-    folder = path.with_name(f"{path.stem}-samples")
-    folder.mkdir(exist_ok=True)
-    for index, sample in enumerate(samples):
-        np.savez(folder / f"{index}.npz", **sample)
-    path.with_suffix(".yaml").write_text(yaml.safe_dump({"model": path.name, "data": folder.name} | job))
+    """Samples beyond the first eight get a job of their own, which no tool searches on."""
+    for name, part in {path.stem: samples[:SAMPLES], f"{path.stem}-fresh": samples[SAMPLES:]}.items():
+        folder = path.with_name(f"{name}-samples")
+        for index, sample in enumerate(part):
+            folder.mkdir(exist_ok=True)
+            np.savez(folder / f"{index}.npz", **sample)
+        if part:
+            path.with_name(f"{name}.yaml").write_text(yaml.safe_dump({"model": path.name, "data": folder.name} | job))
 
 
 def export(path, model, samples, *, opset=17, outputs=("last_hidden_state",), dynamic_axes=None, **job):
@@ -90,7 +93,7 @@ def whisper(path):
     name = "openai/whisper-tiny"
     features, speech = transformers.WhisperFeatureExtractor.from_pretrained(name), utterances()
     options = {"sampling_rate": SPEECH_RATE, "return_tensors": "np"}
-    samples = [dict(features(list(islice(speech, 2)), **options)) for _ in range(SAMPLES)]
+    samples = [dict(features(list(islice(speech, 2)), **options)) for _ in range(2 * SAMPLES)]
     export(path, pretrained(name).encoder, samples, opset=14)
 
 
@@ -178,7 +181,7 @@ def wav2vec2(path):
     """Clips of 3 to 12 s, timed at 8 s."""
     name = "facebook/wav2vec2-base-960h"
     features, speech = transformers.AutoFeatureExtractor.from_pretrained(name), utterances()
-    clips = [next(speech)[: seconds * SPEECH_RATE] for seconds in (8, 3, 12, 5, 8, 10, 6, 8)]
+    clips = [next(speech)[: seconds * SPEECH_RATE] for seconds in (8, 3, 12, 5, 8, 10, 6, 8) * 2]
     samples = [dict(features(clip, sampling_rate=SPEECH_RATE, return_tensors="np")) for clip in clips]
     model = transformers.AutoModelForCTC.from_pretrained(name, attn_implementation="eager")
     axes = {"input_values": {1: "samples"}, "logits": {1: "frames"}}
@@ -189,15 +192,23 @@ def detr(path):
     name = "facebook/detr-resnet-50"
     processor, pictures = transformers.AutoImageProcessor.from_pretrained(name), photographs()
     options = {"size": {"height": 640, "width": 640}, "return_tensors": "np"}
-    samples = [{"pixel_values": processor(next(pictures), **options)["pixel_values"]} for _ in range(SAMPLES)]
+    samples = [{"pixel_values": processor(next(pictures), **options)["pixel_values"]} for _ in range(2 * SAMPLES)]
     model = transformers.AutoModelForObjectDetection.from_pretrained(name, attn_implementation="eager")
     export(path, model, samples, outputs=["logits", "pred_boxes"])
 
 
-MAKERS = {
-    maker.__name__: maker
-    for maker in (t5, whisper, smollm2, smollm2_12, decoder, minilm, resnet50, distilgpt2, dinov2, wav2vec2, detr)
-}
+def swin(path):
+    name = "microsoft/swin-tiny-patch4-window7-224"
+    export(path, pretrained(name), image_samples(name, 8))
+
+
+def mpnet(path):
+    name = "sentence-transformers/all-mpnet-base-v2"
+    export(path, pretrained(name), token_samples(name))
+
+
+TEXT_MODELS = t5, smollm2, smollm2_12, decoder, minilm, distilgpt2, mpnet
+MAKERS = {maker.__name__: maker for maker in (*TEXT_MODELS, whisper, wav2vec2, resnet50, dinov2, detr, swin)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
