@@ -10,6 +10,7 @@ from precision_tuner.commands.outputs import require_free
 from precision_tuner.commands.settings import require_values
 from precision_tuner.exports.table import TARGETS
 from precision_tuner.exports.target import EVIDENCE_KEY, SEAL_KEY
+from precision_tuner.graph.dimensions import with_dimensions_apart
 from precision_tuner.graph.model import Model
 from precision_tuner.graph.save import needs_weight_file, save_model, weights_path
 from precision_tuner.policies.paths import relative_to_policy
@@ -48,7 +49,8 @@ def export(
         graph_path = path if target.suffix.endswith(".onnx") else path.with_name(f"{path.name}.typed.onnx")
         stored.require_same_model()
         made = target.make(stored, graph_path.name, trt_version)
-        graph, standing, text = made.graph, made.standing, made.text
+        graph = with_dimensions_apart(made.graph, stored.stated_profile.unequal)
+        standing, text = made.standing, made.text
         owner = relative_to_policy(stored.path, path)
         inputs = policy_inputs(stored, None, stored.path, stored.measured_engine)
         require_free(_destinations(stored, graph, path, graph_path, owner), inputs, force=force)

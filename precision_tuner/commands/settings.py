@@ -158,4 +158,4 @@ def _profile_over(upper: Profile, lower: Profile, model: Model) -> Profile:
         stated_sizes(model.inputs, shapes, part)
         fitted = {name: tuple(size(index, (name, at), own) for at, own in enumerate(shapes[name])) for name in shapes}
         parts.append(fitted | upper.parts()[part])
-    return Profile(parts[0], parts[1], parts[2], lower.values)
+    return Profile(parts[0], parts[1], parts[2], lower.values, lower.unequal)

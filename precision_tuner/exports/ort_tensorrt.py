@@ -35,5 +35,7 @@ def provider_options(model: Model, plan: Plan, profile: Profile) -> tuple[Model,
     options = {f"trt_{plan.default}_enable": "True"} if plan.is_half else {}
     if is_quantized(graph):
         options["trt_int8_enable"] = "True"
+    if unfit := [name for name in profile.opt if ":" in name]:
+        raise InputError(f"The provider's shape options cannot name the input {unfit[0]!r}. {_OTHER_ROUTES}")
     options |= {f"trt_profile_{part}_shapes": shapes for part, shapes in shape_lists(profile).items()}
     return graph, options

@@ -91,7 +91,7 @@ def _layer_lists(graph: Model, plan: Plan, *, insist: bool) -> tuple[Model, list
         if not layer.inputs or any(map(graph.is_float, layer.inputs)):
             precisions.append(f"{layer.name}:{constraint.precision}")
         if constraint.binds_outputs and all(map(graph.is_float, layer.outputs)):
-            types.append(f"{layer.name}:{'+'.join([constraint.precision] * len(layer.outputs))}")
+            types.append(f"{layer.name}:{constraint.precision}")
     lists = {"layerPrecisions": precisions, "layerOutputTypes": types}
     return graph, [f"--{flag}={','.join(specs)}" for flag, specs in lists.items() if specs]
 

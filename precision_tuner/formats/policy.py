@@ -107,6 +107,7 @@ class Evidence(Section):
     reference: str | None = None
     shapes: dict[str, dict[str, str]] | None = None
     shape_values: dict[str, ValueRange] | None = None
+    unequal_dimensions: list[str] | None = None
     data: DataEvidence | None = None
     latency: LatencyEvidence | None = None
     limits: dict[str, float] | None = None

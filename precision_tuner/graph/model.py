@@ -24,6 +24,7 @@ _P = ParamSpec("_P")
 _Result = TypeVar("_Result")
 Run = Callable[[Tensors], Tensors]
 ONNX_DOMAINS = ("", "ai.onnx")
+UNNAMED = "?"  # for a dynamic dimension
 
 # In the flat view, what hands a value into a body, out of it or to its next trip. It is always in fp32.
 LINK = "(link)"
@@ -51,7 +52,7 @@ _FIRST_SHAPE_INPUT = {
 class InputSpec:
     name: str
     dtype: np.dtype[Any]
-    dims: tuple[int | str, ...]  # a dynamic dimension is its symbol, or "?" without one
+    dims: tuple[int | str, ...]  # a dynamic dimension is its symbol, or UNNAMED
     holds_shape: bool = False  # whether its values decide the shape of another tensor
 
     def accepts(self, shape: tuple[int, ...]) -> bool:
@@ -280,7 +281,7 @@ def _type_and_dims(serialized: bytes) -> tuple[int, tuple[int | None, ...] | Non
 def _input_spec(value: ValueInfoProto, decides_a_shape: Callable[[str], bool]) -> InputSpec:
     tensor: TypeProto.Tensor = value.type.tensor_type
     dims = tuple(
-        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or "?"
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or UNNAMED
         for dim in tensor.shape.dim
     )
     dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)

@@ -15,7 +15,7 @@ from onnx import NodeProto
 from precision_tuner.formats.plan import Plan
 from precision_tuner.formats.precisions import Precision
 from precision_tuner.graph.flat import flat
-from precision_tuner.graph.model import COMPARISON_OPS, MOVEMENT_OPS, Model, all_nodes, with_inner_nodes
+from precision_tuner.graph.model import MOVEMENT_OPS, Model, all_nodes, with_inner_nodes
 from precision_tuner.lowering.operators import QDQ_OPS, half_on_request
 from precision_tuner.lowering.types import assign_types
 from precision_tuner.rewrites.fp32_sums import FP32_SUMS
@@ -28,7 +28,7 @@ STRUCTURAL_LAYERS = frozenset({
 HALF_LAYERS = {
     "ACTIVATION": {"LeakyRelu", "Relu", "Sigmoid", "Softplus", "Softsign", "Tanh"},
     "CONVOLUTION": {"Conv"},
-    "ELEMENTWISE": {"Add", "Div", "Max", "Min", "Mul", "Pow", "Sub", *COMPARISON_OPS},
+    "ELEMENTWISE": {"Add", "Div", "Max", "Min", "Mul", "Pow", "Sub", "Equal", "Greater", "Less"},
     "MATRIX_MULTIPLY": {"Gemm", "MatMul"},
     "NORMALIZATION": {"LayerNormalization"},
     "REDUCE": {"ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum"},
@@ -37,12 +37,14 @@ HALF_LAYERS = {
     "UNARY": {"Abs", "Ceil", "Cos", "Erf", "Exp", "Floor", "Log", "Neg", "Reciprocal", "Round", "Sin", "Sqrt"},
 }
 LAYER_KINDS = {op: kind for kind, ops in HALF_LAYERS.items() for op in ops}
-_ONE_LAYER_OPS = {*LAYER_KINDS, *MOVEMENT_OPS, "Cast"} - {"Gemm", "LayerNormalization", "Trilu"}
+_SEVERAL_LAYER_OPS = {"Gemm", "LayerNormalization", "Trilu"}
+_ONE_LAYER_OPS = {*LAYER_KINDS, *MOVEMENT_OPS, "Cast"} - _SEVERAL_LAYER_OPS
 
 
 def is_one_layer(node: NodeProto) -> bool:
     """Whether the parser does all of a node's arithmetic in the layer with its name."""
-    return node.op_type in _ONE_LAYER_OPS and (node.op_type not in ("Max", "Min") or len(node.input) == 2)
+    is_chain = node.op_type in ("Max", "Min") and len(node.input) != 2
+    return node.op_type in _ONE_LAYER_OPS and len(node.output) == 1 and not is_chain
 
 
 def bound_precisions(model: Model, plan: Plan) -> dict[str, Precision]:

@@ -17,6 +17,8 @@ from precision_tuner.lowering.operators import numpy_type
 from precision_tuner.lowering.types import HALF_SCALE_OPSET, NodeType, assign_types, raise_for_half, with_inner_pins
 from precision_tuner.rewrites.table import rewritten
 
+_RECURRENT_OPS = ("GRU", "LSTM", "RNN")
+
 
 @collector_paused()
 def typed_graph(model: Model, plan: Plan) -> Model:
@@ -51,6 +53,7 @@ class Retyper:
         self._forms: dict[Hashable, gs.Tensor] = {}  # in scope: by name and type, and by name alone as it was made
         self._weights: dict[tuple[str, Precision], gs.Tensor] = {}
         self._results: set[str] = set()
+        self._steps: dict[str, gs.Tensor] = {}  # what is read in place of a Scan's step
 
     def run(self) -> Model:
         self.retype(self.surgery.graph)
@@ -81,6 +84,8 @@ class Retyper:
             if (key := (tensor.name, "int8", operand.axis)) not in self._forms:
                 self._forms[key] = through_int8(self.surgery, tensor, stored, operand)
             node.inputs[operand.index] = self._forms[key]
+        if not self.is_emulated:
+            self._keep_casts_from_sequences(node, assigned.precision)
         for body in node.subgraphs():
             self.retype(body)
         if keeps_weights:  # an Add before the Cast prevents it, where an Identity or a Mul does not
@@ -92,6 +97,19 @@ class Retyper:
             self._forms[tensor.name] = self._forms[tensor.name, assigned.precision] = form
             yield tensor
 
+    def _keep_casts_from_sequences(self, node: gs.Node, precision: Precision) -> None:
+        """TensorRT-RTX fails on a Cast before a sequence that it steps through, or after one of its steps."""
+        if node.op in _RECURRENT_OPS and node.inputs[0].name not in self.model.inputs:
+            node.inputs[0] = self._plus_zero(node.inputs[0], precision)
+        elif node.op == "Scan" and precision != "fp32":
+            body = node.attrs["body"]
+            with self.surgery.inside(body):
+                steps = [one for one in body.inputs[-node.attrs["num_scan_inputs"] :] if self.model.is_float(one.name)]
+                self._steps |= {step.name: self._plus_zero(step, "fp32") for step in steps}
+
+    def _plus_zero(self, tensor: gs.Tensor, precision: Precision) -> gs.Tensor:
+        return self.surgery.add("Add", tensor, self.surgery.constant(f"{tensor.name}/zero", 0, numpy_type(precision)))
+
     def _would_lose_fp32_weights(self, node: gs.Node) -> bool:
         """TensorRT compiles a lone fp32 product between Casts with half-precision weights, even ones that overflow."""
         if node.op not in PRODUCT_OPS or node.name not in self.plan.pinned:
@@ -101,7 +119,7 @@ class Retyper:
         return bool(is_cast and factors & self.model.constants.keys() and factors & self._forms.keys())
 
     def read(self, node: gs.Node, index: int, assigned: NodeType) -> gs.Tensor:
-        tensor, precision = node.inputs[index], assigned.precision
+        tensor, precision = self._steps.get(node.inputs[index].name, node.inputs[index]), assigned.precision
         if node.op == "Cast" or node.op in SHAPE_OPS:  # these take any type
             return self._forms.get(tensor.name, tensor)
         if index not in assigned.inputs:

@@ -67,6 +67,7 @@ def gather_evidence(context: RunContext, outcome: Outcome, winner: Trial, engine
         reference=reference.source,
         shapes={name: {part: format_shape(parts[part][name]) for part in parts} for name in context.profile.opt},
         shape_values=values or None,
+        unequal_dimensions=list(context.profile.unequal) or None,
         data=DataEvidence(
             path=context.data_path,
             sha256=context.data_sha256,

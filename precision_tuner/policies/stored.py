@@ -124,6 +124,6 @@ def recorded_profile(policy: Policy, path: Path, model: Model) -> Profile:
     try:
         parse = TypeAdapter(Shape).validate_python
         low, usual, high = ({name: parse(recorded[name][part]) for name in recorded} for part in ("min", "opt", "max"))
-        return Profile(low, usual, high, values)
+        return Profile(low, usual, high, values, tuple(evidence.unequal_dimensions or ()))
     except (KeyError, ValidationError) as error:
         raise InputError(f"{path}: evidence.shapes needs each input's min, opt and max, like 1x3x224x224.") from error

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from precision_tuner.graph.decoder import is_cache
-from precision_tuner.graph.model import Array, Inputs, Tensors
+from precision_tuner.graph.model import UNNAMED, Array, Inputs, Tensors
 from precision_tuner.system.errors import InputError, suggestion
 from precision_tuner.system.size_limits import SAMPLE_BYTES, require_at_most
 
@@ -28,13 +28,14 @@ class Profile:
     opt: Shapes = field(default_factory=dict)
     max: Shapes = field(default_factory=dict)
     values: dict[str, tuple[Shape, Shape, Shape]] = field(default_factory=dict)  # of inputs that hold a shape
+    unequal: tuple[str, ...] = field(default=(), compare=False)  # names that dimensions of different sizes share
 
     def parts(self) -> dict[str, Shapes]:
         return {"min": self.min, "opt": self.opt, "max": self.max}
 
     def where(self, keep: Callable[[str, Shape], bool]) -> "Profile":
         low, usual, high = ({key: one for key, one in part.items() if keep(key, one)} for part in self.parts().values())
-        return Profile(low, usual, high, self.values)
+        return Profile(low, usual, high, self.values, self.unequal)
 
     def as_trtexec_takes_it(self) -> dict[str, Shapes]:
         """An input that holds a shape stands with its values."""
@@ -118,7 +119,7 @@ def stated_sizes(inputs: Inputs, shapes: Shapes, part: str) -> dict[Axis, int]:
         size = math.prod(shape) * inputs[name].dtype.itemsize
         require_at_most(size, SAMPLE_BYTES, f"The {part} shape of {name!r}", "bytes", "Narrow the range.")
         sizes |= {(name, axis): size for axis, size in enumerate(shape)}
-        by_symbol |= {dim: size for dim, size in zip(inputs[name].dims, shape, strict=True) if dim != "?"}
+        by_symbol |= {dim: size for dim, size in zip(inputs[name].dims, shape, strict=True) if dim != UNNAMED}
     dims = {(name, axis): dim for name, spec in inputs.items() for axis, dim in enumerate(spec.dims)}
     shared = {axis: by_symbol[dim] for axis, dim in dims.items() if dim in by_symbol}
     return shared | sizes
@@ -145,13 +146,22 @@ def settle_profile(inputs: Inputs, stated: Profile, samples: Mapping[str, Tensor
     def shapes(sizes: dict[Axis, int]) -> Shapes:
         return {name: tuple(sizes[name, axis] for axis in range(len(spec.dims))) for name, spec in inputs.items()}
 
-    profile = Profile(shapes(least), shapes(opt), shapes(most))
+    seen_and_stated = {axis: (*columns[axis], least[axis], opt[axis], most[axis]) for axis in axes}
+    unequal = tuple(sorted({*stated.unequal, *_unequal_names(inputs, seen_and_stated)}))
+    profile = Profile(shapes(least), shapes(opt), shapes(most), unequal=unequal)
     profile.values.update(_shape_values(inputs, stated, samples, profile.opt))
     for label, sample in samples.items():
         remedy = "Widen the range with min_shapes and max_shapes, or remove the sample."
         _require_within(profile, shapes_of(sample), f"sample {label}", remedy)
     _require_within(profile, profile.opt, "the opt shapes", "Keep min <= opt <= max in every dimension.")
     return profile
+
+
+def _unequal_names(inputs: Inputs, columns: dict[Axis, Shape]) -> Iterator[str]:
+    first: dict[str, Shape] = {}
+    for (name, axis), sizes in columns.items():
+        if isinstance(dim := inputs[name].dims[axis], str) and dim != UNNAMED and first.setdefault(dim, sizes) != sizes:
+            yield dim
 
 
 def _sums(columns: dict[Axis, tuple[int, ...]]) -> dict[Axis, tuple[Axis, Axis]]:
@@ -174,7 +184,7 @@ def _mask_lengths(inputs: Inputs, columns: dict[Axis, Shape]) -> dict[Axis, tupl
         mask: (past, new)
         for mask, past, new in product(masks, pasts, news)
         if columns[mask] == tuple(map(sum, zip(columns[past], columns[new], strict=True)))
-        and inputs[mask[0]].dims[mask[1]] not in {inputs[new[0]].dims[new[1]]} - {"?"}
+        and inputs[mask[0]].dims[mask[1]] not in {inputs[new[0]].dims[new[1]]} - {UNNAMED}
     }
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from precision_tuner.graph.flat import flat
-from precision_tuner.graph.model import LINK, RESHAPING_OPS, Array, InputSpec, Model, Tensors, attribute
+from precision_tuner.graph.model import LINK, RESHAPING_OPS, UNNAMED, Array, InputSpec, Model, Tensors, attribute
 from precision_tuner.samples.shapes import Axis, Profile, Shape, Shapes, holds_lengths, stated_sizes
 from precision_tuner.system.errors import InputError
 
@@ -43,7 +43,7 @@ def _shapes(model: Model, stated: Profile) -> Shapes:
     for name, spec in model.inputs.items():
         last = (name, len(spec.dims) - 1)
         if past and new and "mask" in name.lower() and len(spec.dims) > 1 and last not in sizes:
-            is_own_length = spec.dims[-1] == "?" or spec.dims[-1] != model.inputs[new[0]].dims[1]
+            is_own_length = spec.dims[-1] == UNNAMED or spec.dims[-1] != model.inputs[new[0]].dims[1]
             if isinstance(spec.dims[-1], str) and is_own_length:  # a decoder's mask covers its cache too
                 shapes[name] = (*shapes[name][:-1], past[0] + shapes[new[0]][1])
     return shapes

@@ -1,21 +1,27 @@
 """TensorRT-RTX parses and builds without a GPU, though it cannot run what it builds."""
 
 import platform
+import tempfile
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+from drafts import draft
 from graphs import AWKWARD, BRANCHING, CLASSIFIER, FAULTS, MASKED_ATTENTION, Example, load, normal, parse
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from kinds import KINDS
+from random_graphs import graphs, random_plan
 
-from precision_tuner import InputError
+from precision_tuner import InputError, export
 from precision_tuner.backends.tensorrt.builder import Builder
 from precision_tuner.backends.tensorrt.constraints import layer_links, layers_of
 from precision_tuner.backends.tensorrt.library import Library
 from precision_tuner.commands.settings import load_job
 from precision_tuner.exports.trtexec import trtexec_options
 from precision_tuner.formats.plan import Plan
+from precision_tuner.formats.policy import read_policy
 from precision_tuner.graph.load import load_model
 from precision_tuner.graph.regions import Regions
 from precision_tuner.graph.source import fetch
@@ -176,5 +182,74 @@ _BEYOND_RTX = ("sizes that depend on the data", "ConstantOfShape and an operator
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if kind not in _BEYOND_RTX])
 def test_each_kind_of_model_builds_in_fp16(trt, builder, tmp_path, kind):
     model = load(KINDS[kind].model, tmp_path)
-    also_half = frozenset() if kind == "Scan" else half_on_request(model)  # RTX 1.7 fails an internal check there
-    assert len(build(trt, builder, model, Plan("fp16", also_half=also_half), profile_of(model, KINDS[kind]))[1]) > 0
+    plan = Plan("fp16", also_half=half_on_request(model))
+    assert len(build(trt, builder, model, plan, profile_of(model, KINDS[kind]))[1]) > 0
+
+
+def problem_with(trt, builder, model, plan, profile):
+    try:
+        build(trt, builder, model, plan, profile)
+    except (InputError, RuntimeError) as error:
+        return str(error)
+    return None
+
+
+@settings(max_examples=40, derandomize=True, database=None, deadline=None)
+@given(graphs(), st.data())
+def test_a_typed_graph_builds_wherever_the_original_does(trt, builder, proto, data):
+    with tempfile.TemporaryDirectory() as folder:
+        model = load(proto, Path(folder))
+        problem = problem_with(trt, builder, model, random_plan(data.draw, model), Profile())
+        assert not problem or problem_with(trt, builder, model, Plan("fp32"), Profile()), problem
+
+
+def exported(example, folder, **options):
+    """The typed graph of a draft, loaded as a model of its own that no lowering touches again."""
+    policy = draft(example, folder, **options)
+    return export(policy).path, read_policy(policy)
+
+
+def builds_as_it_is(trt, builder, path, shapes=()):
+    network = builder._builder.create_network(0)
+    parser, config = trt.OnnxParser(network, builder._library.logger), builder._builder.create_builder_config()
+    assert parser.parse_from_file(str(path))
+    profile = builder._builder.create_optimization_profile()
+    for name, low, usual, high in shapes:
+        profile.set_shape(name, low, usual, high)
+    config.add_optimization_profile(profile)
+    config.num_compute_capabilities = 1
+    config.set_compute_capability(trt.ComputeCapability.SM89, 0)
+    return builder._builder.build_serialized_network(network, config) is not None
+
+
+@pytest.mark.usefixtures("inline_workers", "no_study")
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+@pytest.mark.parametrize(("op", "gates"), [("GRU", 3), ("LSTM", 4)])
+def test_the_export_of_a_pinned_recurrent_layer_builds(trt, builder, tmp_path, op, gates, precision):
+    proto = parse(
+        f"""(float[24,2,32] x) => (float[24,1,2,32] y) {{
+            h = MatMul(x, w)  steps = {op}<hidden_size=32>(h, r, r)  y = MatMul(steps, w) }}""",
+        w=normal(32, 32, scale=0.1),
+        r=normal(1, 32 * gates, 32, scale=0.1),
+    )
+    example = Example(proto, lambda seed: {"x": normal(24, 2, 32, seed=seed)})
+    path, policy = exported(example, tmp_path, precisions=precision, always_fp32="steps")
+    assert policy.precision.default == precision
+    assert builds_as_it_is(trt, builder, path)
+
+
+@pytest.mark.usefixtures("inline_workers", "no_study")
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+@pytest.mark.parametrize("name", ["?", "size"])
+def test_dimensions_that_only_share_a_name_may_differ(trt, builder, tmp_path, name, precision):
+    proto = parse("(float[1,4,H,W] x) => (float[1,4,H,W] y) { y = Conv(x, k) }", k=normal(4, 4, 1, 1))
+    for dim in proto.graph.input[0].type.tensor_type.shape.dim[2:]:
+        dim.dim_param = name
+    example = Example(proto, lambda seed: {"x": normal(1, 4, 8 + seed, 16 + seed, seed=seed)})
+    path, policy = exported(example, tmp_path, precisions=precision)
+    shapes = [("x", (1, 4, 8, 16), (1, 4, 9, 17), (1, 4, 11, 19))]
+    assert policy.evidence.unequal_dimensions == (None if name == "?" else [name])
+    assert builds_as_it_is(trt, builder, path, shapes)
+    assert not builds_as_it_is(trt, builder, tmp_path / "model.onnx", shapes)
+    model = load(proto, tmp_path)
+    assert problem_with(trt, builder, model, Plan(precision), profile_of(model, example)) is None

@@ -12,6 +12,7 @@ from editing import edit
 from graphs import AWKWARD, FAULTS, HEALTHY, evaluate, load, parse, relative_error
 
 from precision_tuner import InputError, export
+from precision_tuner.exports.ort_tensorrt import provider_options
 from precision_tuner.exports.trtexec import trtexec_options
 from precision_tuner.formats.plan import Plan
 from precision_tuner.samples.shapes import Profile
@@ -89,6 +90,26 @@ def test_what_a_format_cannot_express_is_refused_and_nothing_is_written(tmp_path
     with pytest.raises(InputError, match=message):
         export(policy, **exported)
     assert set(tmp_path.iterdir()) == before
+
+
+@pytest.mark.parametrize("node", ["left", "keep"])
+def test_trtexec_gets_no_type_for_a_node_that_becomes_several_layers(tmp_path, node):
+    proto = parse(
+        """(float[4,4] x) => (float[4,2] y) { big = Exp(x)  left, right = Split<axis=1>(big)
+            keep = GreaterOrEqual(left, right)  y = Where(keep, left, right) }"""
+    )
+    model = load(proto, tmp_path)
+    assert f"{node}:" not in " ".join(
+        trtexec_options(model, Plan("fp16", frozenset({"big"})), Profile(), 8, weak=True)[1]
+    )
+    with pytest.raises(InputError, match=f"cannot pin node '{node}'"):
+        trtexec_options(model, Plan("fp16", frozenset({node})), Profile(), 8, weak=True)
+
+
+def test_the_provider_is_not_given_a_name_that_it_would_cut_at_its_colon(tmp_path):
+    proto = parse('(float[N,4] "input:0") => (float[N,4] y) { y = Relu("input:0") }')
+    with pytest.raises(InputError, match="cannot name the input 'input:0'"):
+        provider_options(load(proto, tmp_path), Plan("tf32"), Profile(*[{"input:0": (2, 4)}] * 3))
 
 
 def test_a_script_replaces_an_earlier_export_but_not_the_users_own(tmp_path):

@@ -38,6 +38,9 @@ STEPS = [
     "Ov, Oi = TopK(A, four)  Og = GatherElements<axis=1>(B, Oi)  O = Add(Ov, Og)",
     "Ot = Transpose(A)  O = Sin(Ot)",
     "Of = Reshape(A, image)  Oc = Conv(Of, kernel)  Or = Resize(Oc, , ones)  O = Reshape(Or, square)",
+    "Of = Reshape(A, steps)  Oy = GRU<hidden_size=4>(Of, gru, gru)  O = Reshape(Oy, square)",
+    "Of = Reshape(A, steps)  Oy = LSTM<hidden_size=4>(Of, lstm, lstm)  O = Reshape(Oy, square)",
+    "Of = Reshape(A, steps)  Oy = RNN<hidden_size=4>(Of, rnn, rnn)  O = Reshape(Oy, square)",
     "Oq = QuantizeLinear(A, half, zero)  O = DequantizeLinear(Oq, half, zero)",
     "Om = ReduceMean<axes=[-1]>(A)  Oc = Sub(A, Om)  Os = Mul(Oc, Oc)  Ov = ReduceMean<axes=[-1]>(Os)"
     "  Og = Add(Ov, half)  Od = Sqrt(Og)  O = Div(Oc, Od)",
@@ -60,6 +63,8 @@ WEIGHTS = {
     "w": normal(4, 4, scale=0.5),
     "bias": normal(4, seed=1),
     "kernel": normal(1, 1, 1, 1, seed=2),
+    **{name: normal(1, 4 * gates, 4, scale=0.5) for name, gates in [("rnn", 1), ("gru", 3), ("lstm", 4)]},
+    "steps": np.array([4, 1, 4]),
     "half": 0.5,
     "zero": np.int8(0),
     "two_as_integer": np.int64(2),

@@ -6,6 +6,7 @@ from typing import Any
 from precision_tuner.backends.tensorrt.constraints import constrain, layers_of
 from precision_tuner.backends.tensorrt.library import Library, for_input
 from precision_tuner.formats.plan import Plan
+from precision_tuner.graph.dimensions import with_dimensions_apart
 from precision_tuner.graph.model import Model
 from precision_tuner.lowering.constrained import constrained_graph
 from precision_tuner.lowering.free_layers import can_insist_on_half
@@ -37,10 +38,11 @@ class Builder:
         weakly_typed = HABITS[library.lowering].is_weakly_typed
         lowered, plan = constrained_graph(model, plan) if weakly_typed else (typed_graph(model, plan), plan)
         insist = insist and weakly_typed and can_insist_on_half(lowered, plan)
-        network, parser = self.parse(lowered)
+        network, parser = self.parse(with_dimensions_apart(lowered, profile.unequal))
 
         config = self._builder.create_builder_config()
         config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED  # for the inspector
+        library.target_this_gpu(config)
         if not plan.uses_tf32:
             config.clear_flag(trt.BuilderFlag.TF32)
         if not any("PLUGIN" in layer.type.name for layer in layers_of(network)):

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from precision_tuner.lowering.habits import Lowering
+from precision_tuner.system import cuda
 from precision_tuner.system.errors import InputError, MachineError, summary
 
 Value = TypeVar("Value")
@@ -81,14 +82,21 @@ class Library:
             external = sum(1 << int(source) for source in (sources.CUBLAS, sources.CUBLAS_LT, sources.CUDNN))
             config.set_tactic_sources(config.get_tactic_sources() & ~external)
 
-    def create_context(self, engine: Any) -> Any:
+    def target_this_gpu(self, config: Any) -> None:
+        """RTX would otherwise build for a range of GPUs that leaves out Turing."""
+        if self.is_rtx and cuda.has_gpu():
+            config.num_compute_capabilities = 1
+            config.set_compute_capability(self.trt.ComputeCapability.CURRENT, 0)
+
+    def create_context(self, engine: Any) -> tuple[Any, Any]:
+        """With RTX's runtime config, which must live as long, although the binding does not see to that."""
         if not self.is_rtx:
-            return engine.create_execution_context()
+            return engine.create_execution_context(), None
         config = engine.create_runtime_config()
         # RTX would otherwise run fallback kernels while it compiles the real ones.
         config.dynamic_shapes_kernel_specialization_strategy = self.trt.DynamicShapesKernelSpecializationStrategy.EAGER
         config.cuda_graph_strategy = self.trt.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
-        return engine.create_execution_context(config)
+        return engine.create_execution_context(config), config
 
 
 def _collecting_logger(trt: Any, errors: list[str]) -> Any:

@@ -25,7 +25,8 @@ class EngineRunner(Runner):
         self._library = library
         self._runtime = library.trt.Runtime(library.logger)
         self._engine = self._require(self._runtime.deserialize_cuda_engine(built.read_bytes()), "load the engine")
-        self._context = self._require(library.create_context(self._engine), "create an execution context")
+        context, self._runtime_config = library.create_context(self._engine)
+        self._context = self._require(context, "create an execution context")
         names = list(map(self._engine.get_tensor_name, range(self._engine.num_io_tensors)))
         self._dtypes = {name: np.dtype(_NUMPY_TYPES[self._engine.get_tensor_dtype(name).name]) for name in names}
         self._inputs = [name for name in names if self._engine.get_tensor_mode(name).name == "INPUT"]
