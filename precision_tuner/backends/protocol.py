@@ -5,12 +5,26 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar
 
+from precision_tuner.formats.job import Job
 from precision_tuner.formats.plan import Plan
 from precision_tuner.formats.precisions import NUMBER_TYPES, PRECISIONS, Precision
 from precision_tuner.graph.model import Model, Tensors
 from precision_tuner.lowering.habits import HABITS, Habits, Lowering
 from precision_tuner.samples.shapes import Profile
 from precision_tuner.system import cuda
+
+
+@dataclass(frozen=True)
+class BuilderSettings:
+    """What TensorRT is given for every plan."""
+
+    plugins: tuple[Path, ...] = ()
+    lowering: str | None = None  # where it has both
+    workspace_bytes: int | None = None
+
+    @classmethod
+    def of(cls, job: Job) -> "BuilderSettings":
+        return cls(job.plugins, job.lowering, job.workspace)
 
 
 @dataclass(frozen=True)
@@ -34,6 +48,20 @@ class Latency:
 
 
 @dataclass(frozen=True)
+class Memory:
+    engine_bytes: int  # of its file, which is mostly weights
+    activation_bytes: int  # for one execution context at the largest shapes, with its workspace
+
+    @property
+    def total(self) -> int:
+        return self.engine_bytes + self.activation_bytes
+
+
+def megabytes(size: float) -> str:
+    return f"{size / 1e6:.1f} MB" if size >= 1e6 else f"{size / 1e6:.2g} MB"
+
+
+@dataclass(frozen=True)
 class EngineLayers:
     """From TensorRT's inspector, which shows the types between layers but not inside a fused one."""
 
@@ -50,6 +78,9 @@ class Runner(ABC):
         return None
 
     def layers(self) -> EngineLayers | None:
+        return None
+
+    def memory(self) -> Memory | None:
         return None
 
 

@@ -19,10 +19,13 @@ def batch(
         list[str] | None, option("PATH", "Such as '{folder}/{name}-samples'. Default: made up, for a draft.")
     ] = None,
     target_latency: options.TargetLatency = None,
+    max_memory: options.MaxMemory = None,
     objective: options.Objective = None,
     precisions: options.Precisions = None,
     baselines: options.Baselines = None,
     backend: Annotated[str | None, option("NAME", "tensorrt (default), onnxruntime or emulate.")] = None,
+    lowering: options.Lowering = None,
+    workspace: options.Workspace = None,
     plugins: options.Plugins = None,
     time_limit: options.TimeLimit = None,
     workers: options.Workers = None,

@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import astuple
 from pathlib import Path
 
 from rich import box
@@ -12,6 +13,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from precision_tuner.backends.protocol import megabytes
 from precision_tuner.commands.tune import TuneResult
 from precision_tuner.diagnosis.cause import finding_lines
 from precision_tuner.formats.policy import PrecisionRules
@@ -106,14 +108,16 @@ def _table(result: TuneResult) -> Table:
     outcome, timed = result.outcome, result.context.environment.gpu is not None
     table = Table(box=box.SIMPLE_HEAD)
     table.add_column("candidate", overflow="fold")
-    for heading in ["fp32 pins", *(["median ms", "p99 ms"] if timed else []), "error", "error/limit"]:
+    sized = ["engine", "activations"] * any(trial.memory for trial in outcome.trials)
+    for heading in ["fp32 pins", *(["median ms", "p99 ms"] if timed else []), *sized, "error", "error/limit"]:
         table.add_column(heading, justify="right", no_wrap=True)
     table.add_column("verdict", overflow="fold")
     for trial in outcome.trials:
         times = [f"{trial.latency.median_ms:.3f}", f"{trial.latency.p99_ms:.3f}"] if trial.latency else ["-", "-"]
         won = trial is outcome.winner
-        cells = [trial.candidate.label, str(len(trial.plan.pinned)), *(times if timed else []), *_errors(trial)]
-        cells.append("winner" if won else outcome.goal.verdict(trial))
+        cells = [trial.candidate.label, str(len(trial.plan.pinned)), *(times if timed else [])]
+        cells += map(megabytes, astuple(trial.memory)) if trial.memory else ["-"] * len(sized)
+        cells += [*_errors(trial), "winner" if won else outcome.goal.verdict(trial)]
         table.add_row(*(Text(printable(cell)) for cell in cells), style="bold green" if won else "")
     return table
 

@@ -67,4 +67,5 @@ class Bench:
 
     def context(self, environment: Environment, policy: Path) -> RunContext:
         data = relative_to_policy(self.job.data, policy) if self.job.data else None
-        return RunContext(self.backend.name, environment, self.reference, self.status, data, self.samples.sha256)
+        where = self.backend.name, environment
+        return RunContext(*where, self.reference, self.status, data, self.samples.sha256, self.job.workspace)

@@ -5,7 +5,7 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from precision_tuner.backends.protocol import Backend, Latency
+from precision_tuner.backends.protocol import Backend, BuilderSettings, Latency
 from precision_tuner.backends.select import backend_named
 from precision_tuner.backends.worker import Worker
 from precision_tuner.commands.check import check, job_for
@@ -62,7 +62,9 @@ def build(
         inputs = policy_inputs(stored, settings, job, stored.path, stored.measured_engine, *libraries)
         built_before = f"an engine that was built here from {stored.path.name}"
         require_free([Destination.recognised("-o", path, receipt.is_for, built_before)], inputs, force=force)
-        backend = backend_named(backend, "use `tune export` to write an ONNX model without one", libraries)
+        recorded = BuilderSettings(libraries, stored.evidence.lowering, stored.evidence.workspace_bytes)
+        builder = BuilderSettings.of(settings) if settings else recorded
+        backend = backend_named(backend, "use `tune export` to write an ONNX model without one", builder)
         if not backend.builds_engines:
             raise InputError(f"The {backend.name} back end builds no engine. Use tensorrt, or `tune export`.")
         if settings is None:
@@ -71,9 +73,10 @@ def build(
         result = check(stored, settings, backend, None, progress)
         if result.trial.failure:
             raise MachineError(f"The engine could not be built and run: {result.trial.failure}. Tune again here.")
-        missed = list(Goal.of(settings).missed_target(result.trial))
+        missed = list((goal := Goal.of(settings)).missed_target(result.trial))
         is_binding = job is not None and read_job(Path(job)).target_latency is not None  # a policy's is for its GPU
         failures, notes = [*result.failures, *missed * is_binding], [*result.notes, *missed * (not is_binding)]
+        failures += goal.missed_memory(result.trial)
         if result.trial.engine is None or failures:
             return BuildResult(None, True, result.trial.latency, failures, result.causes, notes)
         return BuildResult(receipt.keep(result.trial.engine), True, result.trial.latency, notes=notes)

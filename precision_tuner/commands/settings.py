@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from precision_tuner.formats.documents import Section, explain
 from precision_tuner.formats.job import Job, is_job_file, only_job_here, read_job
 from precision_tuner.formats.limits import EVERY_OUTPUT, Limits, OutputLimits
-from precision_tuner.formats.policy import Policy
+from precision_tuner.formats.policy import Evidence, Policy
 from precision_tuner.formats.tolerances import TOLERANCE
 from precision_tuner.graph.model import Model
 from precision_tuner.samples.shapes import Axis, Profile, stated_sizes
@@ -68,12 +68,16 @@ def with_options(job: Job, options: dict[str, Any]) -> Job:
 
 
 def over_policy(job: Job, policy: Policy, path: Path) -> Job:
-    """With the policy's limits and latency goal, wherever the job states none."""
+    """With the policy's limits, goals and builder settings, wherever the job states none."""
     changes: dict[str, Any] = {"accuracy": _limits_over(job.accuracy, _inherited_limits(job.accuracy, policy, path))}
-    if latency := policy.evidence and policy.evidence.latency:
-        goal: dict[str, object] = {"target_latency": latency.target_ms, "latency_statistic": latency.target_applies_to}
-        goal["objective"] = latency.objective
-        changes |= {key: value for key, value in goal.items() if value and key not in job.model_fields_set}
+    evidence = policy.evidence or Evidence(status="synthetic")
+    recorded: dict[str, object] = {"workspace": evidence.workspace_bytes}
+    recorded["lowering"] = evidence.lowering if evidence.backend == "tensorrt" else None
+    recorded["max_memory"] = evidence.memory and evidence.memory.max_bytes
+    if latency := evidence.latency:
+        recorded |= {"target_latency": latency.target_ms, "latency_statistic": latency.target_applies_to}
+        recorded["objective"] = latency.objective
+    changes |= {key: value for key, value in recorded.items() if value and key not in job.model_fields_set}
     return job.model_copy(update=changes)
 
 

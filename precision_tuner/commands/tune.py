@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from precision_tuner.backends.machine import parallel_builds
-from precision_tuner.backends.protocol import Backend
+from precision_tuner.backends.protocol import Backend, BuilderSettings
 from precision_tuner.backends.select import select_backend, take_own_backend
 from precision_tuner.commands.bench import Bench
 from precision_tuner.commands.inputs import data_and_code
@@ -114,7 +114,7 @@ def run_job(job: Job, run_options: RunOptions, progress: Progress) -> TuneResult
         model, model_files = load_model(source := fetch(job.model), folder)
         stated, (job, profile) = job, _settled(job, model)
         constraints, samples = user_constraints(job, model), load_samples(model, job, profile)
-        backend, notes = select_backend(stated, run_options.backend), list(samples.notes)
+        backend, notes = select_backend(stated, run_options.backend, BuilderSettings.of(job)), list(samples.notes)
         if job.target_latency and not backend.uses_gpu:
             notes.append(f"emulation measures no latency, so the target from {job.start_from} is not used")
             job = job.model_copy(update={"target_latency": None})

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from precision_tuner.accuracy.custom import as_recorded
-from precision_tuner.backends.protocol import Backend
+from precision_tuner.backends.protocol import Backend, BuilderSettings, megabytes
 from precision_tuner.backends.select import backend_named
 from precision_tuner.commands.check import Checked, check, job_for
 from precision_tuner.commands.inputs import policy_inputs
@@ -22,6 +22,9 @@ from precision_tuner.system.errors import InputError
 from precision_tuner.system.files import sha256, working_folder
 from precision_tuner.system.interrupts import safe_interrupts
 from precision_tuner.trials.evaluator import Progress
+
+_MEMORY_TOLERANCE = 0.1
+_LEAST_GROWTH_BYTES = 1_000_000  # a small engine is mostly kernels, which differ from build to build
 
 
 @safe_interrupts
@@ -60,7 +63,7 @@ def verify(
         require_free(outputs, inputs + ([] if promote else [stored.path, engine_path(stored.path)]), force=force)
         usual = "onnxruntime" if stored.evidence.backend == "onnxruntime" and not engine else "tensorrt"
         without_a_gpu = "pass `--backend emulate` to check what can be checked without one"
-        chosen = backend_named(backend or usual, without_a_gpu, settings.plugins)
+        chosen = backend_named(backend or usual, without_a_gpu, BuilderSettings.of(settings))
         _require_possible(chosen, engine, promote)
         checked = check(stored, settings, chosen, Path(engine).resolve() if engine else None, progress)
 
@@ -74,7 +77,8 @@ def verify(
             notes.append("another process was using the GPU, so the latency may be too high")
         changes = list(_changes(stored, checked, settings, engine))
         failures = [*checked.failures, *([] if promote or engine else _replaced_engine(stored))]
-        is_promoted = promote and not failures and not slow
+        large = [*goal.missed_memory(checked.trial), *_growth(stored, checked)]
+        is_promoted = promote and not (failures or slow or large)
         written = record_promotion(stored, checked.context, checked.trial, goal) if is_promoted else []
     result = VerifyResult(
         stored.path,
@@ -89,6 +93,8 @@ def verify(
         latency,
         latency is not None and not why_not_judged,
         written,
+        checked.trial.memory,
+        large,
     )
     if junit:
         write_junit(result, Path(junit), Path(policy))
@@ -134,6 +140,15 @@ def _slowdowns(stored: StoredPolicy, checked: Checked, goal: Goal, tolerance: fl
             yield f"the median latency rose from {then:.4g} to {now:.4g} ms, more than {tolerance:g}%"
 
 
+def _growth(stored: StoredPolicy, checked: Checked) -> Iterator[str]:
+    """On the GPU and at the shapes that the policy records."""
+    before, now, context = stored.evidence.memory, checked.trial.memory, checked.context
+    if before and now and (stored.evidence.gpu, stored.stated_profile) == (context.environment.gpu, context.profile):
+        then = before.engine_bytes + before.activation_bytes
+        if now.total > max(then * (1 + _MEMORY_TOLERANCE), then + _LEAST_GROWTH_BYTES):
+            yield f"its memory rose from {megabytes(then)} to {megabytes(now.total)}, more than {_MEMORY_TOLERANCE:.0%}"
+
+
 def _changes(stored: StoredPolicy, checked: Checked, job: Job, engine: str | Path | None) -> Iterator[str]:
     evidence, context = stored.evidence, checked.context
     if stored.model_change:
@@ -152,8 +167,14 @@ def _changes(stored: StoredPolicy, checked: Checked, job: Job, engine: str | Pat
         yield "the engine is not the one that was measured"
     if context.environment.gpu is None:
         return
-    before = {"back end": evidence.backend, "GPU": evidence.gpu, **(evidence.versions or {})}
+    before = {
+        "back end": evidence.backend,
+        "lowering": evidence.lowering,
+        "GPU": evidence.gpu,
+        **(evidence.versions or {}),
+    }
     current = {"back end": context.backend, "GPU": context.environment.gpu, **context.environment.versions}
+    current |= {"lowering": context.environment.lowering} if evidence.backend == context.backend else {}
     for name, now in current.items():
         if before.get(name) not in (None, now):
             yield f"{name}: {before[name]} then, {now} now"

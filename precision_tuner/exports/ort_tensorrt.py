@@ -18,6 +18,8 @@ _OTHER_ROUTES = "Use `tune build`, `--format trtexec`, or `--format onnx` for ON
 
 def provider_settings(stored: StoredPolicy, graph_name: str, version: int | None) -> Export:
     graph, options = provider_options(stored.model, stored.plan, stored.dynamic_profile)
+    if workspace := stored.evidence.workspace_bytes:
+        options["trt_max_workspace_size"] = str(workspace)
     standing = "unverified: ONNX Runtime builds an engine of its own, which was not measured"
     settings = {EVIDENCE_KEY: standing, SEAL_KEY: UNSEALED, "model": graph_name, "provider_options": options}
     return Export(graph, standing, json.dumps(settings, indent=2) + "\n")

@@ -41,6 +41,8 @@ def trtexec_script(stored: StoredPolicy, graph_name: str, version: int | None) -
     version = version or next((major for major in TRT_VERSIONS if str(major) == measured), TRT_VERSIONS[-1])
     weak = version == 8 or (version == 10 and stored.evidence.lowering == "builder-constraints")
     graph, options = trtexec_options(stored.model, stored.plan, stored.dynamic_profile, version, weak=weak)
+    if workspace := stored.evidence.workspace_bytes:
+        options.append(f"--memPoolSize=workspace:{workspace / 2**20:.6f}")  # in MiB
     standing = "unverified: check the engine that trtexec builds with `tune verify --engine`"
     words = [f"--onnx={graph_name}", f"--saveEngine={stored.beside('.engine').name}", *options]
     command = " \\\n  ".join(["trtexec", *map(shlex.quote, words), '"$@"'])

@@ -3,12 +3,13 @@
 import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, PositiveInt
+from pydantic import BeforeValidator, ByteSize, Field, PositiveInt, TypeAdapter, ValidationError
 
 from precision_tuner.formats.documents import FORMAT, AnyCase, Format, Patterns, Section, read_document
 from precision_tuner.formats.limits import Limits
@@ -18,7 +19,8 @@ from precision_tuner.system.errors import InputError
 from precision_tuner.system.files import written_in
 
 DEFAULT_JOB_FILES = ("tune.yaml", "tune.yml")
-ObjectiveName = Literal["accurate", "fastest"]
+ObjectiveName = Literal["accurate", "fastest", "smallest"]
+LoweringName = Literal["typed-graph", "builder-constraints"]
 BUILD_SECONDS = 30 * 60
 _SECONDS = {"us": 1e-6, "µs": 1e-6, "μs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "min": 60, "h": 3600}
 _DURATION = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*(\D*)")
@@ -33,6 +35,13 @@ def _seconds(value: Any, examples: str) -> float:
     if not match or match[2] not in _SECONDS or float(match[1]) == 0:
         raise ValueError(f"{text!r} is not a positive time. Write it like {examples}")
     return float(match[1]) * _SECONDS[match[2]]
+
+
+def _bytes(value: Any) -> int:
+    with suppress(ValidationError):
+        if (text := str(value).strip()).lower().endswith("b") and (size := TypeAdapter(ByteSize).validate_python(text)):
+            return int(size)
+    raise ValueError(f"{str(value)!r} is not a positive size. Write it like 800MB or 2GiB")
 
 
 def _shape(value: Any) -> Any:
@@ -76,6 +85,7 @@ def _listed(value: Any) -> Any:
 
 Milliseconds = Annotated[float, BeforeValidator(lambda value: round(1000 * _seconds(value, "5ms or 800us"), 9), str)]
 Seconds = Annotated[float, Field(le=30 * 86400), BeforeValidator(lambda value: _seconds(value, "90s, 20m or 2h"), str)]
+Bytes = Annotated[int, Field(lt=2**63), BeforeValidator(_bytes, str)]
 Shape = Annotated[tuple[Annotated[int, Field(ge=0)], ...], BeforeValidator(_shape, str | int | list[int])]
 Shapes = Annotated[dict[str, Shape], BeforeValidator(_shapes, str | dict[str, Shape])]
 Paths = Annotated[tuple[Path, ...], BeforeValidator(_one_or_more, str | list[str])]
@@ -90,11 +100,14 @@ class Job(Section):
     output: Annotated[Path, BeforeValidator(_file_name)] | None = None
     target_latency: Milliseconds | None = None
     latency_statistic: Annotated[Literal["median", "p99"], AnyCase] = "median"
+    max_memory: Bytes | None = None
     objective: Annotated[ObjectiveName, AnyCase] | None = None
     precisions: Annotated[tuple[RequestedPrecision, ...], Field(min_length=1), _Listed] = (
         "fp32", "tf32", "fp16", "bf16",
     )  # fmt: skip
     backend: Annotated[Literal["tensorrt", "onnxruntime", "emulate"], AnyCase] | None = None
+    lowering: Annotated[LoweringName, AnyCase] | None = None
+    workspace: Bytes | None = None
     plugins: Paths = ()
     min_shapes: Shapes = {}  # noqa: RUF012
     opt_shapes: Shapes = {}  # noqa: RUF012

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, Field, PositiveFloat
+from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt
 
 from precision_tuner.formats.documents import AnyCase, Format, Patterns, Section, read_document
 from precision_tuner.formats.job import ObjectiveName
@@ -85,6 +85,12 @@ class LatencyEvidence(Section):
     objective: Annotated[ObjectiveName, AnyCase] | None = None  # where it was not the default
 
 
+class MemoryEvidence(Section):
+    engine_bytes: int
+    activation_bytes: int
+    max_bytes: PositiveInt | None = None
+
+
 class Baseline(Section):
     passes: bool
     error_to_limit: float | Literal["infinite"]
@@ -100,6 +106,7 @@ class Evidence(Section):
     status: Annotated[Status, AnyCase]
     backend: str | None = None
     lowering: str | None = None
+    workspace_bytes: PositiveInt | None = None
     plan: str | None = None  # the fingerprint of what was measured
     gpu: str | None = None
     versions: dict[str, str] | None = None
@@ -110,6 +117,7 @@ class Evidence(Section):
     unequal_dimensions: list[str] | None = None
     data: DataEvidence | None = None
     latency: LatencyEvidence | None = None
+    memory: MemoryEvidence | None = None
     limits: dict[str, float] | None = None
     metrics: dict[str, dict[str, float]] | None = None
     padding_left_out: list[str] | None = None

@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Lowering = Literal["typed-graph", "builder-constraints", "emulation"]
+from precision_tuner.formats.job import LoweringName
+
+Lowering = LoweringName | Literal["emulation"]
 
 
 @dataclass(frozen=True)

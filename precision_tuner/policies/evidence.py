@@ -1,7 +1,7 @@
 """What a policy records about the run that produced it."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from precision_tuner.accuracy.cases import Reference
 from precision_tuner.backends.protocol import Environment
@@ -12,6 +12,7 @@ from precision_tuner.formats.policy import (
     EngineEvidence,
     Evidence,
     LatencyEvidence,
+    MemoryEvidence,
     Status,
     ValueRange,
 )
@@ -33,6 +34,7 @@ class RunContext:
     status: Status
     data_path: str | None
     data_sha256: str | None
+    workspace_bytes: int | None
 
     @property
     def profile(self) -> Profile:
@@ -60,6 +62,7 @@ def gather_evidence(context: RunContext, outcome: Outcome, winner: Trial, engine
         status=context.status,
         backend=context.backend,
         lowering=environment.lowering,
+        workspace_bytes=context.workspace_bytes,
         plan=winner.plan.fingerprint(),
         gpu=environment.gpu,
         versions={"precision-tuner": __version__} | environment.versions,
@@ -76,6 +79,7 @@ def gather_evidence(context: RunContext, outcome: Outcome, winner: Trial, engine
             range_ends=sum(case.role == "range end" for case in reference.cases),
         ),
         latency=_latency(outcome, winner),
+        memory=MemoryEvidence(**asdict(winner.memory), max_bytes=outcome.goal.max_bytes) if winner.memory else None,
         limits=_limits_applied(reference.gate.limits, winner) or None,
         metrics=_metrics(winner),
         padding_left_out=list(reference.gate.padded_axes) or None,

@@ -10,6 +10,7 @@ import jinja2
 from markupsafe import escape
 
 from precision_tuner.analysis.hazards import short_number
+from precision_tuner.backends.protocol import megabytes
 from precision_tuner.formats.locations import is_on_hub
 from precision_tuner.formats.plan import PinGroup, Plan
 from precision_tuner.formats.policy import Policy
@@ -88,7 +89,7 @@ def write_report(context: RunContext, outcome: Outcome, policy: Policy | None, m
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=jinja2.StrictUndefined
     )
-    environment.filters |= {"printable": printable, "short": short_number}
+    environment.filters |= {"printable": printable, "short": short_number, "megabytes": megabytes}
     winner, rules = outcome.winner, policy.precision if policy else None
     groups = zip(winner.candidate.groups, rules.layers, strict=True) if winner and rules else ()
     page = environment.get_template("report.html").render(

@@ -19,8 +19,9 @@ def _shortfalls(trial: Trial, goal: Goal) -> Iterator[str]:
         yield f"fails the accuracy check on {case} ({check})"
     elif not trial.qualifies():
         yield trial.verdict
-    if not goal.meets_target(trial):
+    if not goal.is_in_time(trial):
         yield f"takes {goal.cost(trial):.3f} ms against a target of {goal.target_ms:g} ms"
+    yield from (shortfall.removeprefix("it ") for shortfall in goal.missed_memory(trial))
 
 
 def remedy(outcome: Outcome) -> str:
@@ -28,6 +29,8 @@ def remedy(outcome: Outcome) -> str:
     if not trials:
         return "Nothing finished in time. Raise --time-limit."
     if any(trial.qualifies() for trial in trials):
+        if not any(trial.qualifies() and outcome.goal.fits(trial) for trial in trials):
+            return "Raise --max-memory, lower --workspace or --max-shapes, or try `--precisions best`."
         return "Raise --target-latency, or tune for smaller opt shapes."
     for trial in filter(lambda trial: trial.plan.default == "fp32", trials):
         if trial.passes(trial.checks.keys() - PROBE_GUARDS):

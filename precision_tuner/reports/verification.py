@@ -8,7 +8,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from precision_tuner.accuracy.checks import Check, worst
-from precision_tuner.backends.protocol import Latency
+from precision_tuner.backends.protocol import Latency, Memory, megabytes
 from precision_tuner.diagnosis.cause import Cause
 from precision_tuner.system.destinations import Destination
 from precision_tuner.system.errors import printable
@@ -29,10 +29,16 @@ class VerifyResult:
     latency: Latency | None
     latency_is_judged: bool
     written: list[Path]
+    memory: Memory | None
+    memory_failures: list[str]
+
+    @property
+    def failures(self) -> list[str]:
+        return [*self.accuracy_failures, *self.latency_failures, *self.memory_failures]
 
     @property
     def passed(self) -> bool:
-        return not self.accuracy_failures and not self.latency_failures
+        return not self.failures
 
 
 def verify_lines(result: VerifyResult) -> Iterator[str]:
@@ -41,9 +47,11 @@ def verify_lines(result: VerifyResult) -> Iterator[str]:
         yield f"{name}: the worst error on {len(result.checks)} input(s) is {size} (the {check.rule} check)"
     if result.latency:
         yield f"Latency: {result.latency.median_ms:.3f} ms median, {result.latency.p99_ms:.3f} ms p99"
+    if memory := result.memory:
+        yield f"Memory: {megabytes(memory.engine_bytes)} engine, {megabytes(memory.activation_bytes)} activations"
     yield from (f"Changed: {change}." for change in result.changes)
     yield from (f"Note: {note}." for note in result.notes)
-    yield from (f"Fails: {failure}." for failure in [*result.accuracy_failures, *result.latency_failures])
+    yield from (f"Fails: {failure}." for failure in result.failures)
     yield from (f"Likely cause: {cause}" for cause in result.causes)
     yield from (f"Wrote {path}" for path in result.written)
     where = f"with {result.backend} on {result.gpu}" if result.gpu else "under emulation" + " only" * result.passed
@@ -60,7 +68,7 @@ def verify_json(result: VerifyResult) -> str:
 
 
 def write_junit(result: VerifyResult, path: Path, policy: Path) -> None:
-    """A test for each output, and one for the latency."""
+    """A test for each output, one for the latency, and one for an engine's memory."""
     tests: dict[str, tuple[str, str] | None] = {}
     if not result.checks:
         tests["build"] = "failure", result.accuracy_failures[0]
@@ -73,6 +81,8 @@ def write_junit(result: VerifyResult, path: Path, policy: Path) -> None:
         tests["latency"] = ("failure", "; ".join(result.latency_failures))
     else:
         tests["latency"] = None if result.latency_is_judged else ("skipped", "; ".join(result.notes))
+    if result.memory:
+        tests["memory"] = ("failure", "; ".join(result.memory_failures)) if result.memory_failures else None
     kinds = [outcome[0] for outcome in tests.values() if outcome]
     counts = {"tests": len(tests), "failures": kinds.count("failure"), "skipped": kinds.count("skipped")}
     title = printable(f"{policy.name} ({result.backend})")

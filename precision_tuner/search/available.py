@@ -41,6 +41,8 @@ def available_precisions(scheduler: TrialScheduler, *, forbids_tf32: bool) -> Av
     precisions = [name for name in job.float_precisions if name not in lacks]
     if not precisions:
         raise InputError(f"No precision is left to try ({'; '.join(notes)}). Add fp16 or fp32 to --precisions.")
+    if job.lowering not in (None, environment.lowering) and evaluator.backend.uses_gpu:
+        notes.append(f"this back end has no `{job.lowering}` lowering, so `{environment.lowering}` is used")
     if no_int8 := best and why_no_int8(job, evaluator):
         notes.append(f"INT8 skipped: {no_int8}")
 

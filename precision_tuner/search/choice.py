@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from precision_tuner.backends.protocol import megabytes
 from precision_tuner.formats.job import Job
 from precision_tuner.formats.plan import Plan
 from precision_tuner.rewrites.masks import SAFE_MASKS
@@ -22,11 +23,12 @@ class Goal:
     target_ms: float | None = None
     statistic: Literal["median", "p99"] = "median"
     objective: Objective = FASTEST
+    max_bytes: int | None = None  # of the engine and its activations together
 
     @classmethod
     def of(cls, job: Job) -> "Goal":
         objective = OBJECTIVES[job.objective] if job.objective else default_objective(job.target_latency)
-        return cls(job.target_latency, job.latency_statistic, objective)
+        return cls(job.target_latency, job.latency_statistic, objective, job.max_memory)
 
     def cost(self, trial: Trial) -> float:
         """Milliseconds, or the guessed work where nothing is timed."""
@@ -35,18 +37,36 @@ class Goal:
         return trial.latency.p99_ms if self.statistic == "p99" else trial.latency.median_ms
 
     def meets_target(self, trial: Trial) -> bool:
+        return self.is_in_time(trial) and self.fits(trial)
+
+    def is_in_time(self, trial: Trial) -> bool:
         return self.target_ms is None or self.cost(trial) <= self.target_ms
 
+    def fits(self, trial: Trial) -> bool:
+        return self.max_bytes is None or _size(trial) <= self.max_bytes
+
+    @property
+    def minds_memory(self) -> bool:
+        return self.max_bytes is not None or "memory" in self.objective.criteria
+
+    def missed_memory(self, trial: Trial) -> Iterator[str]:
+        if self.max_bytes and not self.fits(trial):
+            yield f"it needs {megabytes(_size(trial))}, over the limit of {megabytes(self.max_bytes)}"
+
     def missed_target(self, trial: Trial) -> Iterator[str]:
-        if trial.latency and not self.meets_target(trial):
+        if trial.latency and not self.is_in_time(trial):
             yield f"the {self.statistic} latency is {self.cost(trial):.4g} ms, over the target of {self.target_ms:g} ms"
 
     def reason_for(self, winner: Trial) -> str:
         best = self.objective.winner if winner.latency else self.objective.draft_winner
-        return best if self.target_ms is None else f"{best} within {self.target_ms:g} ms ({self.statistic})"
+        bounds = [f"{self.target_ms:g} ms ({self.statistic})"] if self.target_ms else []
+        bounds += [megabytes(self.max_bytes)] if self.max_bytes else []
+        return f"{best} within {' and '.join(bounds)}" if bounds else best
 
     def verdict(self, trial: Trial) -> str:
-        return "too slow" if trial.qualifies() and not self.meets_target(trial) else trial.verdict
+        if trial.qualifies() and not self.meets_target(trial):
+            return "too slow" if self.fits(trial) else "too large"
+        return trial.verdict
 
     def choose(self, trials: Iterable[Trial], cases: Collection[str] | None = None) -> Trial | None:
         """The best trial that passes on `cases` and meets the target. Among equals, the one that changes least."""
@@ -61,6 +81,7 @@ class Goal:
             return self.cost(trial) * (_THIN_MARGIN_HANDICAP if trial.ratio(cases) > _THIN_MARGIN else 1)
 
         measures: dict[str, Callable[..., float]] = {"latency": handicapped, "error": lambda one: one.ratio(cases)}
+        measures["memory"] = _size
         for criterion, tie in self.objective.criteria.items():
             best = min(map(measures[criterion], pool))
             pool = [trial for trial in pool if measures[criterion](trial) <= best * tie]
@@ -73,7 +94,7 @@ class Goal:
 
     def outdoes(self, trial: Trial, plan: Plan) -> bool:
         """Whether a trial that is scored, but not yet timed alone, leaves `plan` no chance to win."""
-        if trial.ratio() > _THIN_MARGIN or not trial.qualifies():
+        if trial.ratio() > _THIN_MARGIN or not trial.qualifies() or not self.fits(trial):
             return False
         if self.objective.seeks_speed:
             has_fallen_back = trial.layers is not None and not trial.layers.reduced
@@ -90,6 +111,10 @@ class Goal:
         fast = [trial for trial in scored if self.meets_target(trial)]
         found = sorted(accurate, key=self.cost)[:1] + sorted(fast, key=Trial.ratio)[:1]
         return found or sorted(scored, key=Trial.ratio)[:1]
+
+
+def _size(trial: Trial) -> int:
+    return trial.memory.total if trial.memory else 0
 
 
 def _changes(trial: Trial) -> tuple[int, ...]:

@@ -6,6 +6,7 @@ from precision_tuner.formats.job import ObjectiveName
 
 ACCURACY_TIE = 2.0
 LATENCY_TIE = 1.03  # rebuilding one policy moves its latency about this much
+_MEMORY_TIE = 1.01
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,7 @@ class Objective:
 
     @property
     def seeks_speed(self) -> bool:
-        return next(iter(self.criteria)) == "latency"
+        return next(iter(self.criteria)) != "error"  # what is narrower is smaller too
 
 
 FASTEST = Objective(
@@ -27,7 +28,8 @@ FASTEST = Objective(
     "estimated to be the fastest that passes",
 )
 ACCURATE = Objective("accurate", {"error": ACCURACY_TIE, "latency": LATENCY_TIE}, *["the most accurate"] * 2)
-OBJECTIVES = {objective.name: objective for objective in (FASTEST, ACCURATE)}
+SMALLEST = Objective("smallest", {"memory": _MEMORY_TIE} | FASTEST.criteria, *["the smallest that passes"] * 2)
+OBJECTIVES = {objective.name: objective for objective in (FASTEST, ACCURATE, SMALLEST)}
 
 
 def default_objective(target_ms: float | None) -> Objective:

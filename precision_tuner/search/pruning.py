@@ -10,7 +10,13 @@ def prune(evaluator: Evaluator, now: Situation, trial: Trial) -> None:
     goal, label = now.goal, trial.candidate.label
     asked_for = list(map(now.plan_of, now.plain)) if now.wants_baselines else []
     evaluator.stop(f"it cannot beat {label}", lambda plan: plan not in asked_for and goal.outdoes(trial, plan))
-    if not trial.qualifies() or not trial.plan.is_half or not goal.objective.seeks_speed or goal.target_ms:
+    if (
+        not trial.qualifies()
+        or not trial.plan.is_half
+        or not goal.objective.seeks_speed
+        or goal.target_ms
+        or goal.minds_memory
+    ):
         return
     hopeless = {
         now.plan_of(config)

@@ -123,11 +123,13 @@ class Situation:
         return self.forecast.chance(config) if config.guarded else config in self.wide
 
     def might_win(self, config: Configuration) -> bool:
-        """By its speed."""
+        """By its speed or size."""
         if self.on_engines and not any(trial.latency for trial in self.trials.values()):
             return True  # guessed work cannot be compared with milliseconds
         cost, target = self.forecast.cost(config), self.goal.target_ms
         in_time = target is None or cost <= target * LATENCY_TIE
+        if self.winner and "memory" in self.goal.objective.criteria:  # for which its guessed work stands in
+            return in_time and self.space.candidate(config).work < self.winner.candidate.work
         return in_time and (self.winner is None or cost * LATENCY_TIE < self.goal.cost(self.winner))
 
     def is_under_way(self, config: Configuration) -> bool:

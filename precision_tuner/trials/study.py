@@ -13,7 +13,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from precision_tuner.accuracy.checks import Check
 from precision_tuner.analysis.taps import SegmentErrors
-from precision_tuner.backends.protocol import EngineLayers, Latency
+from precision_tuner.backends.protocol import EngineLayers, Latency, Memory
 from precision_tuner.formats.plan import Plan
 from precision_tuner.system import cache
 from precision_tuner.system.errors import MachineError, printable
@@ -37,6 +37,7 @@ class _Record(BaseModel):
     layers: EngineLayers | None
     engine: Annotated[str, Field(pattern="^[0-9a-f]{64}$")] | None
     segment_errors: SegmentErrors = {}
+    memory: Memory | None = None
     latency: Latency | None = None
     gpu_was_busy: bool = False
 
@@ -193,6 +194,7 @@ class Study:
     def _tell_accuracy(self, trial: Trial) -> None:
         engine = cache.keep_engine(trial.built_engine) if trial.built_engine else None
         attributes = {"verdict": trial.verdict, "layers": trial.layers and asdict(trial.layers), "engine": engine}
+        attributes |= {"memory": asdict(trial.memory)} if trial.memory else {}
         errors = {"segment_errors": trial.segment_errors} if trial.segment_errors else {}
         # The checks come last, since a record without them is never recalled.
         checks = {"checks": {case: list(map(asdict, found)) for case, found in trial.checks.items()}}
@@ -214,5 +216,5 @@ class Study:
 
 def _trial(candidate: Candidate, record: _Record) -> Trial:
     trial = Trial(candidate, origin="recalled", checks=record.checks, layers=record.layers)
-    trial = replace(trial, segment_errors=record.segment_errors)
+    trial = replace(trial, segment_errors=record.segment_errors, memory=record.memory)
     return replace(trial, latency=record.latency, latency_under_load=record.latency, gpu_was_busy=record.gpu_was_busy)

@@ -37,7 +37,7 @@ class StudyKey:
             "gpu": environment.gpu,
             "versions": software() | environment.versions,
             "plugins": environment.plugins,
-        }
+        } | ({"workspace": job.workspace} if job.workspace else {})
         return cls(Path(job.model).stem, identity, search, evaluator.backend.uses_gpu)
 
 

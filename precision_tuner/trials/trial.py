@@ -10,7 +10,7 @@ from precision_tuner.accuracy.cases import Case
 from precision_tuner.accuracy.checks import Check, worst
 from precision_tuner.analysis.segments import Segment
 from precision_tuner.analysis.taps import SegmentErrors, worst_segment
-from precision_tuner.backends.protocol import EngineLayers, Latency
+from precision_tuner.backends.protocol import EngineLayers, Latency, Memory
 from precision_tuner.formats.plan import PinGroup, Plan
 
 WARM_START = "the earlier policy"
@@ -53,6 +53,7 @@ class Trial:
     checks: dict[str, list[Check]] = field(default_factory=dict)  # by case
     segment_errors: SegmentErrors = field(default_factory=dict)  # from taps
     layers: EngineLayers | None = None
+    memory: Memory | None = None
     latency: Latency | None = None
     latency_under_load: Latency | None = None  # beside other builds, so only an upper bound
     gpu_was_busy: bool = False

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 
 from precision_tuner.backends.emulate import EmulateBackend, EmulatedRunner
-from precision_tuner.backends.protocol import EngineLayers, Environment, Latency
+from precision_tuner.backends.protocol import EngineLayers, Environment, Latency, Memory
 from precision_tuner.formats.plan import Plan
 from precision_tuner.graph.surgery import Surgery
 
@@ -20,7 +20,10 @@ MILLISECONDS_PER_PIN = 0.01
 class ScriptedRunner(EmulatedRunner):
     def __init__(self, built, milliseconds, is_half):
         super().__init__(built)
-        self.milliseconds, self.is_half = milliseconds, is_half
+        self.milliseconds, self.is_half, self.sizes = milliseconds, is_half, None
+
+    def memory(self):
+        return self.sizes
 
     def time(self, inputs, seconds):
         return Latency(self.milliseconds, 3 * self.milliseconds, cuda_graph=True)
@@ -76,6 +79,7 @@ class ScriptedTensorRT(ScriptedBackend):
     gpu: str = "a scripted GPU"
     version: str = "8.6.0"
     slowdown: float = 1
+    megabytes: dict = field(default_factory=dict)  # of the activations, by precision
     name = "tensorrt"
     builds_engines = True
 
@@ -91,6 +95,7 @@ class ScriptedTensorRT(ScriptedBackend):
     def load(self, built, plan):
         runner = super().load(built, plan)
         runner.milliseconds *= self.slowdown
+        runner.sizes = Memory(10**7, self.megabytes.get(plan.default, 10) * 10**6)
         return runner
 
 

@@ -1,11 +1,11 @@
 """TensorRT 8.6, 10, 11 and RTX."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 
-from precision_tuner.backends.protocol import Backend, Environment, precisions_lacking
+from precision_tuner.backends.protocol import Backend, BuilderSettings, Environment, precisions_lacking
 from precision_tuner.backends.tensorrt.builder import Builder
 from precision_tuner.backends.tensorrt.library import Library, import_tensorrt
 from precision_tuner.backends.tensorrt.runner import EngineRunner
@@ -23,11 +23,12 @@ class TensorRTBackend(Backend):
     builds_engines = True
     sums_in_half = True
 
-    def __init__(self, plugins: Sequence[Path] = ()) -> None:
-        self._plugins = [path.resolve() for path in plugins]
+    def __init__(self, settings: BuilderSettings | None = None) -> None:
+        self._settings = settings or BuilderSettings()
+        self._plugins = [path.resolve() for path in self._settings.plugins]
 
     def start(self) -> Environment:
-        self._library = library = Library(import_tensorrt())
+        self._library = library = Library(import_tensorrt(), self._settings.lowering)
         for path in self._plugins:
             library.load_plugins(path)
         device = cuda.device()
@@ -46,7 +47,7 @@ class TensorRTBackend(Backend):
     @cached_property
     def _builder(self) -> Builder:
         with self._starting():
-            return Builder(self._library)
+            return Builder(self._library, self._settings.workspace_bytes)
 
     @contextmanager
     def _starting(self) -> Iterator[None]:

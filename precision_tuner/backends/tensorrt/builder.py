@@ -27,8 +27,8 @@ class PreparedNetwork:
 class Builder:
     """Kept between builds, since creating TensorRT's builder takes seconds."""
 
-    def __init__(self, library: Library) -> None:
-        self._library = library
+    def __init__(self, library: Library, workspace_bytes: int | None = None) -> None:
+        self._library, self._workspace_bytes = library, workspace_bytes
         self._builder = library.trt.Builder(library.logger)
 
     def prepare(self, model: Model, plan: Plan, profile: Profile, *, insist: bool = True) -> PreparedNetwork:
@@ -43,6 +43,8 @@ class Builder:
         config = self._builder.create_builder_config()
         config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED  # for the inspector
         library.target_this_gpu(config)
+        if self._workspace_bytes:
+            config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, self._workspace_bytes)
         if not plan.uses_tf32:
             config.clear_flag(trt.BuilderFlag.TF32)
         if not any("PLUGIN" in layer.type.name for layer in layers_of(network)):

@@ -44,12 +44,16 @@ def _is_installed(name: str) -> bool:
 
 
 class Library:
-    def __init__(self, trt: Any) -> None:
+    def __init__(self, trt: Any, lowering: str | None = None) -> None:
+        """`lowering` chooses where this version has both, as 10 does."""
         self.trt = trt
         self.is_rtx: bool = trt.__name__ == "tensorrt_rtx"
         self.title = f"{'TensorRT-RTX' if self.is_rtx else 'TensorRT'} {trt.__version__}"
         self.has_bf16 = hasattr(trt.DataType, "BF16")
-        self.lowering: Lowering = "builder-constraints" if hasattr(trt.BuilderFlag, "FP16") else "typed-graph"
+        can_be_strong = hasattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED")
+        self._can_be_weak = hasattr(trt.BuilderFlag, "FP16")
+        is_weak = self._can_be_weak and (lowering == "builder-constraints" or not can_be_strong)
+        self.lowering: Lowering = "builder-constraints" if is_weak else "typed-graph"
         self._errors: list[str] = []
         self.logger = _collecting_logger(trt, self._errors)
         trt.init_libnvinfer_plugins(self.logger, "")
@@ -71,9 +75,13 @@ class Library:
 
     @property
     def network_flags(self) -> int:
-        """Explicit batch, which only 8.6 must ask for. Versions without weak typing are strong unasked."""
-        explicit_batch = getattr(self.trt.NetworkDefinitionCreationFlag, "EXPLICIT_BATCH", None)
-        return 0 if explicit_batch is None else 1 << int(explicit_batch)
+        """Only 8.6 and 9 need explicit batch asked for. Versions without weak typing are strong unasked."""
+        names = ["EXPLICIT_BATCH", *["STRONGLY_TYPED"] * (self._can_be_weak and self.lowering == "typed-graph")]
+        flags = self.trt.NetworkDefinitionCreationFlag
+        return sum(1 << int(getattr(flags, name)) for name in names if hasattr(flags, name))
+
+    def activation_bytes(self, engine: Any) -> int:
+        return int(getattr(engine, "device_memory_size_v2", None) or getattr(engine, "device_memory_size", 0))
 
     def drop_external_tactics(self, config: Any) -> None:
         """As is the default from 10.0 on, so that building needs no cuBLAS or cuDNN."""

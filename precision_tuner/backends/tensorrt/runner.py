@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from precision_tuner.backends import timing
-from precision_tuner.backends.protocol import EngineLayers, Latency, Runner
+from precision_tuner.backends.protocol import EngineLayers, Latency, Memory, Runner
 from precision_tuner.backends.tensorrt.inspector import count_layers
 from precision_tuner.backends.tensorrt.library import Library, for_input
 from precision_tuner.graph.model import Array, Tensors
@@ -22,7 +22,7 @@ _NUMPY_TYPES = {
 
 class EngineRunner(Runner):
     def __init__(self, library: Library, built: Path) -> None:
-        self._library = library
+        self._library, self._engine_bytes = library, built.stat().st_size
         self._runtime = library.trt.Runtime(library.logger)
         self._engine = self._require(self._runtime.deserialize_cuda_engine(built.read_bytes()), "load the engine")
         context, self._runtime_config = library.create_context(self._engine)
@@ -53,6 +53,9 @@ class EngineRunner(Runner):
             return count_layers(inspector.get_engine_information(self._library.trt.LayerInformationFormat.JSON))
         except ValueError:
             return None  # it only explains slow engines, and a quote in a node's name can break it
+
+    def memory(self) -> Memory:
+        return Memory(self._engine_bytes, self._library.activation_bytes(self._engine))
 
     def _bind(self, inputs: Tensors, fill: int = cuda.NAN_FILL) -> None:
         context = self._context
