@@ -80,6 +80,7 @@ class Gate:
         return replace(self.strict, traits={name: replace(one, fills=()) for name, one in self.traits.items()})
 
     def check(self, inputs: Tensors, reference: Tensors, actual: Tensors) -> list[Check]:
+        actual = actual | {name: _as_wide_as(reference[name], actual[name]) for name in reference.keys() & actual}
         checks = {name: self._check_output(name, inputs, reference, actual) for name in self.outputs}
         for selection in [] if self.on_probe else self.selections:
             listed = [name for name in selection.outputs if name in checks and not self._is_matched(name)]
@@ -180,3 +181,8 @@ class Gate:
         if own.function:
             checks.append(check_with_function(pair.name, pair.reference, pair.actual, pair.inputs, own))
         return checks
+
+
+def _as_wide_as(expected: Array, actual: Array) -> Array:
+    """For an output that the policy gives in fp16."""
+    return actual.astype(np.float32) if expected.dtype == np.float32 and actual.dtype == np.float16 else actual

@@ -11,6 +11,7 @@ from precision_tuner.accuracy.cases import Case, Reference
 from precision_tuner.accuracy.checks import worst
 from precision_tuner.accuracy.fp32 import Fp32Runner
 from precision_tuner.accuracy.gate import Gate
+from precision_tuner.analysis.boundary import unfit_for_fp16
 from precision_tuner.analysis.costs import Costs
 from precision_tuner.analysis.coverage import Coverage
 from precision_tuner.analysis.exposure import absorbed_epsilon_pins, epsilon_pins, headroom_pins
@@ -29,6 +30,7 @@ from precision_tuner.graph.sessions import side_by_side
 from precision_tuner.lowering.int8 import quantized_products
 from precision_tuner.lowering.operators import half_on_request
 from precision_tuner.lowering.types import nodes_without_half, with_inner_pins
+from precision_tuner.rewrites.boundary import HALF_IO
 from precision_tuner.rewrites.centred_keys import CENTRE_KEYS
 from precision_tuner.rewrites.early_sines import EARLY_SINES
 from precision_tuner.rewrites.fused_norms import FUSE_NORMS, decomposed_norms
@@ -257,15 +259,24 @@ class Findings:
 
     def missing_guards(self, plan: Plan) -> list[PinGroup]:
         """What a plan leaves exposed. It cannot win with any, however well it does on the samples."""
+        missing = list(self.unfit_for_fp16(HALF_IO.targets(plan)).values())
         if not plan.is_half:
-            return []
-        missing, plan = [], with_inner_pins(self.model, plan)
+            return missing
+        plan = with_inner_pins(self.model, plan)
         for group in self.required_pins(plan):
             exposed = group.nodes - plan.pinned
             exposed -= self._in_range(plan) if group.guard in RANGE_GUARDS else self._seen_by_the_gate
             if group.guard and exposed and (exposed := exposed - nodes_without_half(self.model, plan.default)):
                 missing.append(replace(group, nodes=exposed))
         return missing
+
+    def unfit_for_fp16(self, ends: frozenset[str]) -> dict[str, PinGroup]:
+        """Among these inputs and outputs."""
+        if not ends:
+            return {}
+        masked = {*self.fills, *carried_by_masks(self.model, self.fills)}
+        unfit = unfit_for_fp16(self.model, sorted(ends), self._ranges, masked, self.guards("fp16").groups)
+        return {name: group for name, group in unfit.items() if group.guard not in self.waived}
 
     def _in_range(self, plan: Plan) -> frozenset[str]:
         """The nodes that bf16 or enough rescaling spares a pin."""

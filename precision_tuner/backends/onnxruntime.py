@@ -41,7 +41,7 @@ def _time_session(
     session: sessions.Session, inputs: Tensors, outputs: Tensors, seconds: float, *, cuda_graph: bool
 ) -> Latency:
     binding, buffers = session.io_binding(), []
-    for bind, tensors in ((binding.bind_input, inputs), (binding.bind_output, outputs)):
+    for bind, tensors in ((binding.bind_input, sessions.as_fed(session, inputs)), (binding.bind_output, outputs)):
         for name, array in tensors.items():
             buffers.append(cuda.Buffer.holding(array))
             bind(name, "cuda", 0, array.dtype.type, array.shape, buffers[-1].address)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import yaml
 
-from precision_tuner.formats.job import DEFAULT_JOB_FILES, Job, is_job_file, path_in_job
+from precision_tuner.formats.job import DEFAULT_JOB_FILES, EXPORT_SUFFIXES, Job, is_job_file, path_in_job
 from precision_tuner.formats.locations import is_on_hub
 from precision_tuner.system import size_limits
 from precision_tuner.system.errors import InputError
@@ -46,7 +46,7 @@ def find_sources(given: Iterable[str | Path], defaults: Path | None = None) -> l
 def _may_be_a_source(file: Path, defaults: Path | None) -> bool:
     """A shell's `*.yaml` and `*.onnx` also match the defaults and our own results."""
     is_defaults = defaults is not None and located(file) == located(defaults)
-    return not is_defaults and not file.name.endswith((".policy.yaml", ".typed.onnx"))
+    return not is_defaults and not file.name.endswith((".policy.yaml", *EXPORT_SUFFIXES))
 
 
 def _identity(location: str | Path) -> str:

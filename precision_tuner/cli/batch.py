@@ -26,6 +26,7 @@ def batch(
     backend: Annotated[str | None, option("NAME", "tensorrt (default), onnxruntime or emulate.")] = None,
     lowering: options.Lowering = None,
     workspace: options.Workspace = None,
+    half_io: options.HalfIO = None,
     plugins: options.Plugins = None,
     time_limit: options.TimeLimit = None,
     workers: options.Workers = None,

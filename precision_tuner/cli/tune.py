@@ -30,6 +30,8 @@ def tune(
     max_shapes: options.MaxShapes = None,
     lowering: options.Lowering = None,
     workspace: options.Workspace = None,
+    half_io: options.HalfIO = None,
+    drop_ignored: options.DropIgnored = None,
     plugins: options.Plugins = None,
     rollout: options.Rollout = None,
     time_limit: options.TimeLimit = None,

@@ -55,8 +55,8 @@ def job_for(
     """What to check against: the policy's own record, unless a job file or an option says otherwise."""
     require_values(job=job_file)
     job = read_job(Path(job_file)) if job_file else Job(model=str(stored.source))
-    _require_rules(stored, job)
     job = over_policy(with_options(job, {"data": data} | tolerances), stored.document, stored.path)
+    _require_rules(stored, job)
     samples = job.data or stored.recorded_data
     if samples and not job.data and is_script(samples):
         raise InputError(

@@ -43,6 +43,8 @@ def _require_writable(one: Destination) -> None:
         raise InputError(f"{one.flag}: {path} must end in {one.suffix}.")
     if path.exists() and not path.is_file():
         raise InputError(f"{path} is {'a folder' if path.is_dir() else 'no plain file'}. Give {one.flag} a file name.")
+    if one.makes_folders and not (folder := next(filter(Path.exists, [folder, *folder.parents]))).is_dir():
+        raise InputError(f"{folder} is a file. Give {one.flag} a folder.")
     if not folder.is_dir():
         raise InputError(f"The folder {folder} does not exist. Create it, or choose another place with {one.flag}.")
     if not os.access(folder, os.W_OK):

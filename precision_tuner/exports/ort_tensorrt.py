@@ -1,8 +1,9 @@
 """A graph, and the options that build a plan from it in ONNX Runtime's TensorRT provider."""
 
 import json
+from pathlib import Path
 
-from precision_tuner.exports.target import EVIDENCE_KEY, SEAL_KEY, Export
+from precision_tuner.exports.target import EVIDENCE_KEY, SEAL_KEY, Export, graph_beside
 from precision_tuner.formats.plan import Plan
 from precision_tuner.graph.model import Model
 from precision_tuner.lowering.constrained import constrained_graph
@@ -13,16 +14,22 @@ from precision_tuner.samples.shapes import Profile, shape_lists
 from precision_tuner.system.destinations import UNSEALED
 from precision_tuner.system.errors import InputError
 
-_OTHER_ROUTES = "Use `tune build`, `--format trtexec`, or `--format onnx` for ONNX Runtime's CUDA provider."
+_OTHER_ROUTES = "Use `--format ort-engine`, which gives it the measured engine, or `tune build`."
 
 
-def provider_settings(stored: StoredPolicy, graph_name: str, version: int | None) -> Export:
+def provider_settings(stored: StoredPolicy, path: Path, version: int | None) -> Export:
     graph, options = provider_options(stored.model, stored.plan, stored.dynamic_profile)
     if workspace := stored.evidence.workspace_bytes:
         options["trt_max_workspace_size"] = str(workspace)
     standing = "unverified: ONNX Runtime builds an engine of its own, which was not measured"
-    settings = {EVIDENCE_KEY: standing, SEAL_KEY: UNSEALED, "model": graph_name, "provider_options": options}
-    return Export(graph, standing, json.dumps(settings, indent=2) + "\n")
+    settings = {
+        EVIDENCE_KEY: standing,
+        SEAL_KEY: UNSEALED,
+        "model": graph_beside(path).name,
+        "provider_options": options,
+    }
+    advice = "Pass these provider_options to the TensorrtExecutionProvider."
+    return Export(standing, advice, {graph_beside(path): graph}, {path: json.dumps(settings, indent=2) + "\n"})
 
 
 def provider_options(model: Model, plan: Plan, profile: Profile) -> tuple[Model, dict[str, str]]:

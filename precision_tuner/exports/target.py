@@ -1,7 +1,8 @@
 """What every export target provides."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 
 from precision_tuner.graph.model import Model
 from precision_tuner.policies.stored import StoredPolicy
@@ -12,14 +13,22 @@ SEAL_KEY = "precision_tuner.seal"
 
 @dataclass(frozen=True)
 class Export:
-    graph: Model
+    """The files to write, each by its path."""
+
     standing: str  # whether the policy's evidence covers it
-    text: str | None = None  # a command or options that refer to the graph
+    advice: str  # on how to use it
+    graphs: dict[Path, Model] = field(default_factory=dict)
+    texts: dict[Path, str] = field(default_factory=dict)  # commands or options, each with `UNSEALED` in it
+    engines: dict[Path, Path] = field(default_factory=dict)  # copies, whose hash stands in the first text
 
 
 @dataclass(frozen=True)
 class Target:
     suffix: str
-    make: Callable[[StoredPolicy, str, int | None], Export]  # given the graph's file name and a TensorRT version
+    make: Callable[[StoredPolicy, Path, int | None], Export]  # given the output's path and a TensorRT version
     versions: tuple[int, ...] = ()  # of TensorRT, where they differ
-    mode: int = 0o644
+    is_folder: bool = False
+
+
+def graph_beside(path: Path) -> Path:
+    return path.with_name(f"{path.name}.typed.onnx")

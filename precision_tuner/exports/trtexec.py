@@ -3,9 +3,10 @@
 import re
 import shlex
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from precision_tuner.exports.target import EVIDENCE_KEY, Export
+from precision_tuner.exports.target import EVIDENCE_KEY, Export, graph_beside
 from precision_tuner.formats.plan import Plan
 from precision_tuner.formats.precisions import HALF_PRECISIONS
 from precision_tuner.graph.flat import flat
@@ -35,19 +36,31 @@ _LONGEST_ARGUMENT = 2**17 - 1  # on Linux
 _OTHER_ROUTES = "Use `tune build`, or `--trt-version 11` for a typed graph."
 
 
-def trtexec_script(stored: StoredPolicy, graph_name: str, version: int | None) -> Export:
-    """TensorRT 10 takes either lowering, and gets the one that was measured."""
+def trtexec_version(stored: StoredPolicy, asked: int | None) -> int:
     measured = (stored.evidence.versions or {}).get("tensorrt", "").partition(".")[0]
-    version = version or next((major for major in TRT_VERSIONS if str(major) == measured), TRT_VERSIONS[-1])
+    return asked or next((major for major in TRT_VERSIONS if str(major) == measured), TRT_VERSIONS[-1])
+
+
+def trtexec_script(stored: StoredPolicy, path: Path, version: int | None) -> Export:
+    return script_for(stored, path, stored.beside(".engine").name, version)
+
+
+def script_for(stored: StoredPolicy, path: Path, engine: str, version: int | None) -> Export:
+    """`engine` is relative to the script. TensorRT 10 takes either lowering, and gets the one that was measured."""
+    version = trtexec_version(stored, version)
     weak = version == 8 or (version == 10 and stored.evidence.lowering == "builder-constraints")
     graph, options = trtexec_options(stored.model, stored.plan, stored.dynamic_profile, version, weak=weak)
     if workspace := stored.evidence.workspace_bytes:
         options.append(f"--memPoolSize=workspace:{workspace / 2**20:.6f}")  # in MiB
     standing = "unverified: check the engine that trtexec builds with `tune verify --engine`"
-    words = [f"--onnx={graph_name}", f"--saveEngine={stored.beside('.engine').name}", *options]
+    words = [f"--onnx={graph_beside(path).name}", f"--saveEngine={engine}", *options]
     command = " \\\n  ".join(["trtexec", *map(shlex.quote, words), '"$@"'])
     heading = f"#!/bin/sh\n# For TensorRT {version}. {EVIDENCE_KEY}: {standing}\n# {UNSEALED}"
-    return Export(graph, standing, f'{heading}\ncd -- "$(dirname -- "$0")" || exit\nexec {command}\n')
+    steps = ['cd -- "$(dirname -- "$0")" || exit', *(f"mkdir -p {folder}" for folder in Path(engine).parts[:-1])]
+    script = "\n".join([heading, *steps, f"exec {command}", ""])
+    return Export(
+        standing, f"Run it where TensorRT {version} is installed.", {graph_beside(path): graph}, {path: script}
+    )
 
 
 def trtexec_options(model: Model, plan: Plan, profile: Profile, version: int, *, weak: bool) -> tuple[Model, list[str]]:

@@ -18,6 +18,7 @@ from precision_tuner.formats.precisions import HALF_PRECISIONS, PRECISIONS, Prec
 from precision_tuner.system.errors import InputError
 from precision_tuner.system.files import written_in
 
+EXPORT_SUFFIXES = (".typed.onnx", ".ort-engine.onnx")
 DEFAULT_JOB_FILES = ("tune.yaml", "tune.yml")
 ObjectiveName = Literal["accurate", "fastest", "smallest"]
 LoweringName = Literal["typed-graph", "builder-constraints"]
@@ -113,6 +114,8 @@ class Job(Section):
     opt_shapes: Shapes = {}  # noqa: RUF012
     max_shapes: Shapes = {}  # noqa: RUF012
     accuracy: Limits = Limits()
+    half_io: bool | None = None
+    drop_ignored: bool | None = None
     always_fp32: Patterns = []  # noqa: RUF012
     never_int8: Patterns = []  # noqa: RUF012
     start_from: Annotated[Path, BeforeValidator(_not_empty)] | None = None
@@ -170,7 +173,7 @@ def only_job_here() -> Path:
         if jobs[1:]:
             raise InputError(f"This folder has both {' and '.join(DEFAULT_JOB_FILES)}. Name one, or remove the other.")
         return jobs[0]
-    models = sorted(path for path in Path().glob("*.onnx") if not path.name.endswith(".typed.onnx"))
+    models = sorted(path for path in Path().glob("*.onnx") if not path.name.endswith(EXPORT_SUFFIXES))
     if len(models) != 1:
         found = f"several models ({', '.join(map(str, models))})" if models else "no .onnx file"
         raise InputError(f"This folder has no {DEFAULT_JOB_FILES[0]} and {found}. Name one: `tune MODEL.onnx`.")

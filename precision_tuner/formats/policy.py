@@ -58,6 +58,8 @@ class PrecisionRules(Section):
     fp32_accumulation: Patterns | None = None
     early_sines: Patterns | None = None
     centre_keys: Patterns | None = None
+    half_io: Patterns | None = None
+    drop_outputs: Patterns | None = None
     also_half: Patterns | None = None
     int8_ranges: dict[str, PositiveFloat] | None = None
 

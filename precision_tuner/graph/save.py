@@ -10,11 +10,11 @@ from precision_tuner.graph.weights import WeightFile, inlined, is_external
 from precision_tuner.system.files import staged
 
 # Protobuf ends at 2 GiB, and the rest is room for the graph.
-_EMBEDDED_WEIGHT_BYTES = 1_900_000_000
+EMBEDDED_BYTES = 1_900_000_000
 
 
 def needs_weight_file(model: Model) -> bool:
-    return model.weight_bytes > _EMBEDDED_WEIGHT_BYTES
+    return model.weight_bytes > EMBEDDED_BYTES
 
 
 def weights_path(graph: Path) -> Path:

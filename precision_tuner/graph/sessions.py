@@ -8,6 +8,7 @@ from io import StringIO
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import onnxruntime
 import psutil
 
@@ -75,6 +76,13 @@ def open_session(
     return session
 
 
+def as_fed(session: Session, inputs: Tensors) -> Tensors:
+    """In fp16 where the graph takes that."""
+    half = [one.name for one in session.get_inputs() if one.type == "tensor(float16)" and one.name in inputs]
+    with np.errstate(over="ignore"):
+        return inputs | {name: inputs[name].astype(np.float16, copy=False) for name in half}
+
+
 def run_session(session: Session, inputs: Tensors) -> Tensors:
     names = [output.name for output in session.get_outputs()]
-    return dict(zip(names, session.run(names, inputs), strict=True))
+    return dict(zip(names, session.run(names, as_fed(session, inputs)), strict=True))

@@ -1,5 +1,7 @@
 """Raise a model saved in fp16 or bf16 to fp32, keeping the types of its inputs and outputs."""
 
+from collections.abc import Iterable
+
 import numpy as np
 import onnx
 from onnx import ModelProto, TensorProto
@@ -35,13 +37,15 @@ def widen(proto: ModelProto) -> None:
         for value in values:
             if value.type.tensor_type.elem_type in _HALF_TYPES:
                 value.type.tensor_type.elem_type = TensorProto.FLOAT
-    _cast_at_boundary(proto)
+    ends = [*proto.graph.input, *proto.graph.output]
+    cast_at_boundary(proto, [value.name for value in ends if value.type.tensor_type.elem_type in _HALF_TYPES])
 
 
-def _cast_at_boundary(proto: ModelProto) -> None:
+def cast_at_boundary(proto: ModelProto, tensors: Iterable[str]) -> None:
+    """These inputs and outputs are declared in half precision, and the graph computes in fp32."""
     graph, names = proto.graph, Names(all_names(proto))
     boundary = {value.name: value.type.tensor_type.elem_type for value in [*graph.input, *graph.output]}
-    inside = {name: names.fresh(f"{name}__wide") for name, element in boundary.items() if element in _HALF_TYPES}
+    inside = {name: names.fresh(f"{name}__wide") for name in dict.fromkeys(tensors)}
     if not inside:
         return
     for body in nested_graphs(graph):

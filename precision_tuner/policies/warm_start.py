@@ -5,13 +5,14 @@ from contextlib import suppress
 from dataclasses import replace
 
 from precision_tuner.formats.job import Job
-from precision_tuner.formats.patterns import select
-from precision_tuner.formats.plan import PinGroup, nodes_of
+from precision_tuner.formats.patterns import matching, select
+from precision_tuner.formats.plan import Edit, PinGroup, nodes_of
 from precision_tuner.formats.policy import PrecisionRules, read_policy
 from precision_tuner.graph.flat import flat
 from precision_tuner.graph.model import PRODUCT_OPS, Model
 from precision_tuner.lowering.int8 import with_int8_only_in
 from precision_tuner.policies.rules import is_edited, pin_groups, resolve_rules
+from precision_tuner.rewrites.boundary import DROP_OUTPUTS, HALF_IO
 from precision_tuner.search.user_constraints import UserConstraints
 from precision_tuner.system.errors import InputError
 from precision_tuner.trials.trial import WARM_START, Candidate
@@ -23,8 +24,9 @@ def user_constraints(job: Job, model: Model) -> UserConstraints:
     has_product = _has_product(model, [pins])
     constraints = UserConstraints(pins, select(job.never_int8, model.nodes, "node") | pins.nodes, None, [], has_product)
     if job.start_from is None:
-        return constraints
+        return replace(constraints, boundary=_boundary(job, model, PrecisionRules(default="fp32")))
     rules = (earlier := read_policy(job.start_from)).precision
+    constraints = replace(constraints, boundary=_boundary(job, model, rules))
     with suppress(InputError):
         if is_edited(earlier, model):
             kept = tuple(group for group in pin_groups(rules, model) if group.precision == "fp32")
@@ -39,6 +41,24 @@ def user_constraints(job: Job, model: Model) -> UserConstraints:
         note = f"{job.start_from} does not fit, so the search starts afresh ({error})"
         return replace(constraints, notes=[note], keeps_edits=False)
     return replace(constraints, warm_start=replace(candidate, is_edited=constraints.keeps_edits))
+
+
+def _boundary(job: Job, model: Model, earlier: PrecisionRules) -> frozenset[Edit]:
+    """As the job says, or else as the policy that it starts from has it."""
+
+    def chosen(is_asked: bool | None, patterns: list[str] | None, names: list[str]) -> list[str]:
+        if is_asked is not None:
+            return names * is_asked
+        return [name for pattern in patterns or () for name in matching(pattern, names)]
+
+    ignored = [name for name in model.outputs if job.accuracy.of(name).ignore]
+    if job.drop_ignored and (job.accuracy.rollout or not ignored):
+        raise InputError(
+            "drop_ignored needs an output with `ignore: true` under accuracy.outputs, and a job without a rollout."
+        )
+    dropped = chosen(job.drop_ignored, earlier.drop_outputs, ignored)
+    in_half = chosen(job.half_io, earlier.half_io, [name for name in HALF_IO.find(model) if name not in dropped])
+    return DROP_OUTPUTS.on(dropped) | HALF_IO.on(in_half)
 
 
 def _has_product(model: Model, groups: Iterable[PinGroup]) -> bool:

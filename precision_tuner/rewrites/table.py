@@ -7,6 +7,7 @@ from precision_tuner.formats.precisions import INT8
 from precision_tuner.graph.model import Model
 from precision_tuner.graph.opset import raise_with_pins
 from precision_tuner.graph.surgery import Surgery, collector_paused
+from precision_tuner.rewrites.boundary import DROP_OUTPUTS, HALF_IO
 from precision_tuner.rewrites.centred_keys import CENTRE_KEYS
 from precision_tuner.rewrites.constant_indices import constant_indices
 from precision_tuner.rewrites.early_sines import EARLY_SINES
@@ -16,7 +17,8 @@ from precision_tuner.rewrites.masks import SAFE_MASKS
 from precision_tuner.rewrites.rescale import RESCALE
 from precision_tuner.rewrites.rewrite import Rewrite
 
-REWRITES: tuple[Rewrite, ...] = (SAFE_MASKS, RESCALE, FUSE_NORMS, EARLY_SINES, CENTRE_KEYS, FP32_SUMS)
+AT_BOUNDARY = (DROP_OUTPUTS, HALF_IO)
+REWRITES: tuple[Rewrite, ...] = (SAFE_MASKS, RESCALE, FUSE_NORMS, EARLY_SINES, CENTRE_KEYS, FP32_SUMS, *AT_BOUNDARY)
 
 
 def rewrites_in(plan: Plan) -> dict[Rewrite, dict[str, Edit]]:
@@ -36,7 +38,16 @@ def rewritten(model: Model, plan: Plan) -> tuple[Model, Plan]:
         for rewrite, edits in used.items():
             rewrite.apply(surgery, edits, pinned)
         model, plan = surgery.finish(), replace(plan, pinned=frozenset(pinned))
+    model = with_boundary(model, plan)
     return raise_with_pins(model, plan, INT8.opset, needed_by="INT8") if plan.in_int8 else (model, plan)
+
+
+def with_boundary(model: Model, plan: Plan) -> Model:
+    """With the inputs and outputs that the plan's engine has."""
+    for rewrite in AT_BOUNDARY:
+        if targets := rewrite.targets(plan):
+            model = rewrite.change(model, targets)
+    return model
 
 
 def is_within(plan: Plan, other: Plan) -> bool:

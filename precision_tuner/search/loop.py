@@ -202,6 +202,7 @@ class Search:
         trials, winner = list(scheduler.trials.values()), scheduler.winner
         if winner and self._constraints.keeps_edits and not winner.candidate.is_edited:
             notes.append("the edited rules miss the accuracy limits or the target, so only their pins were kept")
+        notes += (f"{name} stays in fp32: {one.why}" for name, one in self._space.kept_in_fp32.items())
         if self._available.mixes_int8 and not any(trial.plan.in_int8 for trial in trials):
             notes.append("INT8 was not built: no set of layers seemed likely both to pass and to be faster")
         if is_complete := not self._clock.expired and all(trial.state in ("scored", "stopped") for trial in trials):

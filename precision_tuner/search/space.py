@@ -16,12 +16,13 @@ from precision_tuner.graph.regions import ATTENTION, Region
 from precision_tuner.lowering.int8 import with_int8_only_in
 from precision_tuner.lowering.operators import QDQ_OPS, half_on_request
 from precision_tuner.lowering.types import nodes_without_half
+from precision_tuner.rewrites.boundary import HALF_IO
 from precision_tuner.rewrites.early_sines import EARLY_SINES
 from precision_tuner.rewrites.fp32_sums import FP32_SUMS
 from precision_tuner.rewrites.fused_norms import FUSE_NORMS
 from precision_tuner.rewrites.masks import SAFE_MASKS
 from precision_tuner.rewrites.rescale import RESCALE
-from precision_tuner.rewrites.table import rewrites_in
+from precision_tuner.rewrites.table import AT_BOUNDARY, rewrites_in
 from precision_tuner.search.available import AvailablePrecisions
 from precision_tuner.search.configuration import Configuration, Pins
 from precision_tuner.search.user_constraints import UserConstraints
@@ -113,7 +114,17 @@ class Space:
             self._candidates[config] = replace(self.assessed(found), parameters=config.parameters)
         return self._candidates[config]
 
+    @cached_property
+    def kept_in_fp32(self) -> dict[str, PinGroup]:
+        """The inputs and outputs that the user wants in fp16, and that would break a guard."""
+        wanted = frozenset(edit.target for edit in self._constraints.boundary if edit.key == HALF_IO.key)
+        return self.findings.unfit_for_fp16(wanted)
+
     def assessed(self, candidate: Candidate) -> Candidate:
+        """With the inputs and outputs that the user asks for."""
+        inner = frozenset(edit for edit in candidate.plan.rewrites if edit.key not in (one.key for one in AT_BOUNDARY))
+        edits = inner | self._constraints.boundary - HALF_IO.on(self.kept_in_fp32)
+        candidate = replace(candidate, plan=replace(candidate.plan, rewrites=edits))
         missing = tuple(self.findings.missing_guards(candidate.plan))
         nodes = self.findings.model.nodes
         products = sum(has_products(nodes[name]) for name in candidate.plan.pinned & nodes.keys())
@@ -121,7 +132,7 @@ class Space:
 
     def with_guards(self, earlier: Candidate) -> Candidate:
         """An earlier policy, with the guards that it lacks. Its norms are fused where that spares them pins."""
-        plan = earlier.plan
+        plan = self.assessed(earlier).plan
         if missing := self.findings.missing_guards(plan):
             is_spared = any(not group.nodes.isdisjoint(self.findings.fusable) for group in missing)
             plan = replace(plan, rewrites=plan.rewrites | FUSE_NORMS.on(self.findings.fusable)) if is_spared else plan

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 
 from precision_tuner.formats.job import Job
-from precision_tuner.formats.plan import PinGroup
+from precision_tuner.formats.plan import Edit, PinGroup
 from precision_tuner.search.choice import Goal
 from precision_tuner.system.files import digest_of
 from precision_tuner.trials.trial import Candidate
@@ -18,6 +18,7 @@ class UserConstraints:
     forbids_tf32: bool  # which is one switch for a whole engine
     kept: tuple[PinGroup, ...] = ()  # the pins of an edited policy that the job starts from
     keeps_edits: bool = False
+    boundary: frozenset[Edit] = frozenset()  # for every candidate
 
 
 def search_digest(job: Job, constraints: UserConstraints) -> str:
@@ -25,4 +26,5 @@ def search_digest(job: Job, constraints: UserConstraints) -> str:
     warm_start = constraints.warm_start and constraints.warm_start.plan.fingerprint()
     steering = job.model_dump(include={"precisions", "always_fp32", "never_int8", "max_trials", "baselines"})
     goal = asdict(Goal.of(job)) | {"objective": Goal.of(job).objective.name}
+    steering["boundary"] = sorted((edit.key, edit.target) for edit in constraints.boundary)
     return digest_of(goal, steering, warm_start, constraints.keeps_edits, bool(job.data))[:16]

@@ -20,6 +20,7 @@ class Destination:
     path: Path
     objection: Callable[[Path], str | None]  # to replacing the file that is there, as the rest of a sentence
     suffix: str | None = None
+    makes_folders: bool = False
 
     @classmethod
     def recognised(

@@ -11,7 +11,7 @@ from drafts import draft
 from graphs import AWKWARD, BRANCHING, CLASSIFIER, FAULTS, MASKED_ATTENTION, Example, load, normal, parse
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kinds import KINDS
+from kinds import KINDS, TWO_OUTPUTS
 from random_graphs import graphs, random_plan
 
 from precision_tuner import InputError, export
@@ -28,6 +28,7 @@ from precision_tuner.graph.source import fetch
 from precision_tuner.lowering.int8 import int8_inputs
 from precision_tuner.lowering.layers import Constraint, layer_constraints
 from precision_tuner.lowering.operators import half_on_request
+from precision_tuner.policies.rules import resolve_rules
 from precision_tuner.rewrites.fp32_sums import FP32_SUMS
 from precision_tuner.rewrites.fused_norms import FUSE_NORMS, decomposed_norms
 from precision_tuner.rewrites.masks import SAFE_MASKS
@@ -253,3 +254,17 @@ def test_dimensions_that_only_share_a_name_may_differ(trt, builder, tmp_path, na
     assert not builds_as_it_is(trt, builder, tmp_path / "model.onnx", shapes)
     model = load(proto, tmp_path)
     assert problem_with(trt, builder, model, Plan(precision), profile_of(model, example)) is None
+
+
+@pytest.mark.usefixtures("inline_workers", "no_study")
+def test_an_export_with_fp16_inputs_and_outputs_and_one_dropped_builds(trt, builder, tmp_path):
+    options = {"half_io": True, "drop_ignored": True, "accuracy": {"outputs": {"maps": {"ignore": True}}}}
+    path, policy = exported(TWO_OUTPUTS, tmp_path, **options)
+    assert builds_as_it_is(trt, builder, path)
+    model = load(TWO_OUTPUTS.model, tmp_path)
+    network = build(trt, builder, model, resolve_rules(policy.precision, model), Profile())[0].network
+    assert (network.get_input(0).dtype.name, network.get_output(0).dtype.name, network.num_outputs) == (
+        "HALF",
+        "HALF",
+        1,
+    )

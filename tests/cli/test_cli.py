@@ -184,7 +184,7 @@ def test_the_api_asks_for_a_path(function):
 def test_large_weights_are_exported_beside_the_graph_and_replaced_whole(policy, tmp_path, monkeypatch):
     sample = OVERFLOW.make_inputs(0)
     embedded = evaluate(export(policy).path, sample)["y"]
-    monkeypatch.setattr(save, "_EMBEDDED_WEIGHT_BYTES", 0)
+    monkeypatch.setattr(save, "EMBEDDED_BYTES", 0)
     for _ in range(2):
         path = export(policy, tmp_path / "big.onnx").path
     assert (tmp_path / "big.onnx.data").stat().st_size == 64 * 64 * 2

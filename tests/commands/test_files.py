@@ -24,6 +24,7 @@ OUTPUTS = {  # each command with one of its output options, and the suffix that 
     f"export {POLICY} -o": ".onnx",
     f"export {POLICY} --format trtexec -o": ".sh",
     f"export {POLICY} --format ort-tensorrt -o": ".json",
+    f"export {POLICY} --format ort-engine -o": ".onnx",
     "diagnose job.yaml --backend emulate --share": ".json",
     "diagnose job.yaml --backend emulate --subgraph": ".onnx",
     "batch job.yaml --backend emulate -o drafts --summary": ".json",

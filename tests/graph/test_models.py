@@ -133,7 +133,7 @@ def test_the_values_of_a_shape_input_are_recorded_and_exported(tmp_path):
 
 def test_large_weights_are_read_and_written_in_pieces(tmp_path, monkeypatch):
     monkeypatch.setattr(weights, "_CHUNK_VALUES", 1000)
-    monkeypatch.setattr(save, "_EMBEDDED_WEIGHT_BYTES", 0)
+    monkeypatch.setattr(save, "EMBEDDED_BYTES", 0)
     table = normal(300, 64)
     proto = parse("(int64[5] ids) => (float[5,64] y) { y = Gather(table, ids) }", table=table)
     model, data = Example(proto, lambda seed: {"ids": np.arange(5) * 70 + seed}).save(tmp_path)

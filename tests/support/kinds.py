@@ -218,3 +218,12 @@ PLUGIN = Example(
     ),
     lambda seed: {"x": normal(2, 32, 64, seed=seed, scale=100)},
 )
+
+TWO_OUTPUTS = Example(
+    parse(
+        """(float[8,64] x) => (float[8,64] y, float[8,64] maps) {
+            h = MatMul(x, w)  maps = Softmax(h)  y = MatMul(h, w) }""",
+        w=WEIGHT,
+    ),
+    lambda seed: {"x": normal(8, 64, seed=seed)},
+)
