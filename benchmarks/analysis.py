@@ -77,7 +77,7 @@ def report(argument, folder):
         resolve_rules(rules_for(guards.plan, guards.groups, findings.model), findings.model)
     if argument.isdigit():
         with timed("sensitivity ranking"):
-            _ = Rankings(findings.model, [], True, lambda: False).in_half(findings, "fp16").ranking
+            _ = Rankings(findings.model, [], True, lambda: False).of(findings, "fp16").ranking
 
 
 if __name__ == "__main__":

@@ -1,25 +1,35 @@
-"""Choose, from the user's samples, the magnitude that each activation maps to 127."""
+"""Choose, from the user's samples, the magnitude that each quantized activation maps to its type's largest value."""
 
 from collections.abc import Collection
+from functools import partial
 
 import numpy as np
 
 from precision_tuner.accuracy.cases import Case
 from precision_tuner.accuracy.fp32 import Fp32Runner
-from precision_tuner.formats.precisions import INT8
+from precision_tuner.analysis.ranges import measure_ranges
+from precision_tuner.formats.precisions import NUMBER_TYPES
 from precision_tuner.graph.model import Array, Model
 from precision_tuner.graph.opset import raise_opset
 from precision_tuner.graph.surgery import Surgery
+from precision_tuner.samples.probes import LOUDER
 from precision_tuner.system.errors import InputError
 
+_INT8 = NUMBER_TYPES["int8"]
 _VALUES_PER_TENSOR = 2**18  # over all samples
 _CLIPS_TRIED = np.geomspace(1 / 16, 1, 25)
 
 
-def calibrate(model: Model, tensors: Collection[str], cases: list[Case]) -> dict[str, float]:
+def fp8_ranges(model: Model, tensors: Collection[str], cases: list[Case]) -> dict[str, float]:
+    """A float loses no digits to headroom, so nothing is clipped, not even on louder inputs."""
+    peaks = measure_ranges(model, [partial(getattr, case, "inputs") for case in cases]).peak
+    return {name: float(f"{LOUDER * peak:.4g}") for name in tensors if (peak := peaks.get(name))}
+
+
+def int8_ranges(model: Model, tensors: Collection[str], cases: list[Case]) -> dict[str, float]:
     """The range with the least squared error, to four digits. A tensor that is always zero or not finite has none."""
     try:
-        model = raise_opset(model.main, INT8.opset, needed_by="INT8")
+        model = raise_opset(model.main, _INT8.opset, needed_by="INT8")
     except InputError:
         return {}
     probed, probes = _thinned(model, tensors, max(1, _VALUES_PER_TENSOR // len(cases)))
@@ -35,8 +45,8 @@ def calibrate(model: Model, tensors: Collection[str], cases: list[Case]) -> dict
 
 def _least_error_range(magnitudes: Array) -> float:
     def error(limit: float) -> float:
-        step = limit / INT8.largest
-        return float(np.square(np.minimum(np.round(magnitudes / step), INT8.largest) * step - magnitudes).sum())
+        step = limit / _INT8.largest
+        return float(np.square(np.minimum(np.round(magnitudes / step), _INT8.largest) * step - magnitudes).sum())
 
     return min((float(magnitudes.max() * share) for share in _CLIPS_TRIED), key=error)
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from onnx import NodeProto
 
 from precision_tuner.formats.plan import Plan
+from precision_tuner.formats.precisions import BYTE_TYPES
 from precision_tuner.graph.model import MOVEMENT_OPS, PRODUCT_OPS, Model, attribute, subgraphs
 from precision_tuner.graph.regions import Regions
 from precision_tuner.lowering.types import assign_types
@@ -38,7 +39,7 @@ class Costs:
     def of_plan(self, plan: Plan) -> float:
         work, types = 1 + _FUSED_SHARE * self.of_nodes(RESCALE.targets(plan)), assign_types(self._model, plan)
         for name, in_half in self._in_half.items():
-            if types[name].factors == "int8":
+            if types[name].factors in BYTE_TYPES:
                 work += in_half / 2
             elif types[name].precision == "fp32":
                 work += in_half * (_TRUE_FP32_SLOWDOWN if name in self.terms and not types[name].factors else 2)

@@ -27,8 +27,8 @@ from precision_tuner.graph.masks import carried_by_masks, find_masks, infinite_f
 from precision_tuner.graph.model import MOVEMENT_OPS, Model, Tensors
 from precision_tuner.graph.regions import Regions
 from precision_tuner.graph.sessions import side_by_side
-from precision_tuner.lowering.int8 import quantized_products
 from precision_tuner.lowering.operators import half_on_request
+from precision_tuner.lowering.quantization import quantized_products
 from precision_tuner.lowering.types import nodes_without_half, with_inner_pins
 from precision_tuner.rewrites.boundary import HALF_IO
 from precision_tuner.rewrites.centred_keys import CENTRE_KEYS

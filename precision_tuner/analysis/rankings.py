@@ -2,16 +2,16 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 
 from precision_tuner.accuracy.cases import Case
-from precision_tuner.analysis.calibration import calibrate
+from precision_tuner.analysis.calibration import fp8_ranges, int8_ranges
 from precision_tuner.analysis.findings import Findings
 from precision_tuner.analysis.sensitivity import Sensitivity
-from precision_tuner.formats.precisions import Precision
+from precision_tuner.formats.plan import Plan, nodes_of
+from precision_tuner.formats.precisions import ByteType, Precision
 from precision_tuner.graph.model import Model
 from precision_tuner.graph.regions import Region
-from precision_tuner.lowering.int8 import int8_inputs, int8_layers
+from precision_tuner.lowering.quantization import quantizable_inputs, quantizable_layers, quantized_only_in
 from precision_tuner.rewrites.centred_keys import CENTRE_KEYS
 from precision_tuner.rewrites.rescale import beyond_fp16
 
@@ -24,33 +24,36 @@ class Rankings:
     out_of_time: Callable[[], bool]
     never_int8: frozenset[str] = frozenset()
     _known: dict[Hashable, Sensitivity] = field(default_factory=dict)
+    _calibrated: dict[ByteType, dict[str, float]] = field(default_factory=dict)
 
-    def in_half(self, findings: Findings, precision: Precision) -> Sensitivity:
-        if (key := (precision, *findings.cases)) not in self._known:
-            plan = replace(findings.guards(precision).plan, allow_tf32=False)  # an engine shows what TF32 adds
-            regions = findings.regions.within(self.model.nodes.keys() - plan.pinned)
+    def of(self, findings: Findings, name: Precision | ByteType) -> Sensitivity:
+        if (key := (name, *findings.cases)) not in self._known:
+            match name:
+                case "int8" | "fp8":
+                    plan, regions = self._quantized(findings, name)
+                case _:
+                    plan, regions = self._in_half(findings, name)
             self._known[key] = Sensitivity(findings, plan, regions, self.sums_in_half, self.out_of_time)
         return self._known[key]
 
-    def in_int8(self, findings: Findings) -> Sensitivity:
-        """Of the layers that need no pin or rescaling, and whose inputs could be calibrated."""
-        if (key := ("int8", *findings.cases)) not in self._known:
-            plan = findings.guards("fp16").plan
-            in_float = beyond_fp16(plan) | CENTRE_KEYS.targets(plan) | self.never_int8
-            regions = [
-                Region("layers", frozenset(layer))
-                for layer in int8_layers(self.model)
-                if in_float.isdisjoint(layer) and self._int8_ranges.keys() >= set(layer.values())
-            ]
-            nodes = frozenset(name for region in regions for name in region.nodes)
-            plan = replace(plan, default="fp32", allow_tf32=False, in_int8=nodes, int8_ranges=self.int8_ranges(nodes))
-            self._known[key] = Sensitivity(findings, plan, regions, self.sums_in_half, self.out_of_time)
-        return self._known[key]
+    def _in_half(self, findings: Findings, precision: Precision) -> tuple[Plan, list[Region]]:
+        plan = replace(findings.guards(precision).plan, allow_tf32=False)  # an engine shows what TF32 adds
+        return plan, findings.regions.within(self.model.nodes.keys() - plan.pinned)
 
-    def int8_ranges(self, nodes: frozenset[str]) -> frozenset[tuple[str, float]]:
-        tensors = {tensor for name, tensor in int8_inputs(self.model).items() if name in nodes}
-        return frozenset((tensor, self._int8_ranges[tensor]) for tensor in tensors)
+    def _quantized(self, findings: Findings, byte_type: ByteType) -> tuple[Plan, list[Region]]:
+        """The layers that need no pin or rewrite, and whose inputs could be calibrated."""
+        plan, ranges = findings.guards("fp16").plan, self._ranges(byte_type)
+        in_float = beyond_fp16(plan) | CENTRE_KEYS.targets(plan) | self.never_int8
+        regions = [
+            Region("layers", frozenset(layer))
+            for layer in quantizable_layers(self.model)
+            if in_float.isdisjoint(layer) and ranges.keys() >= set(layer.values())
+        ]
+        plan = replace(plan, default="fp32", allow_tf32=False, quantized_ranges=frozenset(ranges.items()))
+        return quantized_only_in(replace(plan, byte_type=byte_type), nodes_of(regions), self.model), regions
 
-    @cached_property
-    def _int8_ranges(self) -> dict[str, float]:
-        return calibrate(self.model, dict.fromkeys(int8_inputs(self.model).values()), self.calibration_cases)
+    def _ranges(self, byte_type: ByteType) -> dict[str, float]:
+        if byte_type not in self._calibrated:
+            calibrate, tensors = int8_ranges if byte_type == "int8" else fp8_ranges, quantizable_inputs(self.model)
+            self._calibrated[byte_type] = calibrate(self.model, dict.fromkeys(tensors.values()), self.calibration_cases)
+        return self._calibrated[byte_type]

@@ -87,7 +87,7 @@ class Sensitivity:
     @cached_property
     def _ranked(self) -> tuple[float, list[Culprit]]:
         # A few rows of one sample can decide a half-precision error, so two samples are averaged.
-        cases = self._all_rounded[1][: 1 if self.plan.in_int8 else 2]
+        cases = self._all_rounded[1][: 1 if self.plan.quantized else 2]
         total, ranking = self.rank(range(len(self.regions)), cases, self.ratio)
         return math.sqrt(total / len(cases)), ranking
 

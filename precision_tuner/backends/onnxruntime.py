@@ -53,7 +53,7 @@ def _time_session(
 
 class OnnxRuntimeBackend(Backend):
     name = "onnxruntime"
-    runs_int8 = False
+    runs_quantized = False
 
     def start(self) -> Environment:
         try:

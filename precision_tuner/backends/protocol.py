@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from precision_tuner.formats.job import Job
 from precision_tuner.formats.plan import Plan
-from precision_tuner.formats.precisions import NUMBER_TYPES, PRECISIONS, Precision
+from precision_tuner.formats.precisions import NUMBER_TYPES, Precision
 from precision_tuner.graph.model import Model, Tensors
 from precision_tuner.lowering.habits import HABITS, Habits, Lowering
 from precision_tuner.samples.shapes import Profile
@@ -32,7 +32,7 @@ class Environment:
     lowering: Lowering
     versions: dict[str, str]
     gpu: str | None = None
-    lacks: dict[Precision, str] = field(default_factory=dict)  # with the reason for each
+    lacks: dict[str, str] = field(default_factory=dict)  # with the reason for each
     plugins: dict[str, str] = field(default_factory=dict)  # the name and hash of each library
 
     @property
@@ -90,7 +90,7 @@ class Backend(ABC):
     name: ClassVar[str]
     uses_gpu: ClassVar[bool] = True
     builds_engines: ClassVar[bool] = False  # which can be kept, loaded again and hold plugins
-    runs_int8: ClassVar[bool] = True
+    runs_quantized: ClassVar[bool] = True
     sums_in_half: ClassVar[bool] = False  # whether an fp16 product may be summed in fp16
 
     @abstractmethod
@@ -115,7 +115,9 @@ class Backend(ABC):
     def load(self, built: Path, plan: Plan) -> Runner: ...
 
 
-def precisions_lacking(device: cuda.Device) -> dict[Precision, str]:
-    needs = {name: NUMBER_TYPES[name].gpu_generation for name in PRECISIONS}
-    reason = "{} has a compute capability below {}.0"
-    return {name: reason.format(device.name, least) for name, least in needs.items() if device.major_capability < least}
+def precisions_lacking(device: cuda.Device) -> dict[str, str]:
+    return {
+        name: "{} has a compute capability below {}.{}".format(device.name, *kind.capability)
+        for name, kind in NUMBER_TYPES.items()
+        if device.capability < kind.capability
+    }

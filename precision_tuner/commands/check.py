@@ -73,7 +73,7 @@ def _require_rules(stored: StoredPolicy, job: Job) -> None:
     constraints, plan = user_constraints(job.model_copy(update={"start_from": None}), stored.model), stored.plan
     whole = with_inner_pins(stored.model, plan)
     broken = {name for name in constraints.always_fp32.nodes if whole.precision_of(name) != "fp32"}
-    if broken := broken | (constraints.never_int8 & plan.in_int8):
+    if broken := broken | (constraints.never_int8 & plan.quantized):
         raise InputError(f"{stored.path} breaks the job's always_fp32 or never_int8 at {min(broken)!r}. Tune again.")
 
 

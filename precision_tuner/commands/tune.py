@@ -40,7 +40,7 @@ from precision_tuner.trials.evaluator import Progress
 from precision_tuner.trials.study import Study
 from precision_tuner.trials.study_key import StudyKey
 
-_FIRST_BATCH = {"fp16": 4, "bf16": 2, "best": 4}  # other precisions have one candidate
+_FIRST_BATCH = {"fp16": 4, "bf16": 2, "int8": 4, "fp8": 4, "best": 4}  # other precisions have one candidate
 _MANY_CONVOLUTIONS = 16
 _FIRST_WORKERS = 2  # enough for most models, and more slow each other's loading
 _MOST_WORKERS = 6  # builds take turns on the GPU, so more gain little

@@ -11,7 +11,7 @@ from precision_tuner.diagnosis.cause import Cause, figures
 from precision_tuner.diagnosis.narrow import Part, narrow
 from precision_tuner.diagnosis.precision import Emulator, Unexplained, precision_causes
 from precision_tuner.formats.precisions import PRECISIONS
-from precision_tuner.lowering.int8 import is_quantized
+from precision_tuner.lowering.quantization import is_quantized
 from precision_tuner.samples.shapes import shapes_of
 from precision_tuner.trials.evaluator import Evaluator
 from precision_tuner.trials.trial import Trial

@@ -141,7 +141,7 @@ def _rounding(
     nodes = findings.model.nodes
     products = {name for name, node in nodes.items() if has_products(node)}
     unpinned = nodes.keys() - with_inner_pins(findings.model, plan).pinned
-    rounded = plan.in_int8 or (unpinned if plan.is_half else products)
+    rounded = plan.quantized or (unpinned if plan.is_half else products)
     if seen.rule in ROLLOUT_RULES and emulator.backend.uses_gpu and not emulator.fails_rollout(plan, case):
         evidence = f"single steps pass and emulation does not show it, but the engine gives {seen}"
         fix = "Its cache or a shape between the tested ones may be wrong. Add such steps as samples, and try again."
@@ -150,7 +150,7 @@ def _rounding(
     regions = findings.regions.within(rounded)
     sensitivity = Sensitivity(findings, plan, regions, emulator.backend.sums_in_half, lambda: False)
     measured = None
-    if evaluator and regions and plan.is_half and not plan.in_int8 and seen.rule not in ROLLOUT_RULES:
+    if evaluator and regions and plan.is_half and not plan.quantized and seen.rule not in ROLLOUT_RULES:
         measured = measured_culprit(evaluator, emulator.reference, sensitivity, case, seen)
     if measured and measured.kind == UNEXPLAINED:
         return Unexplained(case, measured.nodes)
@@ -168,7 +168,7 @@ def _rounding(
     if guilty:
         share = f"its group of {len(guilty.nodes)} node(s) causes {guilty.share:.0%} of the squared error {source}"
     if plan.is_half:
-        cause = "quantization" if plan.in_int8 else "rounding"
+        cause = "quantization" if plan.quantized else "rounding"
         flips = [name for name, one in nodes.items() if one.op_type in _TO_WHOLE_NUMBERS and seen.rule == "shape"]
         effect = f"change a count, as at node {flips[-1]}, which gives" if flips else "add up, which gives"
         evidence, fix = f"small errors {effect} {seen}; {share}", "Run `tune` to find the cheapest pins."

@@ -8,7 +8,7 @@ from precision_tuner.formats.plan import Plan
 from precision_tuner.graph.model import Model
 from precision_tuner.lowering.constrained import constrained_graph
 from precision_tuner.lowering.free_layers import also_half_hint, own_precisions
-from precision_tuner.lowering.int8 import is_quantized
+from precision_tuner.lowering.quantization import is_quantized
 from precision_tuner.policies.stored import StoredPolicy
 from precision_tuner.samples.shapes import Profile, shape_lists
 from precision_tuner.system.destinations import UNSEALED

@@ -21,8 +21,8 @@ from precision_tuner.lowering.free_layers import (
     is_one_layer,
     own_precisions,
 )
-from precision_tuner.lowering.int8 import is_quantized
 from precision_tuner.lowering.layers import LayerLinks, layer_constraints
+from precision_tuner.lowering.quantization import is_quantized
 from precision_tuner.lowering.typed import typed_graph
 from precision_tuner.policies.stored import StoredPolicy
 from precision_tuner.samples.shapes import Profile, shape_lists
@@ -129,6 +129,6 @@ def _addressable(model: Model, plan: Plan, short_names: bool) -> tuple[Model, Pl
                 node.inputs[index] = surgery.constant(f"{node.name}/{index}", values[(None,) * missing])
     parts: dict[str, Any] = {
         part: frozenset(surgery.nodes[name].name for name in getattr(plan, part) & model.nodes.keys())
-        for part in ("pinned", "in_bf16", "in_int8", "also_half")
+        for part in ("pinned", "in_bf16", "quantized", "also_half")
     }
     return flat(surgery.finish()), replace(plan, **parts)

@@ -14,7 +14,7 @@ from pydantic import BeforeValidator, ByteSize, Field, PositiveInt, TypeAdapter,
 from precision_tuner.formats.documents import FORMAT, AnyCase, Format, Patterns, Section, read_document
 from precision_tuner.formats.limits import Limits
 from precision_tuner.formats.locations import is_on_hub
-from precision_tuner.formats.precisions import HALF_PRECISIONS, PRECISIONS, Precision
+from precision_tuner.formats.precisions import BYTE_TYPES, HALF_PRECISIONS, PRECISIONS, ByteType, Precision
 from precision_tuner.system.errors import InputError
 from precision_tuner.system.files import written_in
 
@@ -90,7 +90,7 @@ Bytes = Annotated[int, Field(lt=2**63), BeforeValidator(_bytes, str)]
 Shape = Annotated[tuple[Annotated[int, Field(ge=0)], ...], BeforeValidator(_shape, str | int | list[int])]
 Shapes = Annotated[dict[str, Shape], BeforeValidator(_shapes, str | dict[str, Shape])]
 Paths = Annotated[tuple[Path, ...], BeforeValidator(_one_or_more, str | list[str])]
-RequestedPrecision = Annotated[Literal["fp32", "tf32", "fp16", "bf16", "best"], AnyCase]
+RequestedPrecision = Annotated[Literal["fp32", "tf32", "fp16", "bf16", "int8", "fp8", "best"], AnyCase]
 _Listed = BeforeValidator(_listed, str | list[RequestedPrecision])
 
 
@@ -128,9 +128,13 @@ class Job(Section):
 
     @property
     def float_precisions(self) -> list[Precision]:
-        """`best` brings both half precisions with it."""
-        implied = HALF_PRECISIONS if "best" in self.precisions else ()
+        """`best` brings both half precisions with it, and a byte type brings fp16 for the other layers."""
+        implied = HALF_PRECISIONS if "best" in self.precisions else ("fp16",) * bool(self.byte_types)
         return [name for name in PRECISIONS if name in (*self.precisions, *implied)]
+
+    @property
+    def byte_types(self) -> list[ByteType]:
+        return [name for name in BYTE_TYPES if name in self.precisions or "best" in self.precisions]
 
     @property
     def policy_path(self) -> Path:

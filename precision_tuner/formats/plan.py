@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, Protocol
 
-from precision_tuner.formats.precisions import HALF_PRECISIONS, Precision
+from precision_tuner.formats.precisions import HALF_PRECISIONS, ByteType, Precision
 
 # What every half-precision winner has, unless its job waives it. The last two are probes.
 Guard = Literal["overflow", "headroom", "underflow", "epsilon", "saturation", "indices", "zeros", "padded_row"]
@@ -34,10 +34,11 @@ class Plan:
     allow_tf32: bool = False  # whether fp32 matrix products may use TF32
     rewrites: frozenset[Edit] = frozenset()
     in_bf16: frozenset[str] = frozenset()
-    in_int8: frozenset[str] = frozenset()
-    int8_ranges: frozenset[tuple[str, float]] = frozenset()  # for their inputs, the magnitude that becomes 127
+    quantized: frozenset[str] = frozenset()
+    quantized_ranges: frozenset[tuple[str, float]] = frozenset()  # for their inputs, the largest magnitude to hold
     also_half: frozenset[str] = frozenset()  # If, Loop, Scan and Q/DQ nodes, which otherwise stay in fp32
     taps: tuple[str, ...] = ()  # tensors that become outputs, in an engine that is built only to be measured
+    byte_type: ByteType = "int8"  # of the quantized nodes
 
     @property
     def is_half(self) -> bool:
@@ -50,6 +51,10 @@ class Plan:
     @property
     def uses_bf16(self) -> bool:
         return self.default == "bf16" or bool(self.in_bf16)
+
+    @property
+    def uses_fp8(self) -> bool:
+        return self.byte_type == "fp8" and bool(self.quantized)
 
     def edits(self, key: str) -> dict[str, Edit]:
         """Those of one rewrite, by target."""
@@ -74,7 +79,8 @@ class Plan:
         masks, rescaled = dict(edits.pop("masks", [])), edits.pop("rescale", [])
         parts: dict[str, Collection[Any]] = {"fused": dict(edits.pop("fuse_norms", []))}
         parts["accumulated"] = dict(edits.pop("fp32_accumulation", []))
-        parts |= {name: getattr(self, name) for name in ("in_bf16", "in_int8", "int8_ranges", "also_half", "taps")}
+        parts |= {"in_bf16": self.in_bf16, f"in_{self.byte_type}": self.quantized}
+        parts |= {f"{self.byte_type}_ranges": self.quantized_ranges, "also_half": self.also_half, "taps": self.taps}
         parts |= {"early_sines": dict(edits.pop("early_sines", [])), **dict(sorted(edits.items()))}
         fields: list[object] = [self.default, sorted(self.pinned), self.uses_tf32, [*masks]]
         fields += [max(masks.values(), default=MASK_FILL), *rescaled]
@@ -88,7 +94,7 @@ class PinGroup:
 
     nodes: frozenset[str]
     why: str
-    precision: Literal["fp32", "bf16", "int8"] = "fp32"
+    precision: Literal["fp32", "bf16"] | ByteType = "fp32"
     guard: Guard | None = None
 
 

@@ -24,7 +24,7 @@ class ModelIdentity(Section):
 
 
 class LayerRule(Section):
-    precision: Annotated[Literal["fp32", "bf16", "int8"], AnyCase]
+    precision: Annotated[Literal["fp32", "bf16", "int8", "fp8"], AnyCase]
     nodes: Patterns
     why: str | None = None
 
@@ -62,6 +62,7 @@ class PrecisionRules(Section):
     drop_outputs: Patterns | None = None
     also_half: Patterns | None = None
     int8_ranges: dict[str, PositiveFloat] | None = None
+    fp8_ranges: dict[str, PositiveFloat] | None = None
 
 
 class ValueRange(Section):

@@ -12,9 +12,10 @@ from precision_tuner.graph.flat import flat
 from precision_tuner.graph.model import Array, Model, attribute
 from precision_tuner.graph.regions import Regions
 from precision_tuner.graph.surgery import Surgery, become
-from precision_tuner.lowering.int8 import int8_operands
+from precision_tuner.lowering.quantization import quantized_operands
 from precision_tuner.lowering.typed import Retyper
 from precision_tuner.rewrites.table import rewritten
+from precision_tuner.system.errors import InputError
 
 _ARITHMETIC = frozenset({"Add", "Div", "Mul", "Sub"})
 _MANTISSA_BITS = 24
@@ -22,8 +23,10 @@ _LARGEST_STEP = 14  # fp16 holds 2**-14 to 2**15 exactly
 
 
 def constrained_graph(model: Model, plan: Plan) -> tuple[Model, Plan]:
+    if plan.uses_fp8:
+        raise InputError("FP8 needs a typed graph, on TensorRT 10 or later. Use that, or tune again without FP8.")
     lowered, plan = _with_exact_constants(*_with_pinned_norms_decomposed(*rewritten(model, plan)))
-    return Retyper(lowered, Plan("fp32"), int8_operands(model, plan)).run() if plan.in_int8 else lowered, plan
+    return Retyper(lowered, Plan("fp32"), quantized_operands(model, plan)).run() if plan.quantized else lowered, plan
 
 
 def _with_exact_constants(model: Model, plan: Plan) -> tuple[Model, Plan]:

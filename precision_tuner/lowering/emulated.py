@@ -7,7 +7,7 @@ from precision_tuner.formats.plan import Plan
 from precision_tuner.formats.precisions import Precision
 from precision_tuner.graph.model import MOVEMENT_OPS, Model
 from precision_tuner.graph.surgery import collector_paused
-from precision_tuner.lowering.int8 import int8_operands
+from precision_tuner.lowering.quantization import quantized_operands
 from precision_tuner.lowering.typed import Retyper
 from precision_tuner.lowering.types import NodeType, raise_for_half
 from precision_tuner.rewrites.table import rewritten
@@ -17,7 +17,7 @@ _TF32_DROPPED_BITS = 13
 
 @collector_paused()
 def emulated_graph(model: Model, plan: Plan) -> Model:
-    return Rounder(*raise_for_half(*rewritten(model, plan)), int8_operands(model, plan)).run()
+    return Rounder(*raise_for_half(*rewritten(model, plan)), quantized_operands(model, plan)).run()
 
 
 class Rounder(Retyper):

@@ -69,5 +69,5 @@ def also_half_hint(model: Model, plan: Plan, nodes: Iterable[str]) -> str:
 def can_insist_on_half(model: Model, plan: Plan) -> bool:
     """Whether the unpinned layers can be held to half precision too, which spares the builder the fp32 version."""
     held = [one for name in own_precisions(model, plan) for one in with_inner_nodes(flat(model).nodes[name])]
-    is_mixed = plan.in_int8 or plan.in_bf16 or FP32_SUMS.targets(plan)
+    is_mixed = plan.quantized or plan.in_bf16 or FP32_SUMS.targets(plan)
     return bool(plan.pinned) and not is_mixed and not any(node.op_type in MOVEMENT_OPS for node in held)

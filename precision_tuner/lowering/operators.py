@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 from onnx import NodeProto, TensorProto
 
-from precision_tuner.formats.precisions import NUMBER_TYPES, Precision
+from precision_tuner.formats.precisions import NUMBER_TYPES, ByteType, Precision
 from precision_tuner.graph.loops import open_ended_loops
 from precision_tuner.graph.model import ONNX_DOMAINS, Model, attribute, per_model, subgraphs
 from precision_tuner.graph.schemas import signature, type_variable
@@ -64,5 +64,5 @@ def half_slots(model: Model, node: NodeProto, half: Precision, opset: int) -> tu
     return frozenset(inputs), frozenset(outputs)
 
 
-def numpy_type(precision: Precision) -> np.dtype[Any]:
+def numpy_type(precision: Precision | ByteType) -> np.dtype[Any]:
     return onnx.helper.tensor_dtype_to_np_dtype(NUMBER_TYPES[precision].element)

@@ -14,7 +14,7 @@ from precision_tuner.graph.model import Model, per_model, tensors_read
 from precision_tuner.graph.regions import Region
 from precision_tuner.graph.surgery import collector_paused
 from precision_tuner.lowering.emulated import Rounder
-from precision_tuner.lowering.int8 import int8_operands
+from precision_tuner.lowering.quantization import quantized_operands
 from precision_tuner.lowering.typed import fits
 from precision_tuner.lowering.types import raise_for_half
 from precision_tuner.rewrites.table import rewritten
@@ -34,7 +34,7 @@ def switched_graph(model: Model, plan: Plan, regions: Sequence[Region], drifts: 
     `drifts` says by how many times its own rounding error a product's result is further off when summed in half
     precision.
     """
-    switcher = _Switcher(*raise_for_half(*rewritten(model, plan)), int8_operands(model, plan))
+    switcher = _Switcher(*raise_for_half(*rewritten(model, plan)), quantized_operands(model, plan))
     return switcher.switched(regions, drifts)
 
 

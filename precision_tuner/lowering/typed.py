@@ -12,8 +12,8 @@ from precision_tuner.graph.flat import flat
 from precision_tuner.graph.model import PRODUCT_OPS, SHAPE_OPS, Array, Model
 from precision_tuner.graph.opset import raise_with_pins
 from precision_tuner.graph.surgery import Surgery, collector_paused
-from precision_tuner.lowering.int8 import Operand, int8_operands, through_int8
 from precision_tuner.lowering.operators import numpy_type
+from precision_tuner.lowering.quantization import Operand, quantized_operands, through_qdq
 from precision_tuner.lowering.types import HALF_SCALE_OPSET, NodeType, assign_types, raise_for_half, with_inner_pins
 from precision_tuner.rewrites.table import rewritten
 
@@ -24,9 +24,11 @@ _RECURRENT_OPS = ("GRU", "LSTM", "RNN")
 def typed_graph(model: Model, plan: Plan) -> Model:
     """Weights and nodes in their assigned types, with Casts between. Inputs and outputs keep their types."""
     lowered, lowered_plan = raise_for_half(*rewritten(model, plan))
-    if plan.in_int8 and plan.is_half:
-        lowered, lowered_plan = raise_with_pins(lowered, lowered_plan, HALF_SCALE_OPSET, needed_by="INT8")
-    return Retyper(lowered, lowered_plan, int8_operands(model, plan)).run()
+    if plan.quantized and plan.is_half:
+        lowered, lowered_plan = raise_with_pins(
+            lowered, lowered_plan, HALF_SCALE_OPSET, needed_by=plan.byte_type.upper()
+        )
+    return Retyper(lowered, lowered_plan, quantized_operands(model, plan)).run()
 
 
 def narrowed(values: Array, precision: Precision) -> Array:
@@ -46,8 +48,8 @@ class Retyper:
 
     is_emulated = False  # then every tensor is stored in fp32
 
-    def __init__(self, model: Model, plan: Plan, int8: dict[str, list[Operand]]) -> None:
-        self.model, self.plan, self.int8 = flat(model), with_inner_pins(model, plan), int8
+    def __init__(self, model: Model, plan: Plan, operands: dict[str, list[Operand]]) -> None:
+        self.model, self.plan, self.operands = flat(model), with_inner_pins(model, plan), operands
         self.types = assign_types(model, plan)
         self.surgery = Surgery(model, short_names=self.is_emulated)
         self._forms: dict[Hashable, gs.Tensor] = {}  # in scope: by name and type, and by name alone as it was made
@@ -57,7 +59,7 @@ class Retyper:
 
     def run(self) -> Model:
         self.retype(self.surgery.graph)
-        for name in self.int8.keys() & self.surgery.nodes.keys():
+        for name in self.operands.keys() & self.surgery.nodes.keys():
             if self.surgery.nodes[name].op == "Conv":  # TensorRT 8.6 infers none from weights that come out of a node
                 weights = self.model.constants[self.model.nodes[name].input[1]]
                 self.surgery.nodes[name].attrs.setdefault("kernel_shape", weights.dims[2:])
@@ -79,10 +81,10 @@ class Retyper:
         for index, tensor in enumerate(node.inputs):
             if (form := self.read(node, index, assigned)) is not tensor:
                 node.inputs[index] = form
-        for operand in self.int8.get(node.name, []):
+        for operand in self.operands.get(node.name, []):
             tensor, stored = node.inputs[operand.index], "fp32" if self.is_emulated else assigned.precision
-            if (key := (tensor.name, "int8", operand.axis)) not in self._forms:
-                self._forms[key] = through_int8(self.surgery, tensor, stored, operand)
+            if (key := (tensor.name, operand.byte_type, operand.axis)) not in self._forms:
+                self._forms[key] = through_qdq(self.surgery, tensor, stored, operand)
             node.inputs[operand.index] = self._forms[key]
         if not self.is_emulated:
             self._keep_casts_from_sequences(node, assigned.precision)

@@ -5,7 +5,7 @@ from functools import cache
 from typing import Literal
 
 from precision_tuner.formats.plan import Plan
-from precision_tuner.formats.precisions import HALF_PRECISIONS, NUMBER_TYPES, Precision
+from precision_tuner.formats.precisions import HALF_PRECISIONS, NUMBER_TYPES, ByteType, Precision
 from precision_tuner.graph.flat import flat
 from precision_tuner.graph.loops import open_ended_loops
 from precision_tuner.graph.model import PRODUCT_OPS, Model, per_model
@@ -22,7 +22,7 @@ class NodeType:
     precision: Precision  # of its arithmetic, which is never TF32
     inputs: frozenset[int] = frozenset()  # the positions that are in a half precision. Other floats are fp32.
     outputs: frozenset[int] = frozenset()
-    factors: Literal["tf32", "int8"] | None = None  # what a product's operands are rounded to besides
+    factors: Literal["tf32"] | ByteType | None = None  # what a product's operands are rounded to besides
     lacks_half: bool = False  # it is fp32 because its operator has no other form, and not because the plan says so
 
 
@@ -37,7 +37,7 @@ def assign_types(model: Model, plan: Plan) -> dict[str, NodeType]:
     types = {name: _FP32 if precision == "fp32" else forms[precision][name] for name, precision in asked.items()}
     for name in _products(model) if plan.uses_tf32 else ():
         types[name] = replace(types[name], factors="tf32") if types[name].precision == "fp32" else types[name]
-    return types | {name: replace(types[name], factors="int8") for name in plan.in_int8 & types.keys()}
+    return types | {name: replace(types[name], factors=plan.byte_type) for name in plan.quantized & types.keys()}
 
 
 def with_inner_pins(model: Model, plan: Plan) -> Plan:

@@ -6,11 +6,11 @@ from contextlib import suppress
 from precision_tuner.formats.patterns import patterns_for, select
 from precision_tuner.formats.plan import PinGroup, Plan
 from precision_tuner.formats.policy import EARLIER_REASON, LayerRule, Policy, PrecisionRules
-from precision_tuner.formats.precisions import HALF_PRECISIONS
+from precision_tuner.formats.precisions import BYTE_TYPES, HALF_PRECISIONS, ByteType
 from precision_tuner.graph.flat import flat
 from precision_tuner.graph.model import Model
-from precision_tuner.lowering.int8 import int8_inputs
 from precision_tuner.lowering.operators import half_on_request
+from precision_tuner.lowering.quantization import quantizable_inputs
 from precision_tuner.rewrites.table import REWRITES, rewrites_in
 from precision_tuner.system.errors import InputError
 
@@ -27,17 +27,18 @@ def rules_for(plan: Plan, groups: Collection[PinGroup], model: Model) -> Precisi
 
 
 def _rules_among(plan: Plan, groups: Collection[PinGroup], model: Model) -> PrecisionRules:
-    ranges, activations = dict(plan.int8_ranges), int8_inputs(model)
-    layers = []
+    ranges, activations = dict(plan.quantized_ranges), quantizable_inputs(model)
+    in_order, layers = {name: ranges[name] for name in activations.values() if name in ranges} or None, []
     for group in groups:
-        patterns = patterns_for(group.nodes, activations if group.precision == "int8" else model.float_nodes)
+        patterns = patterns_for(group.nodes, activations if group.precision in BYTE_TYPES else model.float_nodes)
         layers.append(LayerRule(precision=group.precision, nodes=patterns, why=group.why))
     return PrecisionRules(
         default=plan.default,
         allow_tf32=plan.allow_tf32 if plan.is_half else None,
         layers=layers,
         also_half=patterns_for(plan.also_half, half_on_request(model)) or None,
-        int8_ranges={name: ranges[name] for name in activations.values() if name in ranges} or None,
+        int8_ranges=None if plan.uses_fp8 else in_order,
+        fp8_ranges=in_order if plan.uses_fp8 else None,
         **{rewrite.key: rewrite.write(edits, model) for rewrite, edits in rewrites_in(plan).items()},
     )
 
@@ -64,13 +65,26 @@ def _resolved(rules: PrecisionRules, model: Model) -> Plan:
     in_bf16 = _nodes_in(rules, "bf16", model.nodes, "node").intersection(model.float_nodes) - pinned
     if in_bf16 and rules.default not in HALF_PRECISIONS:
         raise InputError(f"The policy has bf16 layers, but its default is {rules.default}. Make the default fp16.")
-    activations = int8_inputs(model)
-    in_int8 = _nodes_in(rules, "int8", activations, "node that can run in INT8") - pinned - in_bf16
+    activations = quantizable_inputs(model)
+    byte_type, *others = [name for name in BYTE_TYPES if name in (rule.precision for rule in rules.layers)] or ["int8"]
+    if others:
+        raise InputError("The policy has both INT8 and FP8 layers, which few GPUs can mix. Keep one of the two.")
+    quantized = _nodes_in(rules, byte_type, activations, f"node that can run in {byte_type.upper()}") - pinned - in_bf16
     edits = frozenset().union(*(one.read(rule, model) for one in REWRITES if (rule := getattr(rules, one.key))))
-    ranges = frozenset(_int8_range(rules, activations[name]) for name in sorted(in_int8))
+    ranges = frozenset(_range(rules, byte_type, activations[name]) for name in sorted(quantized))
     also_half = select(rules.also_half or [], half_on_request(model), "If, Loop, Scan or Q/DQ node") - pinned
     allow_tf32 = bool(rules.allow_tf32) and rules.default in HALF_PRECISIONS
-    return Plan(rules.default, pinned, allow_tf32, edits, in_bf16, in_int8, ranges, also_half)
+    return Plan(
+        rules.default,
+        pinned,
+        allow_tf32,
+        edits,
+        in_bf16,
+        quantized,
+        ranges,
+        also_half,
+        byte_type=byte_type if quantized else "int8",
+    )
 
 
 def change_lines(plan: Plan) -> Iterator[str]:
@@ -83,7 +97,7 @@ def change_lines(plan: Plan) -> Iterator[str]:
 def pin_groups(rules: PrecisionRules, model: Model) -> list[PinGroup]:
     """The layer rules with their reasons, each node in the first rule that gives it its type."""
     plan, groups = resolve_rules(rules, model), []
-    left = {"fp32": plan.pinned, "bf16": plan.in_bf16, "int8": plan.in_int8}
+    left = {"fp32": plan.pinned, "bf16": plan.in_bf16, plan.byte_type: plan.quantized}
     for rule in rules.layers:
         if nodes := select(rule.nodes, _view(rules, model).nodes, "node") & left[rule.precision]:
             left[rule.precision] -= nodes
@@ -96,13 +110,13 @@ def _nodes_in(rules: PrecisionRules, precision: str, names: Collection[str], kin
     return select(patterns, names, kind)
 
 
-def _int8_range(rules: PrecisionRules, tensor: str) -> tuple[str, float]:
-    if not rules.int8_ranges or tensor not in rules.int8_ranges:
+def _range(rules: PrecisionRules, byte_type: ByteType, tensor: str) -> tuple[str, float]:
+    if tensor not in (ranges := getattr(rules, f"{byte_type}_ranges") or {}):
         raise InputError(
-            f"The policy reads {tensor!r} in INT8, but int8_ranges has no entry for it. Take its reader out of the"
-            " int8 rule, or tune again."
+            f"The policy reads {tensor!r} in {byte_type.upper()}, but {byte_type}_ranges has no entry for it. Take its"
+            f" reader out of the {byte_type} rule, or tune again."
         )
-    return tensor, rules.int8_ranges[tensor]
+    return tensor, ranges[tensor]
 
 
 def is_edited(policy: Policy, model: Model) -> bool:

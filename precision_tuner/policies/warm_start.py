@@ -10,7 +10,7 @@ from precision_tuner.formats.plan import Edit, PinGroup, nodes_of
 from precision_tuner.formats.policy import PrecisionRules, read_policy
 from precision_tuner.graph.flat import flat
 from precision_tuner.graph.model import PRODUCT_OPS, Model
-from precision_tuner.lowering.int8 import with_int8_only_in
+from precision_tuner.lowering.quantization import quantized_only_in
 from precision_tuner.policies.rules import is_edited, pin_groups, resolve_rules
 from precision_tuner.rewrites.boundary import DROP_OUTPUTS, HALF_IO
 from precision_tuner.search.user_constraints import UserConstraints
@@ -67,14 +67,15 @@ def _has_product(model: Model, groups: Iterable[PinGroup]) -> bool:
 
 def _candidate(rules: PrecisionRules, model: Model, job: Job, constraints: UserConstraints) -> Candidate:
     plan, own = resolve_rules(rules, model), constraints.always_fp32
-    parts = {part: getattr(plan, part) - own.nodes for part in ("in_bf16", "in_int8", "also_half")}
+    parts = {part: getattr(plan, part) - own.nodes for part in ("in_bf16", "quantized", "also_half")}
     plan = replace(plan, pinned=plan.pinned | own.nodes, **parts)
     groups = [own, *(replace(group, nodes=group.nodes - own.nodes) for group in pin_groups(rules, model))]
-    if plan.default not in job.float_precisions or ((plan.in_int8 or plan.in_bf16) and "best" not in job.precisions):
+    is_left_out = plan.default not in job.float_precisions or (plan.quantized and plan.byte_type not in job.byte_types)
+    if is_left_out or (plan.in_bf16 and "best" not in job.precisions):
         raise InputError("it uses a precision that --precisions leaves out")
-    if plan.in_int8 and not job.data:
-        raise InputError("INT8 needs --data")
-    in_int8 = plan.in_int8 - constraints.never_int8
-    plan = with_int8_only_in(plan, in_int8, model)
-    groups = [replace(group, nodes=group.nodes & in_int8) if group.precision == "int8" else group for group in groups]
+    if plan.quantized and not job.data:
+        raise InputError(f"{plan.byte_type.upper()} needs --data")
+    quantized = plan.quantized - constraints.never_int8
+    plan = quantized_only_in(plan, quantized, model)
+    groups = [replace(one, nodes=one.nodes & quantized) if one.precision == plan.byte_type else one for one in groups]
     return Candidate(WARM_START, plan, tuple(group for group in groups if group.nodes))

@@ -165,7 +165,7 @@ def _nearest_without(group: PinGroup, outcome: Outcome) -> tuple[Trial | None, b
     assert outcome.winner is not None
 
     def treated(trial: Trial) -> frozenset[str]:
-        return beyond_fp16(plan := trial.plan) | plan.in_int8 | FUSE_NORMS.targets(plan) | SAFE_MASKS.targets(plan)
+        return beyond_fp16(plan := trial.plan) | plan.quantized | FUSE_NORMS.targets(plan) | SAFE_MASKS.targets(plan)
 
     rest, default = treated(outcome.winner) - group.nodes, outcome.winner.plan.default
     alike = [trial for trial in outcome.trials if not trial.failure and trial.plan.default == default]

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from precision_tuner.formats.plan import Edit, Plan
-from precision_tuner.formats.precisions import INT8
+from precision_tuner.formats.precisions import NUMBER_TYPES
 from precision_tuner.graph.model import Model
 from precision_tuner.graph.opset import raise_with_pins
 from precision_tuner.graph.surgery import Surgery, collector_paused
@@ -39,7 +39,8 @@ def rewritten(model: Model, plan: Plan) -> tuple[Model, Plan]:
             rewrite.apply(surgery, edits, pinned)
         model, plan = surgery.finish(), replace(plan, pinned=frozenset(pinned))
     model = with_boundary(model, plan)
-    return raise_with_pins(model, plan, INT8.opset, needed_by="INT8") if plan.in_int8 else (model, plan)
+    opset = NUMBER_TYPES[plan.byte_type].opset if plan.quantized else 1
+    return raise_with_pins(model, plan, opset, needed_by=plan.byte_type.upper())
 
 
 def with_boundary(model: Model, plan: Plan) -> Model:
@@ -53,7 +54,8 @@ def with_boundary(model: Model, plan: Plan) -> Model:
 def is_within(plan: Plan, other: Plan) -> bool:
     """Whether `other` is `plan` with at most more fp32 work, and so cannot be faster."""
     return (
-        (plan.default, plan.in_bf16, plan.in_int8) == (other.default, other.in_bf16, other.in_int8)
+        (plan.default, plan.in_bf16, plan.quantized) == (other.default, other.in_bf16, other.quantized)
+        and plan.uses_fp8 == other.uses_fp8
         and plan.pinned <= other.pinned
         and other.also_half <= plan.also_half
         and plan.uses_tf32 >= other.uses_tf32

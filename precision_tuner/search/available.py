@@ -2,14 +2,13 @@
 
 from dataclasses import dataclass
 
-from precision_tuner.formats.job import Job
+from precision_tuner.analysis.findings import Findings
 from precision_tuner.formats.plan import PinGroup
-from precision_tuner.formats.precisions import HALF_PRECISIONS, Precision
+from precision_tuner.formats.precisions import HALF_PRECISIONS, ByteType, Precision
 from precision_tuner.graph.foreign import foreign_nodes
 from precision_tuner.lowering.habits import Habits
 from precision_tuner.search.scheduler import TrialScheduler
 from precision_tuner.system.errors import InputError
-from precision_tuner.trials.evaluator import Evaluator
 
 
 @dataclass(frozen=True)
@@ -18,7 +17,7 @@ class AvailablePrecisions:
     precisions: list[Precision]
     gaps: dict[Precision, PinGroup]  # the nodes that the back end cannot run in each half precision
     mixes_bf16: bool
-    mixes_int8: bool
+    byte_types: list[ByteType]
     can_resume_fp32: bool  # from the middle of the model, which plugins prevent
     notes: list[str]
 
@@ -27,13 +26,23 @@ class AvailablePrecisions:
         return [precision for precision in self.precisions if precision in HALF_PRECISIONS]
 
 
-def why_no_int8(job: Job, evaluator: Evaluator) -> str | None:
-    if not evaluator.backend.runs_int8:
+def _why_not(byte_type: ByteType, scheduler: TrialScheduler, findings: Findings) -> str | None:
+    job, evaluator = scheduler.job, scheduler.evaluator
+    if not evaluator.backend.runs_quantized:
         return f"the {evaluator.backend.name} back end only simulates it"
-    return None if job.data else "it is calibrated on real samples only, so pass --data"
+    if not job.data:
+        return "it is calibrated on real samples only, so pass --data"
+    if reason := evaluator.environment.lacks.get(byte_type):
+        return reason
+    is_for_speed = byte_type not in job.precisions and not scheduler.goal.minds_memory
+    if is_for_speed and evaluator.environment.habits.slow_quantized_attention and findings.regions.attentions:
+        convolutions = (node.name for node in findings.model.float_nodes_of({"Conv"}))
+        if 2 * findings.costs.of_nodes(convolutions) < findings.costs.of_nodes(findings.costs.terms):
+            return f"it makes transformers slower with this TensorRT; add {byte_type} to --precisions to try it"
+    return None
 
 
-def available_precisions(scheduler: TrialScheduler, *, forbids_tf32: bool) -> AvailablePrecisions:
+def available_precisions(scheduler: TrialScheduler, findings: Findings, *, forbids_tf32: bool) -> AvailablePrecisions:
     job, evaluator, reference = scheduler.job, scheduler.evaluator, scheduler.reference
     environment, best = evaluator.environment, "best" in job.precisions
     lacks = environment.lacks | ({"tf32": "your pins hold a matrix product to true fp32"} if forbids_tf32 else {})
@@ -43,8 +52,8 @@ def available_precisions(scheduler: TrialScheduler, *, forbids_tf32: bool) -> Av
         raise InputError(f"No precision is left to try ({'; '.join(notes)}). Add fp16 or fp32 to --precisions.")
     if job.lowering not in (None, environment.lowering) and evaluator.backend.uses_gpu:
         notes.append(f"this back end has no `{job.lowering}` lowering, so `{environment.lowering}` is used")
-    if no_int8 := best and why_no_int8(job, evaluator):
-        notes.append(f"INT8 skipped: {no_int8}")
+    reasons = {name: _why_not(name, scheduler, findings) for name in job.byte_types}
+    notes += [f"{name.upper()} skipped: {reason}" for name, reason in reasons.items() if reason]
 
     gaps, model = {}, evaluator.model
     plugins = frozenset(model.float_nodes.keys() & {one.name for one in foreign_nodes(model) if reference.plugin_free})
@@ -56,6 +65,6 @@ def available_precisions(scheduler: TrialScheduler, *, forbids_tf32: bool) -> Av
             why = f"{evaluator.backend.name} has no {precision} kernel for {operators}"
             gaps[precision] = PinGroup(nodes, why)
             notes.append(f"{why}: those nodes stay in fp32")
-    mixes_bf16, mixes_int8 = best and "bf16" in precisions, best and not no_int8
+    mixes_bf16, byte_types = best and "bf16" in precisions, [name for name in reasons if not reasons[name]]
     can_resume = reference.plugin_free is None
-    return AvailablePrecisions(environment.habits, precisions, gaps, mixes_bf16, mixes_int8, can_resume, notes)
+    return AvailablePrecisions(environment.habits, precisions, gaps, mixes_bf16, byte_types, can_resume, notes)

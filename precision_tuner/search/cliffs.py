@@ -42,7 +42,7 @@ def fell_back(trial: Trial, results: Results, goal: Goal) -> bool:
 def cliff(config: Configuration, results: Results, goal: Goal, forecast: Forecast) -> str | None:
     """What the pins of a tried configuration cost beyond their own work, if much."""
     trial, plain = results[config], results.get(Configuration(config.base))
-    if not config.guarded or config.int8 or config.taps or trial.latency is None or not trial.plan.pinned:
+    if not config.guarded or config.byte_type or config.taps or trial.latency is None or not trial.plan.pinned:
         return None
     if fell_back(trial, results, goal):
         return "its pins sent a whole fused region back to fp32"

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
-from precision_tuner.formats.precisions import Precision
+from precision_tuner.formats.precisions import ByteType, Precision
 from precision_tuner.trials.trial import Trial
 
 
@@ -22,8 +22,9 @@ class Configuration:
     base: Precision
     guarded: bool = False  # with safe masks and the pins that the ranges require
     rewrites: bool = True  # norms are fused, and overflowing products rescaled
-    depth: int = 0  # how many entries of the emulated ranking are pinned or, with `int8`, left in float
+    depth: int = 0  # how many entries of the emulated ranking are pinned or, with a byte type, left in float
     int8: bool = False
+    fp8: bool = False
     accumulate: bool = False  # fp16 products sum in fp32
     bf16_for_range: bool = False  # products that overflow fp16 run in bf16
     allow_tf32: bool = True
@@ -33,6 +34,10 @@ class Configuration:
     pins: tuple[Pins, ...] = ()
     halved: bool = False  # its pins are a blind try between a plan that passes and those that fail
     taps: bool = False  # it is built to measure where its error arises, and cannot win
+
+    @property
+    def byte_type(self) -> ByteType | None:
+        return "fp8" if self.fp8 else "int8" if self.int8 else None
 
     @property
     def parameters(self) -> dict[str, Any]:

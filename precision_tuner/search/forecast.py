@@ -121,9 +121,9 @@ class Forecast:
         return float(np.interp(work, works, costs)) * work / min(max(work, works[0]), works[-1])
 
 
-def _kind_of_engine(config: Configuration) -> tuple[bool, ...]:
+def _kind_of_engine(config: Configuration) -> tuple[object, ...]:
     """A cliff in one kind says nothing about the latency of another."""
-    return config.int8, config.pin_movement, config.bridges
+    return config.byte_type, config.pin_movement, config.bridges
 
 
 def _height(config: Configuration) -> int:

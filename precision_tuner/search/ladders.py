@@ -32,12 +32,12 @@ def _roots(now: Situation, half: Precision) -> list[Configuration]:
     roots = [root for root in now.space.roots() if root.base == half]
     if now.is_under_way(roots[0]) and roots[0] not in now.results:
         if now.forecast.ratio(roots[0]) <= LIKELY_TO_PASS:
-            return [root for root in roots if root.int8 or root.bf16_for_range]
+            return [root for root in roots if root.byte_type or root.bf16_for_range]
         if not now.failures and sum(config.depth > 0 for config in now.asked) >= _FIRST_GUESSES:
             return []
     roots += [root for config in now.results if config.base == half for root in _other_switches(now, config)]
     if (tf32 := now.results.get(Configuration("tf32"))) and not tf32.failure and not tf32.passes(now.cases):
-        roots += [replace(root, allow_tf32=False) for root in roots if not root.int8]
+        roots += [replace(root, allow_tf32=False) for root in roots if not root.byte_type]
     return [root for root in dict.fromkeys(roots) if root not in now.failures or not now.results[root].failure]
 
 
@@ -54,7 +54,7 @@ def _other_switches(now: Situation, config: Configuration) -> Iterator[Configura
 def _rungs(now: Situation, root: Configuration) -> list[Configuration]:
     """A measurement replaces the emulated ranking, and a root that is untried and likely to pass needs none."""
     measurement = now.forecast.measurement
-    if measurement and measurement.base.base == root.base and not root.int8:
+    if measurement and measurement.base.base == root.base and not root.byte_type:
         return measured_ladder(root, measurement)
     if now.is_open(root) and now.forecast.ratio(root) <= LIKELY_TO_PASS:
         return [root]

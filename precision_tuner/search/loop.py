@@ -7,7 +7,8 @@ from functools import cached_property
 from precision_tuner.accuracy.cases import Case
 from precision_tuner.analysis.findings import Findings
 from precision_tuner.analysis.rankings import Rankings
-from precision_tuner.search.available import AvailablePrecisions, available_precisions, why_no_int8
+from precision_tuner.formats.precisions import ByteType, Precision
+from precision_tuner.search.available import AvailablePrecisions, available_precisions
 from precision_tuner.search.choice import REBUILD_NOISE
 from precision_tuner.search.configuration import Configuration
 from precision_tuner.search.confirm import rebuild_if_disturbed, rejected_winner, rerun_recalled
@@ -78,34 +79,32 @@ class Search:
                 if warm.is_edited:  # so that no faster candidate stops it
                     self._scheduler.collect()
             return
-        fp16 = self._rankings.in_half(self._findings, "fp16")
+        fp16 = self._rankings.of(self._findings, "fp16")
         with ThreadPoolExecutor(1) as background:
             try:
-                emulated, ranked = background.submit(lambda: fp16.ratio), background.submit(self._rank)
+                emulated, ranked = background.submit(lambda: fp16.ratio), [background.submit(self._rank, "fp16")]
                 self._start_anew()
+                ranked += [background.submit(self._rank, name) for name in self._available.byte_types]
                 if (evaluator.width > 1 or emulated.result() <= LIKELY_TO_PASS) and not self._scheduler.study.earlier:
                     self._propose(most=1)
-                expects_more_builds = ranked.result()
+                expects_more_builds = any([ranking.result() for ranking in ranked])  # noqa: C419 (it waits for all)
             except BaseException:
                 self._clock.cancel()  # which ends the ranking
                 raise
         if expects_more_builds and not self._scheduler.study.is_finished:
             evaluator.pool.start(evaluator.width)
 
-    def _rank(self) -> bool:
-        """Whether any precision is in doubt, and so was ranked."""
-        found = {"fp16": self._rankings.in_half(self._findings, "fp16")}
-        if "best" in self._job.precisions and not why_no_int8(self._job, self._evaluator):
-            found["int8"] = self._rankings.in_int8(self._findings)
-        in_doubt = {name: one for name, one in found.items() if one.regions and one.ratio > LIKELY_TO_PASS}
-        for name, sensitivity in in_doubt.items():
+    def _rank(self, name: Precision | ByteType) -> bool:
+        """Whether that type is in doubt, and so was ranked."""
+        sensitivity = self._rankings.of(self._findings, name)
+        if is_in_doubt := bool(sensitivity.regions) and sensitivity.ratio > LIKELY_TO_PASS:
             self._evaluator.progress(f"ranking {len(sensitivity.regions)} regions by their error in {name}")
             self._evaluator.progress(f"ranked them in {len(sensitivity.ranking)} groups")
-        return bool(in_doubt)
+        return is_in_doubt
 
     @cached_property
     def _available(self) -> AvailablePrecisions:
-        available = available_precisions(self._scheduler, forbids_tf32=self._constraints.forbids_tf32)
+        available = available_precisions(self._scheduler, self._findings, forbids_tf32=self._constraints.forbids_tf32)
         if self._evaluator.backend.builds_engines:
             self._evaluator.require_parsable()
         self._scheduler.notes += available.notes
@@ -203,8 +202,10 @@ class Search:
         if winner and self._constraints.keeps_edits and not winner.candidate.is_edited:
             notes.append("the edited rules miss the accuracy limits or the target, so only their pins were kept")
         notes += (f"{name} stays in fp32: {one.why}" for name, one in self._space.kept_in_fp32.items())
-        if self._available.mixes_int8 and not any(trial.plan.in_int8 for trial in trials):
-            notes.append("INT8 was not built: no set of layers seemed likely both to pass and to be faster")
+        for name in sorted(
+            {*self._available.byte_types} - {one.plan.byte_type for one in trials if one.plan.quantized}
+        ):
+            notes.append(f"{name.upper()} was not built: no set of layers seemed likely both to pass and to be faster")
         if is_complete := not self._clock.expired and all(trial.state in ("scored", "stopped") for trial in trials):
             study.finish(trials)
         cliffs = [f"{self._space.candidate(config).label}: {why}" for config, why in self._now.cliffs.items()]

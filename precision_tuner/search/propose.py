@@ -124,7 +124,7 @@ def _halved(now: Situation) -> Proposals:
         return
     is_stuck = now.on_engines and len(wrong) > 1 and not best.plan.is_half
     config = now.config_of(best) if best.plan.is_half else now.space.root(wrong[0].base)
-    if config is None or config.int8 or not (is_stuck or now.surprises):
+    if config is None or config.byte_type or not (is_stuck or now.surprises):
         return
     failing = [trial.plan for trial in now.results.values() if not (trial.failure or trial.passes(now.cases))]
     for one in halvings(now.space, replace(config, allow_tf32=best.plan.uses_tf32), best.plan):

@@ -21,7 +21,7 @@ def prune(evaluator: Evaluator, now: Situation, trial: Trial) -> None:
     hopeless = {
         now.plan_of(config)
         for config in filter(now.is_under_way, now.asked)
-        if config.base == trial.plan.default and (config.depth or config.pins or config.taps) and not config.int8
+        if config.base == trial.plan.default and (config.depth or config.pins or config.taps) and not config.byte_type
         if now.forecast.chance(config) * (1 - now.space.candidate(config).work / trial.candidate.work) < WORTH_A_BUILD
     }
     evaluator.stop(f"it is unlikely to beat {label}", hopeless.__contains__)

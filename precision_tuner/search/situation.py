@@ -76,7 +76,7 @@ class Situation:
         return [
             config
             for config, trial in self.results.items()
-            if config.base in HALF_PRECISIONS and not (config.taps or config.halved or config.int8)
+            if config.base in HALF_PRECISIONS and not (config.taps or config.halved or config.byte_type)
             if trial.state != "stopped" and not trial.passes(self.cases) and not trial.candidate.missing_guards
         ]
 

@@ -13,8 +13,8 @@ from precision_tuner.formats.plan import RANGE_GUARDS, Edit, PinGroup, Plan, nod
 from precision_tuner.formats.precisions import Precision
 from precision_tuner.graph.model import MOVEMENT_OPS, has_products
 from precision_tuner.graph.regions import ATTENTION, Region
-from precision_tuner.lowering.int8 import with_int8_only_in
 from precision_tuner.lowering.operators import QDQ_OPS, half_on_request
+from precision_tuner.lowering.quantization import quantized_only_in
 from precision_tuner.lowering.types import nodes_without_half
 from precision_tuner.rewrites.boundary import HALF_IO
 from precision_tuner.rewrites.early_sines import EARLY_SINES
@@ -56,8 +56,8 @@ class Space:
                 roots.append(replace(fp16, accumulate=True))
             if self._available.mixes_bf16:
                 roots.append(replace(fp16, bf16_for_range=True))
-            if self._available.mixes_int8 and self._rankings.in_int8(self.findings).regions:
-                roots.append(replace(fp16, int8=True))
+            quantized = [replace(fp16, int8=name == "int8", fp8=name == "fp8") for name in self._available.byte_types]
+            roots += [root for root in quantized if self.sensitivity(root).regions]
         return roots
 
     def fuses_without_need(self, root: Configuration) -> bool:
@@ -66,9 +66,9 @@ class Space:
         return bool(missing and norms) and all(norms.isdisjoint(group.nodes) for group in missing)
 
     def ladder(self, root: Configuration) -> list[Configuration]:
-        depths = range(len(self.sensitivity(root).ranking) + (not root.int8))
+        depths = range(len(self.sensitivity(root).ranking) + (not root.byte_type))
         rungs = [replace(root, depth=depth) for depth in depths]
-        return rungs if root.int8 else rungs + [replace(rung, pin_attention=False) for rung in rungs]
+        return rungs if root.byte_type else rungs + [replace(rung, pin_attention=False) for rung in rungs]
 
     def all_pinned(self, half: Precision) -> Configuration:
         nodes = tuple(sorted(nodes_of(self.findings.regions.partition)))
@@ -95,9 +95,7 @@ class Space:
         return self._blames[config]
 
     def sensitivity(self, config: Configuration) -> Sensitivity:
-        if config.int8:
-            return self._rankings.in_int8(self.findings)
-        return self._rankings.in_half(self.findings, config.base)
+        return self._rankings.of(self.findings, config.byte_type or config.base)
 
     def culprits(self, config: Configuration) -> list[Culprit]:
         """Those that the configuration takes out of its lowest precision."""
@@ -109,7 +107,7 @@ class Space:
             kept = self._constraints.kept  # so that the policy still lists them
             found = Candidate(config.base, Plan(config.base, nodes_of(kept)), kept)
             if config.base in self.halves:
-                found = self._in_int8(config) if config.int8 else self._in_half(config)
+                found = self._quantized(config) if config.byte_type else self._in_half(config)
             found = found.with_taps(self._segments, self.findings.cases) if config.taps else found
             self._candidates[config] = replace(self.assessed(found), parameters=config.parameters)
         return self._candidates[config]
@@ -139,8 +137,8 @@ class Space:
             missing = self.findings.missing_guards(plan)
         added = nodes_of(missing)
         groups = [replace(group, nodes=kept) for group in earlier.groups if (kept := group.nodes - added)]
-        in_int8 = plan.in_int8 - added
-        plan = with_int8_only_in(plan, in_int8, self.findings.model)
+        quantized = plan.quantized - added
+        plan = quantized_only_in(plan, quantized, self.findings.model)
         plan = replace(plan, pinned=plan.pinned | added, in_bf16=plan.in_bf16 - added, also_half=plan.also_half - added)
         return self.assessed(replace(earlier, plan=plan, groups=(*groups, *missing)))
 
@@ -203,18 +201,19 @@ class Space:
             groups.append(PinGroup(bridges, "rounding: these carry values between fp32 nodes"))
         return groups
 
-    def _in_int8(self, config: Configuration) -> Candidate:
+    def _quantized(self, config: Configuration) -> Candidate:
         floats = self.candidate(self.root(config.base))
         sensitive = self.culprits(config)
-        nodes = self.sensitivity(config).plan.in_int8 - nodes_of(sensitive)
+        nodes = (whole := self.sensitivity(config).plan).quantized - nodes_of(sensitive)
         why = "calibrated on the samples"
         if sensitive:
             share = sum(culprit.share for culprit in sensitive)
             why += f"; the layers left in float would cause {share:.1%} of the squared error in emulation"
-        plan = replace(floats.plan, in_int8=nodes, int8_ranges=self._rankings.int8_ranges(nodes))
+        plan = replace(floats.plan, quantized_ranges=whole.quantized_ranges, byte_type=whole.byte_type)
+        plan = quantized_only_in(plan, nodes, self.findings.model)
         layers = len(nodes & self.findings.costs.terms.keys())
-        label = f"best: {layers} layers in int8 + {floats.label}"
-        return replace(floats, label=label, plan=plan, groups=(*floats.groups, PinGroup(nodes, why, "int8")))
+        label = f"best: {layers} layers in {whole.byte_type} + {floats.label}"
+        return replace(floats, label=label, plan=plan, groups=(*floats.groups, PinGroup(nodes, why, whole.byte_type)))
 
 
 def _label(parts: list[str], plan: Plan) -> str:

@@ -56,7 +56,7 @@ class Device:
     name: str
     pci_bus_id: str
     cuda_driver: str
-    major_capability: int
+    capability: tuple[int, int]
 
 
 @cache
@@ -66,6 +66,7 @@ def device(index: int = 0) -> Device:
     handle = call("cuDeviceGet", index)
     name = _text(call("cuDeviceGetName", 256, handle))
     major = call("cuDeviceGetAttribute", driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, handle)
+    minor = call("cuDeviceGetAttribute", driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, handle)
     version = call("cuDriverGetVersion")
     if version // 1000 < driver.CUDA_VERSION // 1000:
         raise MachineError(
@@ -73,7 +74,7 @@ def device(index: int = 0) -> Device:
             f" Run `pip install 'cuda-bindings=={version // 1000}.*'`."
         )
     pci_bus_id = _text(call("cuDeviceGetPCIBusId", 32, handle))
-    return Device(name, pci_bus_id, f"{version // 1000}.{version % 1000 // 10}", major)
+    return Device(name, pci_bus_id, f"{version // 1000}.{version % 1000 // 10}", (major, minor))
 
 
 @cache

@@ -67,7 +67,7 @@ def test_the_culprit_is_found_in_one_session_and_in_passes_that_hardly_grow_with
     for blocks in (8, 128):
         example = chain(blocks, culprit=5)
         findings, rankings = rankings_for(example, tmp_path)
-        sensitivity, runs = rankings.in_half(findings, "fp16"), []
+        sensitivity, runs = rankings.of(findings, "fp16"), []
         with monkeypatch.context() as patch:
             run = sessions.run_session
             patch.setattr(sessions, "run_session", lambda *args, log=runs, run=run: log.append(args[0]) or run(*args))
@@ -84,7 +84,7 @@ def test_the_drift_of_an_fp16_sum_is_about_what_rounding_each_partial_sum_gives(
     weights, x = normal(1024, 64, scale=0.03), normal(64, 1024, seed=1)
     proto = parse("(float[64,1024] x) => (float[64,64] y) { y = MatMul(x, w) }", w=weights)
     findings = findings_for(proto, [{"x": x}], tmp_path)
-    sensitivity = Rankings(findings.model, [], True, lambda: False).in_half(findings, "fp16")
+    sensitivity = Rankings(findings.model, [], True, lambda: False).of(findings, "fp16")
     left, right = (factor.astype(np.float16).astype(np.float32) for factor in (x, weights))
     total = np.zeros((64, 64), np.float16)
     for start in range(0, 1024, 16):
@@ -99,9 +99,9 @@ def test_an_integer_output_is_ranked_by_the_scores_behind_it(tmp_path):
     example.model.graph.node.extend(choice.node)
     example.model.graph.output[0].CopyFrom(choice.output[0])
     findings, rankings = rankings_for(example, tmp_path)
-    assert example.culprits <= rankings.in_half(findings, "fp16").ranking[0].nodes
+    assert example.culprits <= rankings.of(findings, "fp16").ranking[0].nodes
 
 
 def test_the_layer_that_int8_harms_is_ranked_first(tmp_path):
     findings, rankings = rankings_for(CLASSIFIER, tmp_path)
-    assert rankings.in_int8(findings).ranking[0].nodes == CLASSIFIER.culprits
+    assert rankings.of(findings, "int8").ranking[0].nodes == CLASSIFIER.culprits

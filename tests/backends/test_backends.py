@@ -146,7 +146,7 @@ def test_int8_layers_use_the_policys_ranges(backend, tmp_path):
 
     def error(limit):
         ranges = frozenset({("a", limit), ("b", limit)})
-        plan = Plan("fp16", in_int8=frozenset({"inner", "outer", "joined"}), int8_ranges=ranges)
+        plan = Plan("fp16", quantized=frozenset({"inner", "outer", "joined"}), quantized_ranges=ranges)
         return relative_error(runner_for(backend, model, plan, [sample]).run(sample)["logits"], expected)
 
     assert error(10.0) < 0.02

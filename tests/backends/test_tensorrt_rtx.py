@@ -22,12 +22,13 @@ from precision_tuner.commands.settings import load_job
 from precision_tuner.exports.trtexec import trtexec_options
 from precision_tuner.formats.plan import Plan
 from precision_tuner.formats.policy import read_policy
+from precision_tuner.formats.precisions import BYTE_TYPES
 from precision_tuner.graph.load import load_model
 from precision_tuner.graph.regions import Regions
 from precision_tuner.graph.source import fetch
-from precision_tuner.lowering.int8 import int8_inputs
 from precision_tuner.lowering.layers import Constraint, layer_constraints
 from precision_tuner.lowering.operators import half_on_request
+from precision_tuner.lowering.quantization import quantizable_inputs
 from precision_tuner.policies.rules import resolve_rules
 from precision_tuner.rewrites.fp32_sums import FP32_SUMS
 from precision_tuner.rewrites.fused_norms import FUSE_NORMS, decomposed_norms
@@ -106,6 +107,16 @@ def test_a_real_model_builds_with_fused_norms_and_fp32_sums_and_keeps_half_weigh
     assert len(engine) / minilm.weight_bytes < 0.6
 
 
+def test_a_real_model_builds_in_fp8(trt, builder, minilm):
+    inputs = quantizable_inputs(minilm)
+    ranges = frozenset((tensor, 64.0) for tensor in inputs.values())
+    plan = Plan("fp16", quantized=frozenset(inputs), quantized_ranges=ranges, byte_type="fp8")
+    prepared, engine = build(trt, builder, minilm, plan, Profile(*[dict.fromkeys(minilm.inputs, (4, 64))] * 3))
+    quantizers = [layer for layer in layers_of(prepared.network) if layer.type.name == "QUANTIZE"]
+    assert (len(inputs), {layer.get_output(0).dtype.name for layer in quantizers}) == (36, {"FP8"})
+    assert len(engine) / minilm.weight_bytes < 0.45  # the embedding table stays in fp16
+
+
 def test_a_lone_pinned_product_keeps_its_fp32_weights(trt, builder, tmp_path):
     weights = normal(1024, 1024)
     proto = parse("(float[64,1024] x) => (float[64,1024] y) { a = Relu(x) h = MatMul(a, w) y = Tanh(h) }", w=weights)
@@ -115,9 +126,9 @@ def test_a_lone_pinned_product_keeps_its_fp32_weights(trt, builder, tmp_path):
 
 def test_int8_and_bf16_layers_build_among_fp16_ones(trt, builder, tmp_path):
     model = load(CLASSIFIER.model, tmp_path)
-    inputs = {name: tensor for name, tensor in int8_inputs(model).items() if name not in ("stem", "logits")}
+    inputs = {name: tensor for name, tensor in quantizable_inputs(model).items() if name not in ("stem", "logits")}
     ranges = frozenset((tensor, 8.0) for tensor in inputs.values())
-    plan = Plan("fp16", in_bf16=frozenset({"logits"}), in_int8=frozenset(inputs), int8_ranges=ranges)
+    plan = Plan("fp16", in_bf16=frozenset({"logits"}), quantized=frozenset(inputs), quantized_ranges=ranges)
     prepared, engine = build(trt, builder, model, plan, Profile())
     assert sum(layer.type.name == "QUANTIZE" for layer in layers_of(prepared.network)) == 4
     assert len(engine) > 0
@@ -200,7 +211,7 @@ def problem_with(trt, builder, model, plan, profile):
 def test_a_typed_graph_builds_wherever_the_original_does(trt, builder, proto, data):
     with tempfile.TemporaryDirectory() as folder:
         model = load(proto, Path(folder))
-        problem = problem_with(trt, builder, model, random_plan(data.draw, model), Profile())
+        problem = problem_with(trt, builder, model, random_plan(data.draw, model, BYTE_TYPES), Profile())
         assert not problem or problem_with(trt, builder, model, Plan("fp32"), Profile()), problem
 
 

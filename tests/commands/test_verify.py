@@ -274,8 +274,8 @@ def test_the_jobs_rules_hold_in_every_candidate(tmp_path):
     plans = [
         trial.plan for trial in tune(model, data=data, backend="emulate", precisions="best", **options).outcome.trials
     ]
-    assert all("logits" in plan.pinned and not {"inner", "logits"} & plan.in_int8 for plan in plans)
-    assert any(plan.in_int8 for plan in plans)
+    assert all("logits" in plan.pinned and not {"inner", "logits"} & plan.quantized for plan in plans)
+    assert any(plan.quantized for plan in plans)
     with pytest.raises(InputError, match="Did you mean 'inner'"):
         tune(model, data=data, backend="emulate", always_fp32="iner")
 

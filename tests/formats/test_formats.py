@@ -71,7 +71,7 @@ def test_trtexec_shapes():
         ("model: m.onnx\naccuracy:\n  row_eror: 1", "line 3: accuracy.row_eror: unknown key"),
         ("model: m.onnx\ntarget_latency: 5", "line 2: target_latency: 5 has no unit. Write it like 5ms"),
         ("model: m.onnx\ntarget_latency: -5ms", "not a positive time"),
-        ("model: m.onnx\nprecisions:\n  - fp16\n  - fp8", "line 4: .*expected 'fp32', .* not 'fp8'"),
+        ("model: m.onnx\nprecisions:\n  - fp16\n  - fp4", "line 4: .*expected 'fp32', .* not 'fp4'"),
         ("model: m.onnx\naccuracy: {tensor_error: .nan}", "line 2"),
         ("model: m.onnx\naccuracy: {tensor_error: inf}", "finite"),
         ("model: a.onnx\nmodel: b.onnx", "line 2: 'model' is given twice"),

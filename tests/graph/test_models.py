@@ -17,8 +17,8 @@ from precision_tuner.formats.plan import Plan
 from precision_tuner.graph import save, sessions, weights
 from precision_tuner.graph.load import load_model
 from precision_tuner.graph.regions import Regions
-from precision_tuner.lowering.int8 import quantized_products
 from precision_tuner.lowering.operators import half_on_request
+from precision_tuner.lowering.quantization import quantized_products
 from precision_tuner.lowering.typed import typed_graph
 from precision_tuner.rewrites.early_sines import EARLY_SINES
 from precision_tuner.rewrites.table import rewritten

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from random_graphs import graphs, random_plan, random_sample
 
 from precision_tuner.formats.plan import PinGroup, Plan
+from precision_tuner.formats.precisions import BYTE_TYPES
 from precision_tuner.graph import sessions
 from precision_tuner.graph.model import all_nodes
 from precision_tuner.lowering.emulated import emulated_graph
@@ -28,7 +29,7 @@ def types_at_boundary(proto):
 def test_a_retyped_graph_is_valid_keeps_its_boundary_and_in_fp32_its_outputs(proto, data):
     with tempfile.TemporaryDirectory() as folder:
         model = load(proto, Path(folder))
-        plan = random_plan(data.draw, model)
+        plan = random_plan(data.draw, model, BYTE_TYPES)
         for lowered in (typed_graph(model, plan), emulated_graph(model, plan)):
             onnx.checker.check_model(lowered.path, full_check=True)
             assert types_at_boundary(lowered.proto) == types_at_boundary(proto)
@@ -47,9 +48,9 @@ def test_a_retyped_graph_is_valid_keeps_its_boundary_and_in_fp32_its_outputs(pro
 def test_a_plan_comes_back_from_its_rules_with_the_key_for_inner_nodes_if_it_pins_one(proto, data):
     with tempfile.TemporaryDirectory() as folder:
         model = load(proto, Path(folder))
-        plan = random_plan(data.draw, model)
+        plan = random_plan(data.draw, model, BYTE_TYPES)
         plan = replace(plan, also_half=plan.also_half - plan.pinned)
-        parts = {"fp32": plan.pinned, "bf16": plan.in_bf16, "int8": plan.in_int8}
+        parts = {"fp32": plan.pinned, "bf16": plan.in_bf16, plan.byte_type: plan.quantized}
         rules = rules_for(plan, [PinGroup(nodes, "", name) for name, nodes in parts.items() if nodes], model)
         assert resolve_rules(rules, model) == plan
         assert rules.inner_nodes or plan.pinned <= model.nodes.keys()

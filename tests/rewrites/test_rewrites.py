@@ -172,12 +172,12 @@ def test_best_gives_bf16_to_a_product_that_overflows_and_fp16_to_what_needs_digi
 TOP1 = {"outputs": {"logits": {"top1_agreement": 0.9}}}
 
 
-def test_best_leaves_the_sensitive_layer_in_float_and_rebuilds_without_the_data(tmp_path):
+def test_int8_leaves_the_sensitive_layer_in_float_and_rebuilds_without_the_data(tmp_path):
     model, data = CLASSIFIER.save(tmp_path, count=8)
-    result = tune(model, data=data, backend="emulate", precisions="best", accuracy=TOP1)
+    result = tune(model, data=data, backend="emulate", precisions="int8", accuracy=TOP1)
     plan = result.outcome.winner.plan
-    assert plan.in_int8 >= {"inner", "outer", "joined"}
-    assert "stem" not in plan.in_int8
+    assert plan.quantized >= {"inner", "outer", "joined"}
+    assert "stem" not in plan.quantized
     assert result.policy.accuracy.outputs["logits"].top1_agreement == 0.9
 
     shutil.rmtree(data)
@@ -191,19 +191,20 @@ def test_best_leaves_the_sensitive_layer_in_float_and_rebuilds_without_the_data(
     assert 1e-3 < relative_error(evaluate(typed, unseen)["logits"], evaluate(CLASSIFIER.model, unseen)["logits"]) < 0.03
 
 
-def test_held_back_samples_take_no_part_in_calibration(tmp_path):
+@pytest.mark.parametrize(("byte_type", "most"), [("int8", 5), ("fp8", 20)])
+def test_held_back_samples_take_no_part_in_calibration(tmp_path, byte_type, most):
     model, data = HEALTHY.save(tmp_path)
     np.savez(data / "3.npz", x=np.clip(normal(8, 64), -1, 1) + np.eye(8, 64, dtype=np.float32) * 50)
-    result = tune(model, data=data, backend="emulate", precisions="best", accuracy={"tensor_error": 0.1})
-    ranges = [dict(trial.plan.int8_ranges)["x"] for trial in result.outcome.trials if "h" in trial.plan.in_int8]
+    result = tune(model, data=data, backend="emulate", precisions=byte_type, accuracy={"tensor_error": 0.1})
+    ranges = [dict(trial.plan.quantized_ranges)["x"] for trial in result.outcome.trials if "h" in trial.plan.quantized]
     assert ranges
-    assert max(ranges) < 5
+    assert max(ranges) < most
 
 
 def test_made_up_data_never_calibrates(tmp_path):
     model, _ = CLASSIFIER.save(tmp_path)
     result = tune(model, backend="emulate", precisions="best", accuracy=TOP1)
-    assert not any(trial.plan.in_int8 for trial in result.outcome.trials)
+    assert not any(trial.plan.quantized for trial in result.outcome.trials)
     assert "pass --data" in result.outcome.notes[0]
 
 
@@ -215,11 +216,11 @@ def test_every_rule_survives_the_policy_and_changes_the_fingerprint(tmp_path):
     parts = {
         "rewrites": FUSE_NORMS.on(decomposed_norms(model)[0].nodes) | FP32_SUMS.on("a") | RESCALE.on("b", 4),
         "in_bf16": frozenset({"b"}),
-        "in_int8": frozenset({"y"}),
-        "int8_ranges": frozenset({("b", 3.25)}),
+        "quantized": frozenset({"y"}),
+        "quantized_ranges": frozenset({("b", 3.25)}),
     }
     plan = Plan("fp16", **parts)
-    groups = [PinGroup(plan.in_bf16, "", "bf16"), PinGroup(plan.in_int8, "", "int8")]
+    groups = [PinGroup(plan.in_bf16, "", "bf16"), PinGroup(plan.quantized, "", "int8")]
     assert resolve_rules(rules_for(plan, groups, model), model) == plan
     assert len({Plan("fp16", **{name: part}).fingerprint() for name, part in parts.items()}) == len(parts)
     onnx.checker.check_model(typed_graph(model, plan).path, full_check=True)
@@ -231,6 +232,8 @@ def test_every_rule_survives_the_policy_and_changes_the_fingerprint(tmp_path):
         ({"layers": [{"precision": "int8", "nodes": "h"}]}, "int8_ranges has no entry"),
         ({"layers": [{"precision": "int8", "nodes": "r"}]}, "matches no node that can run in INT8"),
         ({"default": "fp32", "layers": [{"precision": "bf16", "nodes": "h"}]}, "Make the default fp16"),
+        ({"layers": [{"precision": "fp8", "nodes": "h"}], "int8_ranges": {"x": 1}}, "fp8_ranges has no entry"),
+        ({"layers": [{"precision": "fp8", "nodes": "h"}, {"precision": "int8", "nodes": "y"}]}, "both INT8 and FP8"),
         ({"fuse_norms": "*"}, "matches no node of a decomposed layer norm"),
         ({"fp32_accumulation": "r"}, "matches no MatMul"),
     ],

@@ -249,7 +249,7 @@ def test_an_old_opset_is_raised_for_emulating_bf16_and_for_calibration(search, o
     example = Example(proto, lambda seed: {"x": normal(8, 64, seed=seed)})
     result = search(example, precisions="best", accuracy={"tensor_error": 0.05})
     assert not any(trial.failure for trial in result.outcome.trials)
-    assert any(trial.plan.in_int8 for trial in result.outcome.trials)
+    assert any(trial.plan.quantized for trial in result.outcome.trials)
 
 
 def interrupt_at(moment):

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from precision_tuner.formats.plan import Plan, nodes_of
 from precision_tuner.graph.flat import flat
-from precision_tuner.lowering.int8 import int8_inputs
 from precision_tuner.lowering.operators import half_on_request
+from precision_tuner.lowering.quantization import quantizable_inputs
 from precision_tuner.rewrites.early_sines import EARLY_SINES
 from precision_tuner.rewrites.fp32_sums import FP32_SUMS
 from precision_tuner.rewrites.fused_norms import FUSE_NORMS, decomposed_norms
@@ -98,7 +98,7 @@ def graphs(draw):
     return proto
 
 
-def random_plan(draw, model):
+def random_plan(draw, model, byte_types=("int8",)):
     model = flat(model)
 
     def some(names):
@@ -106,19 +106,22 @@ def random_plan(draw, model):
 
     pinned = some(model.float_nodes)
     in_bf16 = some(model.float_nodes) - pinned if draw(st.booleans()) else frozenset()
-    in_int8 = some(int8_inputs(model)) - pinned - in_bf16
+    quantized = some(quantizable_inputs(model)) - pinned - in_bf16
     return Plan(
         draw(st.sampled_from(["fp16", "bf16"])),
         pinned,
         draw(st.booleans()),
         RESCALE.on(some(RESCALE.find(model)), 4)
         | FUSE_NORMS.on(nodes_of(norm for norm in decomposed_norms(model) if draw(st.booleans())))
-        | FP32_SUMS.on(some(FP32_SUMS.find(model)) - in_int8)
+        | FP32_SUMS.on(some(FP32_SUMS.find(model)) - quantized)
         | EARLY_SINES.on(some(EARLY_SINES.find(model))),
         in_bf16=in_bf16,
-        in_int8=in_int8,
+        quantized=quantized,
+        byte_type=draw(st.sampled_from(byte_types)) if quantized else "int8",
         also_half=half_on_request(model) - some(model.nodes),
-        int8_ranges=frozenset((tensor, 4.0) for name, tensor in int8_inputs(model).items() if name in in_int8),
+        quantized_ranges=frozenset(
+            (tensor, 4.0) for name, tensor in quantizable_inputs(model).items() if name in quantized
+        ),
     )
 
 

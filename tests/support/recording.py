@@ -26,7 +26,7 @@ from precision_tuner.formats.plan import Plan
 from precision_tuner.graph.load import load_model
 from precision_tuner.lowering.constrained import constrained_graph
 from precision_tuner.lowering.emulated import emulated_graph
-from precision_tuner.lowering.int8 import int8_inputs
+from precision_tuner.lowering.quantization import quantizable_inputs
 from precision_tuner.lowering.switched import switched_graph
 from precision_tuner.lowering.typed import typed_graph
 from precision_tuner.rewrites.fp32_sums import FP32_SUMS
@@ -80,7 +80,7 @@ def computation(lowered, named=(), pinned=()):
 
 def plans_for(findings):
     model, guarded = findings.model, findings.guards("fp16").plan
-    in_int8 = {name: tensor for name, tensor in int8_inputs(model).items() if name not in guarded.pinned}
+    quantized = {name: tensor for name, tensor in quantizable_inputs(model).items() if name not in guarded.pinned}
     every_third = frozenset(list(model.float_nodes)[::3])
     return {
         "tf32": Plan("tf32"),
@@ -90,7 +90,9 @@ def plans_for(findings):
         "pins": replace(guarded, pinned=guarded.pinned | every_third, also_half=guarded.also_half - every_third),
         "sums": replace(guarded, rewrites=guarded.rewrites | FP32_SUMS.on(set(FP32_SUMS.find(model)) - guarded.pinned)),
         "int8": replace(
-            guarded, in_int8=frozenset(in_int8), int8_ranges=frozenset((one, 4.0) for one in in_int8.values())
+            guarded,
+            quantized=frozenset(quantized),
+            quantized_ranges=frozenset((one, 4.0) for one in quantized.values()),
         ),
     }
 
@@ -104,8 +106,8 @@ def lowerings(findings, plan):
 
     def switched():
         """As the search uses it: for one source of error at a time."""
-        own = replace(plan, default="fp32" if plan.in_int8 else plan.default, allow_tf32=False)
-        regions = findings.regions.within(plan.in_int8 or model.nodes.keys() - plan.pinned)
+        own = replace(plan, default="fp32" if plan.quantized else plan.default, allow_tf32=False)
+        regions = findings.regions.within(plan.quantized or model.nodes.keys() - plan.pinned)
         drifts = dict.fromkeys(FP32_SUMS.find(model), 0.5)
         return computation(switched_graph(model, own, regions, drifts).model)
 

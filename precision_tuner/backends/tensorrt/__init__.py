@@ -37,6 +37,8 @@ class TensorRTBackend(Backend):
         lacks = precisions_lacking(device)
         if not library.has_bf16:
             lacks["bf16"] = f"{library.title} has no bf16"
+        if library.lowering == "builder-constraints":
+            lacks["fp8"] = f"it needs a strongly typed network, and {library.title} builds a weakly typed one here"
         versions = {library.trt.__name__: library.trt.__version__, "cuda_driver": device.cuda_driver}
         plugins = {path.name: sha256(path) for path in self._plugins}
         return Environment(library.lowering, versions, device.name, lacks, plugins)

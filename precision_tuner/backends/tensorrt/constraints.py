@@ -6,8 +6,8 @@ from precision_tuner.formats.plan import Plan
 from precision_tuner.formats.precisions import NUMBER_TYPES, PRECISIONS
 from precision_tuner.graph.model import Model
 from precision_tuner.lowering.free_layers import STRUCTURAL_LAYERS, own_precisions
-from precision_tuner.lowering.int8 import is_quantized
 from precision_tuner.lowering.layers import Constraint, LayerLinks, layer_constraints
+from precision_tuner.lowering.quantization import is_quantized
 
 _FLOATS = {NUMBER_TYPES[name].tensorrt for name in PRECISIONS}
 

@@ -1,4 +1,4 @@
-"""Write a plan's INT8 layers as QuantizeLinear and DequantizeLinear pairs, in the form that TensorRT fuses."""
+"""Write a plan's INT8 or FP8 layers as QuantizeLinear and DequantizeLinear pairs, in the form that TensorRT fuses."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,7 +9,7 @@ import onnx_graphsurgeon as gs
 from onnx import NodeProto
 
 from precision_tuner.formats.plan import Plan
-from precision_tuner.formats.precisions import INT8, Precision
+from precision_tuner.formats.precisions import NUMBER_TYPES, ByteType, Precision
 from precision_tuner.graph.flat import flat
 from precision_tuner.graph.model import PRODUCT_OPS, Array, Model, attribute, per_model
 from precision_tuner.graph.surgery import Surgery
@@ -29,7 +29,7 @@ def quantized_products(model: Model) -> frozenset[str]:
 
 
 def channel_axis(model: Model, node: NodeProto) -> int | None:
-    """For a product that can run in INT8, the axis of its weights along which the output channels lie."""
+    """For a product that can be quantized, the axis of its weights along which the output channels lie."""
     if node.op_type not in ("Conv", "Gemm", "MatMul") or node.input[0] in model.constants:
         return None
     weights = model.constants.get(node.input[1])
@@ -39,10 +39,10 @@ def channel_axis(model: Model, node: NodeProto) -> int | None:
 
 
 @per_model
-def int8_layers(model: Model) -> list[dict[str, str]]:
-    """Each product that can run in INT8, as its nodes and the activation that each reads in INT8.
+def quantizable_layers(model: Model) -> list[dict[str, str]]:
+    """Each product that can be quantized, as its nodes and the activation that each then reads in a byte type.
 
-    A convolution comes with the residual Add that it feeds: TensorRT fuses the two only if the shortcut is INT8 too.
+    A convolution comes with the residual Add that it feeds, since TensorRT fuses them only with a quantized shortcut.
     Products inside a body are left out, since calibration cannot expose what they read.
     """
     model = model.main
@@ -60,45 +60,49 @@ def int8_layers(model: Model) -> list[dict[str, str]]:
 
 
 @per_model
-def int8_inputs(model: Model) -> dict[str, str]:
-    """The nodes that a policy may put in INT8, each with the activation that then needs a range."""
-    return {name: tensor for layer in int8_layers(model) for name, tensor in layer.items()}
+def quantizable_inputs(model: Model) -> dict[str, str]:
+    """The nodes that a policy may quantize, each with the activation that then needs a range."""
+    return {name: tensor for layer in quantizable_layers(model) for name, tensor in layer.items()}
 
 
 @dataclass(frozen=True)
 class Operand:
-    """An input that a node reads in INT8."""
+    """An input that a node reads in a byte type."""
 
     index: int
-    peaks: Array  # the magnitude that becomes 127: one, or one for each channel
+    byte_type: ByteType
+    peaks: Array  # the magnitude that becomes its largest value: one, or one for each channel
     axis: int | None = None
 
 
-def int8_operands(model: Model, plan: Plan) -> dict[str, list[Operand]]:
+def quantized_operands(model: Model, plan: Plan) -> dict[str, list[Operand]]:
     """By node. Rewrites keep the names of nodes but not of tensors, so `model` is the one that the plan is for."""
-    ranges, operands = dict(plan.int8_ranges), {}
-    for name, activation in int8_inputs(model).items() if plan.in_int8 else ():
-        if name in plan.in_int8:
+    ranges, operands = dict(plan.quantized_ranges), {}
+    for name, activation in quantizable_inputs(model).items() if plan.quantized else ():
+        if name in plan.quantized:
             node = model.nodes[name]
-            operands[name] = [Operand(list(node.input).index(activation), np.array(ranges[activation]))]
+            operands[name] = [Operand(list(node.input).index(activation), plan.byte_type, np.array(ranges[activation]))]
             if (axis := channel_axis(model, node)) is not None:
                 rescaled = plan.edits(RESCALE.key).get(name)
                 weights = np.abs(model.values(node.input[1])) / (rescaled.amount if rescaled else 1)
                 peaks = weights.max(axis=tuple(other for other in range(weights.ndim) if other != axis))
-                operands[name].append(Operand(1, np.where(peaks > 0, peaks, 1), axis))
+                operands[name].append(Operand(1, plan.byte_type, np.where(peaks > 0, peaks, 1), axis))
     return operands
 
 
-def through_int8(surgery: Surgery, tensor: gs.Tensor, precision: Precision, operand: Operand) -> gs.Tensor:
+def through_qdq(surgery: Surgery, tensor: gs.Tensor, precision: Precision, operand: Operand) -> gs.Tensor:
     dtype = numpy_type(precision)
-    scales = np.maximum(operand.peaks / INT8.largest, float(ml_dtypes.finfo(dtype).smallest_subnormal))
+    scales = np.maximum(
+        operand.peaks / NUMBER_TYPES[operand.byte_type].largest, float(ml_dtypes.finfo(dtype).smallest_subnormal)
+    )
     scale = surgery.constant(f"{tensor.name}/scale", scales, dtype)
-    zero_point = surgery.constant(f"{tensor.name}/zero_point", np.zeros_like(scales), np.int8)
+    zero_point = surgery.constant(f"{tensor.name}/zero_point", np.zeros_like(scales), numpy_type(operand.byte_type))
     axis: dict[str, Any] = {} if operand.axis is None else {"axis": operand.axis}
     whole = surgery.add("QuantizeLinear", tensor, scale, zero_point, **axis)
     return surgery.add("DequantizeLinear", whole, scale, zero_point, **axis)
 
 
-def with_int8_only_in(plan: Plan, nodes: frozenset[str], model: Model) -> Plan:
-    tensors = {tensor for name, tensor in int8_inputs(model).items() if name in nodes}
-    return replace(plan, in_int8=nodes, int8_ranges=frozenset(one for one in plan.int8_ranges if one[0] in tensors))
+def quantized_only_in(plan: Plan, nodes: frozenset[str], model: Model) -> Plan:
+    tensors = {tensor for name, tensor in quantizable_inputs(model).items() if name in nodes}
+    ranges = frozenset(one for one in plan.quantized_ranges if one[0] in tensors)
+    return replace(plan, quantized=nodes, quantized_ranges=ranges, byte_type=plan.byte_type if nodes else "int8")
