@@ -9,18 +9,30 @@ from precision_tuner.system.version import __version__ as __version__
 # ONNX Runtime reads this once, on import.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
-__all__ = ["InputError", "MachineError", "TunerError", "batch", "build", "diagnose", "export", "tune", "verify"]
+__all__ = [
+    "InputError",
+    "MachineError",
+    "TunerError",
+    "batch",
+    "build",
+    "diagnose",
+    "doctor",
+    "export",
+    "tune",
+    "verify",
+]
 
 if TYPE_CHECKING:
     from precision_tuner.batches.command import batch
     from precision_tuner.commands.build import build
     from precision_tuner.commands.diagnose import diagnose
+    from precision_tuner.commands.doctor import doctor
     from precision_tuner.commands.export import export
     from precision_tuner.commands.tune import tune
     from precision_tuner.commands.verify import verify
     from precision_tuner.system.errors import InputError, MachineError, TunerError
 
-_MODULES = {name: f"commands.{name}" for name in ("build", "diagnose", "export", "tune", "verify")}
+_MODULES = {name: f"commands.{name}" for name in ("build", "diagnose", "doctor", "export", "tune", "verify")}
 _MODULES["batch"] = "batches.command"
 
 

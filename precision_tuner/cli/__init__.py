@@ -8,11 +8,11 @@ from typing import NoReturn
 
 import typer
 
-from precision_tuner.cli import batch, build, diagnose, export, schema, tune, verify
+from precision_tuner.cli import batch, build, diagnose, doctor, export, schema, tune, verify
 from precision_tuner.formats.tolerances import one_tolerance_per_flag
 from precision_tuner.system.errors import Terminated, TunerError, for_users
 
-_COMMANDS = (batch.batch, build.build, diagnose.diagnose, export.export, schema.schema, verify.verify)
+_COMMANDS = (batch.batch, build.build, diagnose.diagnose, doctor.doctor, export.export, schema.schema, verify.verify)
 
 
 def main(backend: object = None) -> None:

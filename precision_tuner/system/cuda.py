@@ -51,6 +51,12 @@ def device_count() -> int:
     return int(call("cuDeviceGetCount")) if has_gpu() else 0
 
 
+def driver_version() -> str:
+    """The newest CUDA that the driver supports."""
+    version = call("cuDriverGetVersion")
+    return f"{version // 1000}.{version % 1000 // 10}"
+
+
 @dataclass(frozen=True)
 class Device:
     name: str
@@ -74,7 +80,7 @@ def device(index: int = 0) -> Device:
             f" Run `pip install 'cuda-bindings=={version // 1000}.*'`."
         )
     pci_bus_id = _text(call("cuDeviceGetPCIBusId", 32, handle))
-    return Device(name, pci_bus_id, f"{version // 1000}.{version % 1000 // 10}", (major, minor))
+    return Device(name, pci_bus_id, driver_version(), (major, minor))
 
 
 @cache

@@ -122,7 +122,7 @@ def test_a_gpu_without_tensorrt_is_an_error_not_a_draft(tmp_path, monkeypatch):
     (tmp_path / "tensorrt.py").write_text("raise ImportError('libnvinfer.so: cannot open shared object file')")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(cuda, "has_gpu", lambda: True)
-    with pytest.raises(MachineError, match=r"does not load: libnvinfer.*pip install tensorrt"):
+    with pytest.raises(MachineError, match=r"does not load: libnvinfer.*tune doctor"):
         tune(model, workers=1)
     monkeypatch.setattr(library, "find_spec", lambda name: None)
     with pytest.raises(MachineError, match="TensorRT is not installed"):

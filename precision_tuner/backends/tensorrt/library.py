@@ -13,10 +13,7 @@ from precision_tuner.system.errors import InputError, MachineError, summary
 
 Value = TypeVar("Value")
 _OLDEST = (8, 6)
-_REMEDY = (
-    "Install it with `pip install tensorrt` (or `tensorrt-rtx` for an RTX card), or pass `--backend onnxruntime`"
-    " or `--backend emulate`."
-)
+_REMEDY = "Run `tune doctor` for the command that installs it, or pass `--backend onnxruntime` or `--backend emulate`."
 
 
 def import_tensorrt() -> Any:
