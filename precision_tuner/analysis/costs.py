@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from functools import cached_property
 
 from onnx import NodeProto
 
@@ -9,6 +10,7 @@ from precision_tuner.formats.plan import Plan
 from precision_tuner.formats.precisions import BYTE_TYPES
 from precision_tuner.graph.model import MOVEMENT_OPS, PRODUCT_OPS, Model, attribute, subgraphs
 from precision_tuner.graph.regions import Regions
+from precision_tuner.lowering.quantization import quantizable_inputs
 from precision_tuner.lowering.types import assign_types
 from precision_tuner.rewrites.rescale import RESCALE
 
@@ -45,7 +47,26 @@ class Costs:
                 work += in_half * (_TRUE_FP32_SLOWDOWN if name in self.terms and not types[name].factors else 2)
             else:
                 work += in_half
-        return work
+        return work + sum(math.prod(self._shapes.get(name, ())) for name in self._converted(plan))
+
+    def _converted(self, plan: Plan) -> set[str]:
+        """The activations at the shores of the float islands among quantized layers. Each takes a pass of its own."""
+        inputs = quantizable_inputs(self._model) if plan.quantized else {}
+        return {
+            tensor
+            for name, tensor in inputs.items()
+            if any((feeder in plan.quantized) != (name in plan.quantized) for feeder in self._feeders[name])
+        }
+
+    @cached_property
+    def _feeders(self) -> dict[str, set[str]]:
+        """For each node that can be quantized, the nearest such nodes before it."""
+        model, inputs, feeders = self._model, quantizable_inputs(self._model), {}
+        for name, tensor in inputs.items():
+            steps = model.upstream([tensor], lambda node: node.name not in inputs and node.op_type != "Add")
+            read = [tensor, *(one for step in steps for one in step.input)]
+            feeders[name] = {model.producers[one].name for one in read if one in model.producers} & inputs.keys()
+        return feeders
 
     def _terms(self, product: NodeProto) -> int:
         """The length of the sum behind each value of the result."""

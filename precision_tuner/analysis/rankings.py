@@ -4,16 +4,18 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 
 from precision_tuner.accuracy.cases import Case
-from precision_tuner.analysis.calibration import fp8_ranges, int8_ranges
+from precision_tuner.analysis.calibration import equalising, fp8_ranges, int8_ranges
 from precision_tuner.analysis.findings import Findings
 from precision_tuner.analysis.sensitivity import Sensitivity
-from precision_tuner.formats.plan import Plan, nodes_of
+from precision_tuner.formats.plan import Edit, Plan, nodes_of
 from precision_tuner.formats.precisions import ByteType, Precision
 from precision_tuner.graph.model import Model
 from precision_tuner.graph.regions import Region
 from precision_tuner.lowering.quantization import quantizable_inputs, quantizable_layers, quantized_only_in
 from precision_tuner.rewrites.centred_keys import CENTRE_KEYS
+from precision_tuner.rewrites.equalise import EQUALISE, nodes_around
 from precision_tuner.rewrites.rescale import beyond_fp16
+from precision_tuner.rewrites.table import rewritten
 
 
 @dataclass
@@ -24,7 +26,7 @@ class Rankings:
     out_of_time: Callable[[], bool]
     never_int8: frozenset[str] = frozenset()
     _known: dict[Hashable, Sensitivity] = field(default_factory=dict)
-    _calibrated: dict[ByteType, dict[str, float]] = field(default_factory=dict)
+    _calibrated: dict[ByteType, tuple[frozenset[Edit], dict[str, float]]] = field(default_factory=dict)
 
     def of(self, findings: Findings, name: Precision | ByteType) -> Sensitivity:
         if (key := (name, *findings.cases)) not in self._known:
@@ -42,18 +44,28 @@ class Rankings:
 
     def _quantized(self, findings: Findings, byte_type: ByteType) -> tuple[Plan, list[Region]]:
         """The layers that need no pin or rewrite, and whose inputs could be calibrated."""
-        plan, ranges = findings.guards("fp16").plan, self._ranges(byte_type)
+        plan = findings.guards("fp16").plan
         in_float = beyond_fp16(plan) | CENTRE_KEYS.targets(plan) | self.never_int8
+        edits, ranges = self._calibration(byte_type, beyond_fp16(plan))
         regions = [
             Region("layers", frozenset(layer))
             for layer in quantizable_layers(self.model)
             if in_float.isdisjoint(layer) and ranges.keys() >= set(layer.values())
         ]
         plan = replace(plan, default="fp32", allow_tf32=False, quantized_ranges=frozenset(ranges.items()))
-        return quantized_only_in(replace(plan, byte_type=byte_type), nodes_of(regions), self.model), regions
+        plan = replace(plan, byte_type=byte_type, rewrites=plan.rewrites | edits)
+        return quantized_only_in(plan, nodes_of(regions), self.model), regions
 
-    def _ranges(self, byte_type: ByteType) -> dict[str, float]:
+    def _calibration(self, byte_type: ByteType, in_float: frozenset[str]) -> tuple[frozenset[Edit], dict[str, float]]:
+        """The ranges are those after the edits."""
         if byte_type not in self._calibrated:
-            calibrate, tensors = int8_ranges if byte_type == "int8" else fp8_ranges, quantizable_inputs(self.model)
-            self._calibrated[byte_type] = calibrate(self.model, dict.fromkeys(tensors.values()), self.calibration_cases)
+            model, cases = self.model, self.calibration_cases
+            tensors = dict.fromkeys(quantizable_inputs(model).values())
+            if byte_type == "fp8":
+                self._calibrated[byte_type] = frozenset(), fp8_ranges(model, tensors, cases)
+            else:
+                free = [name for name in EQUALISE.find(model) if in_float.isdisjoint(nodes_around(model, name))]
+                edits = equalising(model, free, cases)
+                even = rewritten(model, Plan("fp32", rewrites=edits))[0]
+                self._calibrated[byte_type] = edits, int8_ranges(even, tensors, cases)
         return self._calibrated[byte_type]

@@ -25,6 +25,7 @@ class Edit:
     target: str  # a node or a tensor
     amount: float = 0  # such as a factor
     why: str | None = field(default=None, compare=False)
+    digits: str = ""  # one for each channel
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,11 @@ class Plan:
 
     def fingerprint(self) -> str:
         """Policies and studies store it, so this layout is fixed, and a part that a plan does not use adds nothing."""
-        edits = {key: sorted((one.target, one.amount) for one in part.values()) for key, part in self._edits.items()}
+        edits: dict[str, list[Any]]
+        edits = {
+            key: sorted((one.target, one.digits or one.amount) for one in part.values())
+            for key, part in self._edits.items()
+        }
         masks, rescaled = dict(edits.pop("masks", [])), edits.pop("rescale", [])
         parts: dict[str, Collection[Any]] = {"fused": dict(edits.pop("fuse_norms", []))}
         parts["accumulated"] = dict(edits.pop("fp32_accumulation", []))

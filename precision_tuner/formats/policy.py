@@ -58,6 +58,7 @@ class PrecisionRules(Section):
     fp32_accumulation: Patterns | None = None
     early_sines: Patterns | None = None
     centre_keys: Patterns | None = None
+    equalise: dict[str, Annotated[str, Field(pattern="^[0-9]+$")]] | None = None
     half_io: Patterns | None = None
     drop_outputs: Patterns | None = None
     also_half: Patterns | None = None

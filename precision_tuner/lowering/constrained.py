@@ -26,7 +26,8 @@ def constrained_graph(model: Model, plan: Plan) -> tuple[Model, Plan]:
     if plan.uses_fp8:
         raise InputError("FP8 needs a typed graph, on TensorRT 10 or later. Use that, or tune again without FP8.")
     lowered, plan = _with_exact_constants(*_with_pinned_norms_decomposed(*rewritten(model, plan)))
-    return Retyper(lowered, Plan("fp32"), quantized_operands(model, plan)).run() if plan.quantized else lowered, plan
+    operands = quantized_operands(model, plan, lowered)
+    return Retyper(lowered, Plan("fp32"), operands).run() if operands else lowered, plan
 
 
 def _with_exact_constants(model: Model, plan: Plan) -> tuple[Model, Plan]:

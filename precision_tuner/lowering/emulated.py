@@ -17,7 +17,8 @@ _TF32_DROPPED_BITS = 13
 
 @collector_paused()
 def emulated_graph(model: Model, plan: Plan) -> Model:
-    return Rounder(*raise_for_half(*rewritten(model, plan)), quantized_operands(model, plan)).run()
+    lowered, lowered_plan = raise_for_half(*rewritten(model, plan))
+    return Rounder(lowered, lowered_plan, quantized_operands(model, plan, lowered)).run()
 
 
 class Rounder(Retyper):

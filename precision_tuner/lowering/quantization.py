@@ -14,7 +14,7 @@ from precision_tuner.graph.flat import flat
 from precision_tuner.graph.model import PRODUCT_OPS, Array, Model, attribute, per_model
 from precision_tuner.graph.surgery import Surgery
 from precision_tuner.lowering.operators import numpy_type
-from precision_tuner.rewrites.rescale import RESCALE
+from precision_tuner.rewrites.equalise import EQUALISE
 
 
 def is_quantized(model: Model) -> bool:
@@ -75,16 +75,16 @@ class Operand:
     axis: int | None = None
 
 
-def quantized_operands(model: Model, plan: Plan) -> dict[str, list[Operand]]:
-    """By node. Rewrites keep the names of nodes but not of tensors, so `model` is the one that the plan is for."""
+def quantized_operands(model: Model, plan: Plan, rewritten: Model) -> dict[str, list[Operand]]:
+    """By node. Rewrites keep the names of nodes, but not their tensors or weights."""
     ranges, operands = dict(plan.quantized_ranges), {}
     for name, activation in quantizable_inputs(model).items() if plan.quantized else ():
-        if name in plan.quantized:
+        if name in plan.quantized and name in rewritten.nodes:
             node = model.nodes[name]
             operands[name] = [Operand(list(node.input).index(activation), plan.byte_type, np.array(ranges[activation]))]
             if (axis := channel_axis(model, node)) is not None:
-                rescaled = plan.edits(RESCALE.key).get(name)
-                weights = np.abs(model.values(node.input[1])) / (rescaled.amount if rescaled else 1)
+                changed = rewritten.nodes[name].input[1]
+                weights = np.abs(rewritten.values(changed if changed in rewritten.constants else node.input[1]))
                 peaks = weights.max(axis=tuple(other for other in range(weights.ndim) if other != axis))
                 operands[name].append(Operand(1, plan.byte_type, np.where(peaks > 0, peaks, 1), axis))
     return operands
@@ -105,4 +105,6 @@ def through_qdq(surgery: Surgery, tensor: gs.Tensor, precision: Precision, opera
 def quantized_only_in(plan: Plan, nodes: frozenset[str], model: Model) -> Plan:
     tensors = {tensor for name, tensor in quantizable_inputs(model).items() if name in nodes}
     ranges = frozenset(one for one in plan.quantized_ranges if one[0] in tensors)
+    edits = frozenset(edit for edit in plan.rewrites if edit.key != EQUALISE.key or edit.target in tensors)
+    plan = replace(plan, rewrites=edits)
     return replace(plan, quantized=nodes, quantized_ranges=ranges, byte_type=plan.byte_type if nodes else "int8")

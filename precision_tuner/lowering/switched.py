@@ -34,8 +34,8 @@ def switched_graph(model: Model, plan: Plan, regions: Sequence[Region], drifts: 
     `drifts` says by how many times its own rounding error a product's result is further off when summed in half
     precision.
     """
-    switcher = _Switcher(*raise_for_half(*rewritten(model, plan)), quantized_operands(model, plan))
-    return switcher.switched(regions, drifts)
+    lowered, lowered_plan = raise_for_half(*rewritten(model, plan))
+    return _Switcher(lowered, lowered_plan, quantized_operands(model, plan, lowered)).switched(regions, drifts)
 
 
 class _Switcher(Rounder):

@@ -28,7 +28,7 @@ def typed_graph(model: Model, plan: Plan) -> Model:
         lowered, lowered_plan = raise_with_pins(
             lowered, lowered_plan, HALF_SCALE_OPSET, needed_by=plan.byte_type.upper()
         )
-    return Retyper(lowered, lowered_plan, quantized_operands(model, plan)).run()
+    return Retyper(lowered, lowered_plan, quantized_operands(model, plan, lowered)).run()
 
 
 def narrowed(values: Array, precision: Precision) -> Array:

@@ -11,6 +11,7 @@ from precision_tuner.rewrites.boundary import DROP_OUTPUTS, HALF_IO
 from precision_tuner.rewrites.centred_keys import CENTRE_KEYS
 from precision_tuner.rewrites.constant_indices import constant_indices
 from precision_tuner.rewrites.early_sines import EARLY_SINES
+from precision_tuner.rewrites.equalise import EQUALISE
 from precision_tuner.rewrites.fp32_sums import FP32_SUMS
 from precision_tuner.rewrites.fused_norms import FUSE_NORMS
 from precision_tuner.rewrites.masks import SAFE_MASKS
@@ -18,7 +19,16 @@ from precision_tuner.rewrites.rescale import RESCALE
 from precision_tuner.rewrites.rewrite import Rewrite
 
 AT_BOUNDARY = (DROP_OUTPUTS, HALF_IO)
-REWRITES: tuple[Rewrite, ...] = (SAFE_MASKS, RESCALE, FUSE_NORMS, EARLY_SINES, CENTRE_KEYS, FP32_SUMS, *AT_BOUNDARY)
+REWRITES: tuple[Rewrite, ...] = (
+    SAFE_MASKS,
+    EQUALISE,
+    RESCALE,
+    FUSE_NORMS,
+    EARLY_SINES,
+    CENTRE_KEYS,
+    FP32_SUMS,
+    *AT_BOUNDARY,
+)
 
 
 def rewrites_in(plan: Plan) -> dict[Rewrite, dict[str, Edit]]:

@@ -18,6 +18,7 @@ from precision_tuner.lowering.quantization import quantized_only_in
 from precision_tuner.lowering.types import nodes_without_half
 from precision_tuner.rewrites.boundary import HALF_IO
 from precision_tuner.rewrites.early_sines import EARLY_SINES
+from precision_tuner.rewrites.equalise import EQUALISE
 from precision_tuner.rewrites.fp32_sums import FP32_SUMS
 from precision_tuner.rewrites.fused_norms import FUSE_NORMS
 from precision_tuner.rewrites.masks import SAFE_MASKS
@@ -210,6 +211,7 @@ class Space:
             share = sum(culprit.share for culprit in sensitive)
             why += f"; the layers left in float would cause {share:.1%} of the squared error in emulation"
         plan = replace(floats.plan, quantized_ranges=whole.quantized_ranges, byte_type=whole.byte_type)
+        plan = replace(plan, rewrites=plan.rewrites.union(whole.edits(EQUALISE.key).values()))
         plan = quantized_only_in(plan, nodes, self.findings.model)
         layers = len(nodes & self.findings.costs.terms.keys())
         label = f"best: {layers} layers in {whole.byte_type} + {floats.label}"

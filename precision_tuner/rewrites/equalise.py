@@ -1,0 +1,91 @@
+"""Even out the channels of an activation, which must all share one INT8 range.
+
+The convolution that makes a quiet channel scales it up, and those that read it scale it down again. The factors are
+powers of two and live in the weights, so fp32 results stay exactly as they are and the engine does no more work.
+"""
+
+import numpy as np
+from onnx import NodeProto
+
+from precision_tuner.formats.patterns import escaped, select
+from precision_tuner.formats.plan import Edit
+from precision_tuner.graph.model import Array, Model, attribute, per_model
+from precision_tuner.graph.surgery import Surgery
+from precision_tuner.rewrites.rewrite import Rewrite
+from precision_tuner.system.errors import InputError
+
+_KEEP_A_SCALE = ("AveragePool", "LeakyRelu", "MaxPool", "Relu")
+
+
+class Equalise(Rewrite):
+    """An edit's target is the activation. Its digits are the exponents of the factors, one for each channel."""
+
+    key = "equalise"
+    kind = "activation between convolutions"
+    summary = "activation(s) with their channels evened out for INT8"
+    speed = "same"
+
+    def find(self, model: Model) -> list[str]:
+        return list(_sources(model.main))
+
+    def apply(self, surgery: Surgery, edits: dict[str, Edit], pinned: set[str]) -> None:
+        model = surgery.model.main
+        for tensor, edit in sorted(edits.items()):
+            gains, source = factors(edit), surgery.nodes[_sources(model)[tensor].name]
+            operands = [(source, index, gains, 0) for index, one in enumerate(source.inputs) if index and one.name]
+            operands += [(surgery.nodes[reader.name], 1, 1 / gains, 1) for reader in model.consumers(tensor)]
+            for node, index, by, axis in operands:
+                scaled = scaled_along(surgery.values(node.inputs[index]), by, axis)
+                node.inputs[index] = surgery.constant(f"{node.inputs[index].name}__equalised", scaled)
+
+    def read(self, rule: dict[str, str], model: Model) -> frozenset[Edit]:
+        for tensor, digits in rule.items():
+            select([escaped(tensor)], self.find(model), self.kind)
+            if len(digits) != (count := channels(model, tensor)):
+                raise InputError(f"`equalise` needs one digit for each of {tensor!r}'s {count} channels. Tune again.")
+        return frozenset(Edit(self.key, tensor, digits=digits) for tensor, digits in rule.items())
+
+    def write(self, edits: dict[str, Edit], model: Model) -> dict[str, str]:
+        return {tensor: edits[tensor].digits for tensor in self.find(model) if tensor in edits}
+
+
+EQUALISE = Equalise()
+
+
+def factors(edit: Edit) -> Array:
+    return np.exp2(list(map(int, edit.digits)), dtype=np.float32)
+
+
+def scaled_along(values: Array, by: Array, axis: int) -> Array:
+    return values * by.reshape(-1, *[1] * (values.ndim - axis - 1))
+
+
+def channels(model: Model, tensor: str) -> int:
+    return model.constants[_sources(model.main)[tensor].input[1]].dims[0]
+
+
+def nodes_around(model: Model, tensor: str) -> set[str]:
+    """From the convolution that makes it to those that read it."""
+    source = _sources(model.main)[tensor]
+    steps = model.upstream([tensor], lambda node: node.op_type in _KEEP_A_SCALE)
+    return {node.name for node in [source, *steps, *model.consumers(tensor)]}
+
+
+@per_model
+def _sources(model: Model) -> dict[str, NodeProto]:
+    """For each activation that only convolutions read, the convolution that it comes from."""
+    weights, found = {"", *model.constants}, {}
+
+    def is_convolution(node: NodeProto) -> bool:
+        return node.op_type == "Conv" and weights.issuperset(node.input[1:]) and node.input[0] not in weights
+
+    for source in filter(is_convolution, model.float_nodes.values()):
+        tensor = source.output[0]
+        while len(readers := model.consumers(tensor)) == 1 and not model.is_result(tensor):
+            if readers[0].op_type not in _KEEP_A_SCALE or len(readers[0].output) > 1:
+                break
+            tensor = readers[0].output[0]
+        are_dense = all(is_convolution(reader) and attribute(reader, "group", 1) == 1 for reader in readers)
+        if readers and are_dense and not model.is_result(tensor):
+            found[tensor] = source
+    return found
