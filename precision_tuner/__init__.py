@@ -18,6 +18,7 @@ __all__ = [
     "diagnose",
     "doctor",
     "export",
+    "record",
     "tune",
     "verify",
 ]
@@ -28,11 +29,12 @@ if TYPE_CHECKING:
     from precision_tuner.commands.diagnose import diagnose
     from precision_tuner.commands.doctor import doctor
     from precision_tuner.commands.export import export
+    from precision_tuner.commands.record import record
     from precision_tuner.commands.tune import tune
     from precision_tuner.commands.verify import verify
     from precision_tuner.system.errors import InputError, MachineError, TunerError
 
-_MODULES = {name: f"commands.{name}" for name in ("build", "diagnose", "doctor", "export", "tune", "verify")}
+_MODULES = {name: f"commands.{name}" for name in ("build", "diagnose", "doctor", "export", "record", "tune", "verify")}
 _MODULES["batch"] = "batches.command"
 
 

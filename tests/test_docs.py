@@ -129,6 +129,7 @@ def project(tmp_path):
     example = Example(proto, lambda seed: {"input_ids": np.random.default_rng(seed).integers(0, 50, (2, 16))})
     model, data = example.save(tmp_path)
     tune(model, data=data, backend="emulate", precisions="fp16")
+    (tmp_path / "app.py").write_text("print('a program')")
     return tmp_path
 
 
@@ -142,7 +143,7 @@ def test_every_command_runs_or_says_that_it_needs_a_gpu(cli, project, page):
     for line in lines:
         program, *arguments = shlex.split(line, comments=True)
         if program == "tune":
-            run = cli(*arguments, cwd=project)
+            run = cli(*(sys.executable if word == "python" else word for word in arguments), cwd=project)
             assert run.returncode == (3 if "needs a GPU" in line else int("exits 1" in line)), (line, run.stderr)
         elif program == "python" and arguments[0].endswith("analysis.py"):  # the others need torch, a GPU or gigabytes
             shutil.copytree(project / "samples", project / "models" / "smollm2-samples", dirs_exist_ok=True)

@@ -8,11 +8,20 @@ from typing import NoReturn
 
 import typer
 
-from precision_tuner.cli import batch, build, diagnose, doctor, export, schema, tune, verify
+from precision_tuner.cli import batch, build, diagnose, doctor, export, record, schema, tune, verify
 from precision_tuner.formats.tolerances import one_tolerance_per_flag
 from precision_tuner.system.errors import Terminated, TunerError, for_users
 
-_COMMANDS = (batch.batch, build.build, diagnose.diagnose, doctor.doctor, export.export, schema.schema, verify.verify)
+_COMMANDS = (
+    batch.batch,
+    build.build,
+    diagnose.diagnose,
+    doctor.doctor,
+    export.export,
+    record.record,
+    schema.schema,
+    verify.verify,
+)
 
 
 def main(backend: object = None) -> None:
@@ -22,7 +31,7 @@ def main(backend: object = None) -> None:
     for number in signal.Signals:
         if number.name in ("SIGTERM", "SIGHUP") and signal.getsignal(number) == signal.SIG_DFL:  # nohup ignores one
             signal.signal(number, _unwind)
-    arguments = one_tolerance_per_flag(sys.argv[1:])
+    arguments = sys.argv[1:] if sys.argv[1:2] == ["record"] else one_tolerance_per_flag(sys.argv[1:])
     command = next((one for one in _COMMANDS if [one.__name__] == arguments[:1]), None)
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.command(context_settings={"help_option_names": ["-h", "--help"]})(command or tune.tune)

@@ -48,8 +48,8 @@ def tune(
 ) -> None:
     """Find the per-layer precision policy that makes an ONNX model fast on TensorRT and keeps its fp32 answers.
 
-    Other commands: tune batch, build, export, verify, diagnose, doctor and schema. Exit codes: 0 done, 1 no candidate
-    meets the goals, 2 bad input, 3 this machine cannot do it.
+    Other commands: tune record, diagnose, batch, build, export, verify, doctor and schema. Exit codes: 0 done, 1 no
+    candidate meets the goals, 2 bad input, 3 this machine cannot do it.
     """
     from precision_tuner.cli.console import live_progress, print_result
     from precision_tuner.commands.tune import Interrupted
