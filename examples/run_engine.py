@@ -35,8 +35,10 @@ def run(content, inputs):
     import tensorrt as trt
     from cuda.bindings import driver
 
-    runtime = trt.Runtime(trt.Logger())
-    engine = runtime.deserialize_cuda_engine(content)
+    trt.init_libnvinfer_plugins(logger := trt.Logger(), "")
+    runtime = trt.Runtime(logger)
+    if (engine := runtime.deserialize_cuda_engine(content)) is None:
+        raise RuntimeError("the engine needs the GPU model and TensorRT version that the policy records")
     context = engine.create_execution_context()
     names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
     types = {name: engine.get_tensor_dtype(name).name for name in names}

@@ -16,6 +16,7 @@ from precision_tuner.analysis.costs import Costs
 from precision_tuner.analysis.coverage import Coverage
 from precision_tuner.analysis.exposure import absorbed_epsilon_pins, epsilon_pins, headroom_pins
 from precision_tuner.analysis.hazards import overflow_pins, reach_of, rescaling, underflow_pins
+from precision_tuner.analysis.ids import id_pins
 from precision_tuner.analysis.key_offsets import helped_by_centring, with_centred, with_large_scores
 from precision_tuner.analysis.ranges import Ranges, measure_ranges
 from precision_tuner.analysis.saturation import saturation_pins
@@ -33,6 +34,7 @@ from precision_tuner.lowering.types import nodes_without_half, with_inner_pins
 from precision_tuner.rewrites.boundary import HALF_IO
 from precision_tuner.rewrites.centred_keys import CENTRE_KEYS
 from precision_tuner.rewrites.early_sines import EARLY_SINES
+from precision_tuner.rewrites.equalise import EQUALISE, factors, nodes_around
 from precision_tuner.rewrites.fused_norms import FUSE_NORMS, decomposed_norms
 from precision_tuner.rewrites.masks import SAFE_MASKS
 from precision_tuner.rewrites.rescale import RESCALE
@@ -234,6 +236,7 @@ class Findings:
             yield from underflow_pins(model, regions, ranges, taken)
         why = f"index arithmetic: {precision} counts exactly only to {NUMBER_TYPES[precision].exact_up_to}"
         yield PinGroup(regions.index_arithmetic, why, guard="indices")
+        yield id_pins(model, precision)
         yield from absorbed_epsilon_pins(model, regions)
         yield from saturation_pins(model, ranges)
         yield PinGroup(open_ended_loops(model), "floats decide when this loop ends", guard="indices")
@@ -262,6 +265,7 @@ class Findings:
         missing = list(self.unfit_for_fp16(HALF_IO.targets(plan)).values())
         if not plan.is_half:
             return missing
+        missing += filter(None, map(self.exposed_by_equalising, plan.edits(EQUALISE.key).values()))
         plan = with_inner_pins(self.model, plan)
         for group in self.required_pins(plan):
             exposed = group.nodes - plan.pinned
@@ -278,6 +282,14 @@ class Findings:
         unfit = unfit_for_fp16(self.model, sorted(ends), self._ranges, masked, self.guards("fp16").groups)
         return {name: group for name, group in unfit.items() if group.guard not in self.waived}
 
+    def exposed_by_equalising(self, edit: Edit) -> PinGroup | None:
+        """Any channel may hold the peak, as far as the ranges tell."""
+        nodes = frozenset(nodes_around(self.model, edit.target))
+        scaled = [one.output[0] for one in self.model.upstream([edit.target], lambda node: node.name in nodes)]
+        if max(reach_of(self._ranges, name) for name in scaled) * factors(edit).max() <= FP16_MAX:
+            return None
+        return PinGroup(nodes, f"headroom: `equalise` may take {edit.target} beyond fp16", guard="headroom")
+
     def _in_range(self, plan: Plan) -> frozenset[str]:
         """The nodes that bf16 or enough rescaling spares a pin."""
         limit = FP16_MAX * (2 if "headroom" in self.waived else 1)  # `reach_of` includes some
@@ -288,4 +300,4 @@ class Findings:
     def _seen_by_the_gate(self) -> frozenset[str]:
         """Where digits lost by moving values, or by arithmetic that no input changes, show on the samples."""
         moving = (name for name, node in self.model.nodes.items() if node.op_type in MOVEMENT_OPS)
-        return self.regions.invariant.union(moving)
+        return self.regions.invariant.union(moving) - id_pins(self.model, "bf16").nodes

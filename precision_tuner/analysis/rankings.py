@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
+from itertools import filterfalse
 
 from precision_tuner.accuracy.cases import Case
 from precision_tuner.analysis.calibration import equalising, fp8_ranges, int8_ranges
@@ -46,7 +47,7 @@ class Rankings:
         """The layers that need no pin or rewrite, and whose inputs could be calibrated."""
         plan = findings.guards("fp16").plan
         in_float = beyond_fp16(plan) | CENTRE_KEYS.targets(plan) | self.never_int8
-        edits, ranges = self._calibration(byte_type, beyond_fp16(plan))
+        edits, ranges = self._calibration(byte_type, findings)
         regions = [
             Region("layers", frozenset(layer))
             for layer in quantizable_layers(self.model)
@@ -56,7 +57,7 @@ class Rankings:
         plan = replace(plan, byte_type=byte_type, rewrites=plan.rewrites | edits)
         return quantized_only_in(plan, nodes_of(regions), self.model), regions
 
-    def _calibration(self, byte_type: ByteType, in_float: frozenset[str]) -> tuple[frozenset[Edit], dict[str, float]]:
+    def _calibration(self, byte_type: ByteType, findings: Findings) -> tuple[frozenset[Edit], dict[str, float]]:
         """The ranges are those after the edits."""
         if byte_type not in self._calibrated:
             model, cases = self.model, self.calibration_cases
@@ -64,8 +65,9 @@ class Rankings:
             if byte_type == "fp8":
                 self._calibrated[byte_type] = frozenset(), fp8_ranges(model, tensors, cases)
             else:
+                in_float = beyond_fp16(findings.guards("fp16").plan)
                 free = [name for name in EQUALISE.find(model) if in_float.isdisjoint(nodes_around(model, name))]
-                edits = equalising(model, free, cases)
+                edits = frozenset(filterfalse(findings.exposed_by_equalising, equalising(model, free, cases)))
                 even = rewritten(model, Plan("fp32", rewrites=edits))[0]
                 self._calibrated[byte_type] = edits, int8_ranges(even, tensors, cases)
         return self._calibrated[byte_type]

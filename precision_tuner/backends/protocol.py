@@ -83,6 +83,10 @@ class Runner(ABC):
     def memory(self) -> Memory | None:
         return None
 
+    def half_tensors(self) -> frozenset[str] | None:
+        """The inputs and outputs that it binds as fp16."""
+        return None
+
 
 class Backend(ABC):
     """It states what it can do. An instance is pickled to each worker process, and loads its libraries there."""

@@ -63,8 +63,12 @@ Objective = Annotated[str | None, option("accurate|fastest|smallest", "Default: 
 MaxMemory = Annotated[str | None, option("SIZE", "Such as 800MB, for the engine and its activations together.")]
 Workspace = Annotated[str | None, option("SIZE", "The most scratch memory that one TensorRT layer may use.")]
 Lowering = Annotated[str | None, option("NAME", "On TensorRT 10: typed-graph (default) or builder-constraints.")]
-HalfIO = Annotated[bool | None, typer.Option("--half-io", help="Take and give fp16 in place of fp32, where safe.")]
-DropIgnored = Annotated[bool | None, typer.Option("--drop-ignored", help="Leave out the outputs that the job ignores.")]
+HalfIO = Annotated[
+    bool | None, typer.Option("--half-io/--no-half-io", help="Take and give fp16 in place of fp32, where safe.")
+]
+DropIgnored = Annotated[
+    bool | None, typer.Option("--drop-ignored/--keep-ignored", help="Leave out the outputs that the job ignores.")
+]
 Precisions = Annotated[list[str] | None, option("LIST", "Default: fp32,tf32,fp16,bf16. Also int8, fp8 and best.")]
 Baselines = Annotated[bool | None, typer.Option("--baselines", help="Also build each precision plain, to compare.")]
 TimeLimit = Annotated[str | None, option("TIME", "For one job, such as 20m. The best one found by then wins.")]

@@ -1,5 +1,6 @@
 """Build a stored policy, or load an engine, and score it on the samples: the work behind `verify` and `build`."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,12 @@ from precision_tuner.commands.bench import Bench
 from precision_tuner.commands.settings import over_policy, require_values, stated_profile, with_options
 from precision_tuner.diagnosis.cause import Cause
 from precision_tuner.formats.job import Job, read_job
-from precision_tuner.formats.plan import PinGroup
+from precision_tuner.formats.plan import PinGroup, Plan
 from precision_tuner.lowering.types import with_inner_pins
 from precision_tuner.policies.evidence import RunContext
 from precision_tuner.policies.stored import PluginPaths, StoredPolicy
 from precision_tuner.policies.warm_start import user_constraints
+from precision_tuner.rewrites.boundary import DROP_OUTPUTS, HALF_IO
 from precision_tuner.samples.load import load_samples
 from precision_tuner.samples.script import is_script
 from precision_tuner.system.errors import InputError
@@ -91,7 +93,13 @@ def check(stored: StoredPolicy, job: Job, backend: Backend, engine: Path | None,
         raise InputError(trial.failure)
     trial = replace(trial, candidate=replace(trial.candidate, missing_guards=missing))
     causes = [] if trial.failure else bench.explain([trial]).causes
-    return Checked(context, trial, causes, [*samples.notes, *bench.cautions(plan)])
+    return Checked(context, trial, causes, [*samples.notes, *bench.cautions(plan), *_unfollowed_settings(job, plan)])
+
+
+def _unfollowed_settings(job: Job, plan: Plan) -> Iterator[str]:
+    for key, wish, rewrite in (("half_io", job.half_io, HALF_IO), ("drop_ignored", job.drop_ignored, DROP_OUTPUTS)):
+        if wish not in (None, bool(rewrite.targets(plan))):
+            yield f"the policy does not follow the job's `{key}`, and the policy decides; tune again to apply it"
 
 
 def _missing_guards(stored: StoredPolicy, reference: Reference, data_sha256: str | None) -> tuple[PinGroup, ...]:

@@ -78,7 +78,7 @@ def diagnose(
     if asked is None:
         raise InputError(f"--precision: expected fp16, bf16, tf32 or fp32, not {precision!r}.")
     own_backend = take_own_backend(options)
-    job = load_job(source, options).model_copy(update={"target_latency": None})
+    job = load_job(source, options).model_copy(update={"target_latency": None}).without_memory_goals
     require_values(share=share, subgraph=subgraph)
     backend = select_backend(job, own_backend)
     if asked == "fp32" and not backend.uses_gpu:

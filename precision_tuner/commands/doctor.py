@@ -29,7 +29,7 @@ def doctor(*, backend: "Backend | None" = None) -> DoctorResult:
         with working_folder() as folder:
             environment, outcomes = trial_builds(backend or TensorRTBackend(), folder)
     except MachineError as error:
-        return DoctorResult(installation, [Problem(str(error).rpartition(". ")[0], installation.reinstalling_tensorrt)])
+        return DoctorResult(installation, [Problem(str(error).rsplit(". ", 1)[0], installation.reinstalling_tensorrt)])
     versions = (f"{name} {version}" for name, version in environment.versions.items() if name != "cuda_driver")
     return DoctorResult(installation, [], environment.gpu, ", ".join([*versions, environment.lowering]), outcomes)
 

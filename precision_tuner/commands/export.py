@@ -53,11 +53,12 @@ def export(
         owner = relative_to_policy(stored.path, path)
         destinations = [replace(one, makes_folders=target.is_folder) for one in _destinations(stored, made, owner)]
         require_free(destinations, policy_inputs(stored, None, stored.path, stored.measured_engine), force=force)
-        for one in destinations if target.is_folder else ():
-            one.path.parent.mkdir(parents=True, exist_ok=True)
+        written = [one.path for one in destinations if one.path not in made.obsolete]
+        for file in written if target.is_folder else ():
+            file.parent.mkdir(parents=True, exist_ok=True)
         _write(stored, made, owner)
     text = next((file.read_bytes().decode() for file in made.texts), None)
-    written, graph = [one.path for one in destinations], next(iter(made.graphs), None)
+    graph = next(iter(made.graphs), None)
     return ExportResult(path, made.standing, stored.plan.uses_tf32, graph, text, written, made.advice)
 
 
@@ -73,6 +74,8 @@ def _write(stored: StoredPolicy, made: Export, owner: str) -> None:
             stand_in.write_bytes(text.encode())
             stand_in.chmod(0o755 if text.startswith("#!") else 0o644)
             seal(stand_in, owner)
+    for path in made.obsolete:
+        path.unlink(missing_ok=True)
 
 
 def _destinations(stored: StoredPolicy, made: Export, owner: str) -> list[Destination]:
@@ -85,6 +88,8 @@ def _destinations(stored: StoredPolicy, made: Export, owner: str) -> list[Destin
     ours = dict.fromkeys([*made.texts, *made.graphs], partial(is_sealed, owner=owner))
     for path in (path for path, graph in made.graphs.items() if needs_weight_file(graph)):
         ours[weights_path(path)] = partial(is_vouched_for, path)
-    ours |= {path: partial(is_vouched_for, next(iter(made.texts)), by_hash=True) for path in made.engines}
+    for path in [*made.engines, *made.obsolete]:
+        is_engine = path.suffix == ".plan"
+        ours[path] = partial(is_vouched_for, next(iter(made.texts)) if is_engine else path, by_hash=is_engine)
     what = f"an unedited export of {stored.path.name}"
     return [Destination.recognised("-o", file, is_ours, what) for file, is_ours in ours.items()]

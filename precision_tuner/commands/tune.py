@@ -28,6 +28,7 @@ from precision_tuner.policies.warm_start import user_constraints
 from precision_tuner.reports.html import write_report
 from precision_tuner.samples.load import load_samples
 from precision_tuner.samples.shapes import Profile
+from precision_tuner.search.choice import Goal
 from precision_tuner.search.loop import Search
 from precision_tuner.search.outcome import Outcome
 from precision_tuner.search.scheduler import TrialScheduler
@@ -118,6 +119,9 @@ def run_job(job: Job, run_options: RunOptions, progress: Progress) -> TuneResult
         if job.target_latency and not backend.uses_gpu:
             notes.append(f"emulation measures no latency, so the target from {job.start_from} is not used")
             job = job.model_copy(update={"target_latency": None})
+        if Goal.of(job).minds_memory and not backend.builds_engines:
+            notes.append(f"only TensorRT measures memory, so the goal for it from {job.start_from} is not used")
+            job = job.without_memory_goals
         bench = Bench(job, model, profile, samples, backend, progress)
         inputs = [source, *model_files.weight_files, *data_and_code(job), *run_options.database_files]
 

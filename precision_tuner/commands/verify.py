@@ -12,10 +12,12 @@ from precision_tuner.commands.inputs import policy_inputs
 from precision_tuner.commands.outputs import require_free
 from precision_tuner.commands.settings import require_values
 from precision_tuner.formats.job import Job
+from precision_tuner.formats.precisions import NUMBER_TYPES
 from precision_tuner.policies.paths import engine_destination, engine_path
 from precision_tuner.policies.record import promote as record_promotion
 from precision_tuner.policies.stored import PluginPaths, StoredPolicy
 from precision_tuner.reports.verification import VerifyResult, junit_destination, write_junit
+from precision_tuner.rewrites.table import with_boundary
 from precision_tuner.search.choice import Goal
 from precision_tuner.system.destinations import Destination
 from precision_tuner.system.errors import InputError
@@ -73,11 +75,13 @@ def verify(
         if promote and why_not_judged:  # the new evidence is for this GPU, and holds the target
             slow = list(goal.missed_target(checked.trial))
         notes = [*checked.notes, *filter(None, [why_not_judged])]
+        if goal.max_bytes and not checked.trial.memory:
+            notes.append("the memory limit is not judged: only TensorRT measures memory")
         if checked.trial.gpu_was_busy:
             notes.append("another process was using the GPU, so the latency may be too high")
         changes = list(_changes(stored, checked, settings, engine))
         failures = [*checked.failures, *([] if promote or engine else _replaced_engine(stored))]
-        large = [*goal.missed_memory(checked.trial), *_growth(stored, checked)]
+        large = [*goal.missed_memory(checked.trial), *([] if promote else _growth(stored, checked))]
         is_promoted = promote and not (failures or slow or large)
         written = record_promotion(stored, checked.context, checked.trial, goal) if is_promoted else []
     result = VerifyResult(
@@ -146,7 +150,10 @@ def _growth(stored: StoredPolicy, checked: Checked) -> Iterator[str]:
     if before and now and (stored.evidence.gpu, stored.stated_profile) == (context.environment.gpu, context.profile):
         then = before.engine_bytes + before.activation_bytes
         if now.total > max(then * (1 + _MEMORY_TOLERANCE), then + _LEAST_GROWTH_BYTES):
-            yield f"its memory rose from {megabytes(then)} to {megabytes(now.total)}, more than {_MEMORY_TOLERANCE:.0%}"
+            yield (
+                f"its memory rose from {megabytes(then)} to {megabytes(now.total)}, more than {_MEMORY_TOLERANCE:.0%}."
+                " If that is intended, record it with --promote"
+            )
 
 
 def _changes(stored: StoredPolicy, checked: Checked, job: Job, engine: str | Path | None) -> Iterator[str]:
@@ -165,6 +172,11 @@ def _changes(stored: StoredPolicy, checked: Checked, job: Job, engine: str | Pat
         yield "the plugins have changed"
     if engine and evidence.engine and sha256(Path(engine)) != evidence.engine.sha256:
         yield "the engine is not the one that was measured"
+    if (half := checked.trial.half_tensors) is not None:
+        ends = with_boundary(stored.model, stored.plan).proto.graph
+        for value in [*ends.input, *ends.output]:
+            if (value.type.tensor_type.elem_type == NUMBER_TYPES["fp16"].element) != (value.name in half):
+                yield f"the engine has {value.name} in {'fp16' if value.name in half else 'fp32'}, unlike the policy"
     if context.environment.gpu is None:
         return
     before = {

@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from precision_tuner.graph.model import Model
 from precision_tuner.policies.stored import StoredPolicy
+from precision_tuner.rewrites.table import with_boundary
 from precision_tuner.system.errors import InputError
 from precision_tuner.system.files import sha256
 
@@ -22,7 +24,17 @@ def why_unverified(stored: StoredPolicy) -> str | None:
         return "the policy records no measurement"
     if evidence.plan != stored.plan.fingerprint():
         return "the policy's rules were edited after they were measured"
+    if evidence.engine and evidence.engine.shapes not in (None, stored.stated_profile.fingerprint):
+        return "the policy's shapes were edited after they were measured"
     return None if evidence.status == "verified" else f"the policy is a draft ({evidence.status})"
+
+
+def served_model(stored: StoredPolicy) -> Model:
+    """With the engine's inputs and outputs, under the names that it binds them by."""
+    model = with_boundary(stored.model, stored.plan)
+    if both := model.inputs.keys() & model.outputs:
+        raise InputError(f"{min(both)!r} is both an input and an output. Export the model with another name for one.")
+    return model
 
 
 def measured_engine(stored: StoredPolicy, server: str) -> MeasuredEngine | None:

@@ -4,12 +4,11 @@ from pathlib import Path
 
 from onnx import helper
 
-from precision_tuner.exports.measured import measured_engine, why_unverified
+from precision_tuner.exports.measured import measured_engine, served_model, why_unverified
 from precision_tuner.exports.target import Export
 from precision_tuner.graph.model import Model
 from precision_tuner.graph.save import EMBEDDED_BYTES
 from precision_tuner.policies.stored import StoredPolicy
-from precision_tuner.rewrites.table import with_boundary
 from precision_tuner.system.errors import InputError
 
 _DOMAIN = "com.microsoft"
@@ -25,10 +24,8 @@ def wrapped_engine(stored: StoredPolicy, path: Path, version: int | None) -> Exp
         )
     if engine.path.stat().st_size > EMBEDDED_BYTES:
         raise InputError(f"{engine.path} is too large for an ONNX file. Use `--format triton`, or load it yourself.")
-    ends = with_boundary(stored.model, stored.plan).proto.graph
+    ends = served_model(stored).proto.graph
     inputs, outputs = ([value.name for value in side] for side in (ends.input, ends.output))
-    if both := set(inputs) & set(outputs):
-        raise InputError(f"{min(both)!r} is both an input and an output. Export the model with another name for one.")
     content = {"embed_mode": 1, "ep_cache_context": engine.path.read_bytes()}
     node = helper.make_node("EPContext", inputs, outputs, "engine", None, _DOMAIN, None, **content)
     opsets = [helper.make_opsetid("", _OPSET), helper.make_opsetid(_DOMAIN, 1)]

@@ -20,6 +20,7 @@ class Export:
     graphs: dict[Path, Model] = field(default_factory=dict)
     texts: dict[Path, str] = field(default_factory=dict)  # commands or options, each with `UNSEALED` in it
     engines: dict[Path, Path] = field(default_factory=dict)  # copies, whose hash stands in the first text
+    obsolete: list[Path] = field(default_factory=list)  # of an earlier export, which would contradict this one
 
 
 @dataclass(frozen=True)

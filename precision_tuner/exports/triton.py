@@ -8,12 +8,11 @@ from pathlib import Path
 import onnx
 from onnx import ValueInfoProto
 
-from precision_tuner.exports.measured import measured_engine, why_unverified
-from precision_tuner.exports.target import EVIDENCE_KEY, Export
+from precision_tuner.exports.measured import measured_engine, served_model, why_unverified
+from precision_tuner.exports.target import EVIDENCE_KEY, Export, graph_beside
 from precision_tuner.exports.trtexec import script_for, trtexec_version
 from precision_tuner.graph.model import UNNAMED, Model
 from precision_tuner.policies.stored import StoredPolicy
-from precision_tuner.rewrites.table import with_boundary
 from precision_tuner.samples.shapes import Profile
 from precision_tuner.system.destinations import UNSEALED
 from precision_tuner.system.errors import InputError, printable
@@ -24,29 +23,34 @@ _BOUND_TYPES = {"float16": "FP16", "float32": "FP32", "float64": "FP32"}  # the 
 
 def model_repository(stored: StoredPolicy, repository: Path, version: int | None) -> Export:
     folder = repository / stored.beside("").name
+    script = folder / "build.sh"
     if engine := measured_engine(stored, "Triton"):
         if version not in (None, trtexec_version(stored, None)):
             raise InputError(
                 f"The measured engine is for TensorRT {engine.version}. Drop --trt-version, or tune again."
             )
         advice = f"Serve it on the same GPU model, with a Triton that has TensorRT {engine.version}."
-        made = Export(engine.standing, advice, engines={folder / _ENGINE: engine.path})
+        made = Export(
+            engine.standing, advice, engines={folder / _ENGINE: engine.path}, obsolete=[script, graph_beside(script)]
+        )
     else:
-        script = script_for(stored, folder / "build.sh", _ENGINE, version)
         standing = f"unverified: {why_unverified(stored) or 'the policy was not measured with TensorRT'}"
-        advice = f"Run {folder / 'build.sh'} on the server, and check its engine with `tune verify --engine`."
-        made = replace(script, standing=standing, advice=advice)
+        advice = f"Run {script} on the server, and check its engine with `tune verify --engine`."
+        made = script_for(stored, script, _ENGINE, version)
+        made = replace(made, standing=standing, advice=advice, obsolete=[folder / _ENGINE])
     comments = [f"{EVIDENCE_KEY}: {made.standing}", *([f"{_ENGINE}: {engine.sha256}"] if engine else []), UNSEALED]
     lines = [*(f"# {printable(line)}" for line in comments), f"name: {_quoted(folder.name)}"]
-    lines += _settings(
-        with_boundary(stored.model, stored.plan), stored.dynamic_profile, trtexec_version(stored, version)
-    )
+    lines += _settings(served_model(stored), stored.dynamic_profile, trtexec_version(stored, version))
     return replace(made, texts={folder / "config.pbtxt": "\n".join([*lines, ""]), **made.texts})
 
 
 def _settings(model: Model, profile: Profile, version: int) -> Iterator[str]:
     largest_batch = _largest_batch(model, profile)
-    yield from ['platform: "tensorrt_plan"', f"max_batch_size: {largest_batch}"]
+    yield from [
+        'platform: "tensorrt_plan"',
+        "version_policy { specific { versions: 1 } }",
+        f"max_batch_size: {largest_batch}",
+    ]
     for side, values in (("input", model.proto.graph.input), ("output", model.proto.graph.output)):
         for value in values:
             fields = [f"name: {_quoted(value.name)}", f"data_type: {_data_type(value, version)}"]

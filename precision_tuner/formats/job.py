@@ -137,6 +137,11 @@ class Job(Section):
         return [name for name in BYTE_TYPES if name in self.precisions or "best" in self.precisions]
 
     @property
+    def without_memory_goals(self) -> "Job":
+        objective = None if self.objective == "smallest" else self.objective
+        return self.model_copy(update={"max_memory": None, "objective": objective})
+
+    @property
     def policy_path(self) -> Path:
         model = Path(self.model)
         return self.output or _policy_beside(Path(model.name) if is_on_hub(self.model) else model)

@@ -104,6 +104,7 @@ class Baseline(Section):
 class EngineEvidence(Section):
     path: str
     sha256: str
+    shapes: str | None = None  # a fingerprint of those that it was built for
 
 
 class Evidence(Section):

@@ -56,7 +56,8 @@ def _policy(
     path: Path, identity: ModelIdentity, rules: PrecisionRules, context: RunContext, outcome: Outcome, winner: Trial
 ) -> Policy:
     limits = as_recorded(context.reference.gate.limits)
-    engine = EngineEvidence(path=engine_path(path).name, sha256=sha256(winner.engine)) if winner.engine else None
+    name, shapes = engine_path(path).name, context.profile.fingerprint
+    engine = EngineEvidence(path=name, sha256=sha256(winner.engine), shapes=shapes) if winner.engine else None
     accuracy, evidence = None if limits == Limits() else limits, gather_evidence(context, outcome, winner, engine)
     return Policy(format=FORMAT, model=identity, precision=rules, accuracy=accuracy, evidence=evidence)
 

@@ -12,6 +12,7 @@ import numpy as np
 from precision_tuner.graph.decoder import is_cache
 from precision_tuner.graph.model import UNNAMED, Array, Inputs, Tensors
 from precision_tuner.system.errors import InputError, suggestion
+from precision_tuner.system.files import digest_of
 from precision_tuner.system.size_limits import SAMPLE_BYTES, require_at_most
 
 Shape = tuple[int, ...]
@@ -32,6 +33,10 @@ class Profile:
 
     def parts(self) -> dict[str, Shapes]:
         return {"min": self.min, "opt": self.opt, "max": self.max}
+
+    @property
+    def fingerprint(self) -> str:
+        return digest_of(self.parts(), self.values)[:16]
 
     def where(self, keep: Callable[[str, Shape], bool]) -> "Profile":
         low, usual, high = ({key: one for key, one in part.items() if keep(key, one)} for part in self.parts().values())

@@ -50,7 +50,7 @@ def available_precisions(scheduler: TrialScheduler, findings: Findings, *, forbi
     precisions = [name for name in job.float_precisions if name not in lacks]
     if not precisions:
         raise InputError(f"No precision is left to try ({'; '.join(notes)}). Add fp16 or fp32 to --precisions.")
-    if job.lowering not in (None, environment.lowering) and evaluator.backend.uses_gpu:
+    if job.lowering not in (None, environment.lowering) and (evaluator.backend.uses_gpu or not job.start_from):
         notes.append(f"this back end has no `{job.lowering}` lowering, so `{environment.lowering}` is used")
     reasons = {name: _why_not(name, scheduler, findings) for name in job.byte_types}
     notes += [f"{name.upper()} skipped: {reason}" for name, reason in reasons.items() if reason]

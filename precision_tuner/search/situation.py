@@ -6,6 +6,7 @@ from functools import cached_property
 
 from precision_tuner.formats.plan import Plan
 from precision_tuner.formats.precisions import HALF_PRECISIONS
+from precision_tuner.rewrites.table import is_within
 from precision_tuner.search.choice import Goal
 from precision_tuner.search.cliffs import cliff
 from precision_tuner.search.configuration import Configuration, Results
@@ -124,6 +125,9 @@ class Situation:
 
     def might_win(self, config: Configuration) -> bool:
         """By its speed or size."""
+        too_large = (trial.plan for trial in self.trials.values() if not self.goal.fits(trial))
+        if any(plan.is_half and is_within(plan, self.plan_of(config)) for plan in too_large):
+            return False
         if self.on_engines and not any(trial.latency for trial in self.trials.values()):
             return True  # guessed work cannot be compared with milliseconds
         cost, target = self.forecast.cost(config), self.goal.target_ms

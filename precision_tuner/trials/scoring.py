@@ -36,4 +36,5 @@ def score(
         trial = replace(trial, segment_errors=errors)
     # With no time to fill it takes a few launches only, too few to disturb the other builds.
     bound = runner.time(reference.timed_case.inputs, seconds=0) if timed else None
-    return replace(trial, layers=runner.layers(), memory=runner.memory(), latency_under_load=bound)
+    trial = replace(trial, layers=runner.layers(), memory=runner.memory(), half_tensors=runner.half_tensors())
+    return replace(trial, latency_under_load=bound)

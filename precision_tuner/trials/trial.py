@@ -54,6 +54,7 @@ class Trial:
     segment_errors: SegmentErrors = field(default_factory=dict)  # from taps
     layers: EngineLayers | None = None
     memory: Memory | None = None
+    half_tensors: frozenset[str] | None = None  # among the engine's inputs and outputs
     latency: Latency | None = None
     latency_under_load: Latency | None = None  # beside other builds, so only an upper bound
     gpu_was_busy: bool = False

@@ -270,11 +270,11 @@ def test_a_policy_names_the_users_function_but_only_a_job_runs_it(tmp_path):
 
 def test_the_jobs_rules_hold_in_every_candidate(tmp_path):
     model, data = CLASSIFIER.save(tmp_path)
-    options = {"always_fp32": "log*", "never_int8": ["inner"], "accuracy": {"tensor_error": 0.1}}
+    options = {"always_fp32": "log*", "never_int8": ["stem"], "accuracy": {"tensor_error": 0.1}}
     plans = [
         trial.plan for trial in tune(model, data=data, backend="emulate", precisions="best", **options).outcome.trials
     ]
-    assert all("logits" in plan.pinned and not {"inner", "logits"} & plan.quantized for plan in plans)
+    assert all("logits" in plan.pinned and not {"stem", "logits"} & plan.quantized for plan in plans)
     assert any(plan.quantized for plan in plans)
     with pytest.raises(InputError, match="Did you mean 'inner'"):
         tune(model, data=data, backend="emulate", always_fp32="iner")

@@ -102,6 +102,25 @@ def test_a_repository_replaces_only_its_own_unedited_files(tmp_path):
         export(policy, tmp_path / "model.onnx", format="triton", force=True)
 
 
+def test_a_new_export_leaves_nothing_of_an_earlier_one_that_would_contradict_it(tmp_path):
+    def files(policy):
+        return {file.name for file in export(policy, format="triton").path.rglob("*.*")}
+
+    assert files(draft(TOKENS, tmp_path)) == {"config.pbtxt", "build.sh", "build.sh.typed.onnx"}
+    policy = verified(TOKENS, tmp_path)
+    assert files(policy) == {"config.pbtxt", "model.plan"}
+    edit(policy, "max: 4x7", "max: 64x7")
+    assert "model.plan" not in files(policy)
+    assert "shapes were edited" in export(policy, format="triton").standing
+
+
+@pytest.mark.parametrize("kind", ["triton", "ort-engine"])
+def test_an_input_that_the_engine_would_rename_is_refused(tmp_path, kind):
+    proto = parse("(float[4] x) => (float[4] y, float[4] x) { y = Relu(x) }")
+    with pytest.raises(InputError, match="both an input and an output"):
+        export(verified(Example(proto, lambda seed: {"x": normal(4, seed=seed)}), tmp_path), format=kind)
+
+
 def test_the_wrapped_engine_has_the_models_inputs_and_outputs_and_is_a_node_that_onnx_runtime_knows(run, tmp_path):
     path = export(verified(PINNED, tmp_path), format="ort-engine").path
     graph, original = onnx.load(path).graph, PINNED.model.graph

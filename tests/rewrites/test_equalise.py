@@ -76,3 +76,12 @@ def test_a_float_island_costs_more_than_its_own_work(tmp_path):
     costs, every = findings.costs, frozenset(quantizable_inputs(findings.model))
     extra = costs.of_plan(Plan("fp16", quantized=every - {"inner"})) - costs.of_plan(Plan("fp16", quantized=every))
     assert extra == pytest.approx(costs.of_nodes(["inner"]) / 2 + 2 * 32 * 32 * 8 * 8)
+
+
+def test_factors_that_use_up_the_headroom_break_a_guard(tmp_path):
+    findings = findings_for(uneven().model, uneven().samples(), tmp_path)
+
+    def missing(digit):
+        return findings.missing_guards(Plan("fp16", rewrites=frozenset({Edit(EQUALISE.key, "p", digits=digit * 32)})))
+
+    assert (missing("1"), [group.guard for group in missing("7")]) == ([], ["headroom"])

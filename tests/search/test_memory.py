@@ -59,11 +59,23 @@ def test_verify_catches_growth_and_build_keeps_to_the_limit(tuned, tmp_path):
     same = verify(policy, backend=ScriptedTensorRT(megabytes={"fp16": 99}))
     assert (same.passed, same.memory) == (True, Memory(10**7, 99 * 10**6))
     grown = verify(policy, backend=ScriptedTensorRT(megabytes={"fp16": 102}), junit=tmp_path / "result.xml")
-    assert (grown.passed, grown.failures) == (False, ["its memory rose from 100.0 MB to 112.0 MB, more than 10%"])
+    assert not grown.passed
+    assert grown.failures[0].startswith("its memory rose from 100.0 MB to 112.0 MB, more than 10%")
     assert "its memory rose" in (tmp_path / "result.xml").read_text().partition('name="memory"')[2]
     assert verify(policy, backend=ScriptedTensorRT(megabytes={"fp16": 102}, gpu="another")).passed
     too_large = build(policy, backend=ScriptedTensorRT(megabytes={"fp16": 200}, gpu="another"))
     assert (too_large.path, too_large.failures) == (None, ["it needs 210.0 MB, over the limit of 115.0 MB"])
+    assert verify(policy, backend=ScriptedTensorRT(megabytes={"fp16": 102}), promote=True).passed
+
+
+@pytest.mark.usefixtures("no_study")
+def test_a_goal_that_a_back_end_cannot_measure_is_never_called_met(tuned, tmp_path, run):
+    policy = tuned(max_memory="115MB", objective="smallest").written[0]
+    code, text = run(f"model.onnx --data samples --backend emulate --from {policy.name} -o draft.yaml")
+    assert (code, "is not used" in text, "smallest" in text, "within" in text) == (0, True, False, False)
+    assert any("memory limit is not judged" in note for note in verify(policy, backend="emulate").notes)
+    (tmp_path / "job.yaml").write_text("{model: model.onnx, data: samples, max_memory: 1GB}")
+    assert run("diagnose job.yaml --backend emulate")[0] == 0
 
 
 @pytest.mark.usefixtures("no_study")

@@ -25,6 +25,10 @@ class ScriptedRunner(EmulatedRunner):
     def memory(self):
         return self.sizes
 
+    def half_tensors(self):
+        ends = [*self._session.get_inputs(), *self._session.get_outputs()]
+        return frozenset(one.name for one in ends if one.type == "tensor(float16)")
+
     def time(self, inputs, seconds):
         return Latency(self.milliseconds, 3 * self.milliseconds, cuda_graph=True)
 

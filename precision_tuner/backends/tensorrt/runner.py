@@ -57,6 +57,9 @@ class EngineRunner(Runner):
     def memory(self) -> Memory:
         return Memory(self._engine_bytes, self._library.activation_bytes(self._engine))
 
+    def half_tensors(self) -> frozenset[str]:
+        return frozenset(name for name, dtype in self._dtypes.items() if dtype == np.float16)
+
     def _bind(self, inputs: Tensors, fill: int = cuda.NAN_FILL) -> None:
         context = self._context
         for name in self._inputs:
