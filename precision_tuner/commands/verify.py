@@ -160,8 +160,7 @@ def _changes(stored: StoredPolicy, checked: Checked, job: Job, engine: str | Pat
     evidence, context = stored.evidence, checked.context
     if stored.model_change:
         yield stored.model_change
-    if evidence.plan and evidence.plan != checked.trial.plan.fingerprint():
-        yield "the rules were edited, or now select other nodes"
+    yield from stored.rule_changes()
     if evidence.data and evidence.data.sha256 != context.data_sha256:
         yield "the samples have changed"
     if evidence.shapes and stored.stated_profile != context.profile:

@@ -18,9 +18,14 @@ class Cause:
     figures: dict[str, float | None] = field(default_factory=dict)  # None stands for NaN and infinity
     pins: tuple[str, ...] = ()  # patterns for the nodes that cure it in fp32
     subgraph: tuple[str, ...] = ()  # the fewest nodes found that still diverge
+    module: str | None = None  # the node's module path, where the model has one
+
+    @property
+    def place(self) -> str | None:
+        return f"{self.node} ({self.module})" if self.module else self.node
 
     def __str__(self) -> str:
-        place = "".join([f" at node {self.node}" if self.node else "", f", on {self.sample}" if self.sample else ""])
+        place = "".join([f" at node {self.place}" if self.node else "", f", on {self.sample}" if self.sample else ""])
         return f"{self.cause}{place}: {self.evidence}. {self.fix}"
 
 
@@ -34,7 +39,7 @@ def finding_lines(causes: list[Cause], heading: str) -> Iterator[str]:
     for number, cause in enumerate(causes, 1):
         yield f"{number}. {cause.cause}"
         parts = {
-            "Node": cause.node,
+            "Node": cause.place,
             "Sample": cause.sample and cause.sample.removeprefix("sample "),
             "Evidence": f"{cause.evidence}.",
             "Fix": cause.fix,

@@ -11,6 +11,7 @@ from precision_tuner.diagnosis.cause import Cause, figures
 from precision_tuner.diagnosis.narrow import Part, narrow
 from precision_tuner.diagnosis.precision import Emulator, Unexplained, precision_causes
 from precision_tuner.formats.precisions import PRECISIONS
+from precision_tuner.graph.modules import module_paths
 from precision_tuner.lowering.quantization import is_quantized
 from precision_tuner.samples.shapes import shapes_of
 from precision_tuner.trials.evaluator import Evaluator
@@ -34,7 +35,8 @@ class Explanation:
         distinct: dict[tuple[str, str | None], Cause] = {}
         for cause in sorted(causes, key=lambda cause: cause.probe):
             distinct.setdefault((cause.cause, cause.node), cause)
-        self.causes = list(distinct.values())
+        paths = module_paths(self._model.main)
+        self.causes = [replace(cause, module=paths.get(cause.node or "")) for cause in distinct.values()]
 
     def _causes(self, trial: Trial) -> Iterator[Cause]:
         if trial.failure:

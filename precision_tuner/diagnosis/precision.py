@@ -17,9 +17,9 @@ from precision_tuner.diagnosis.cause import Cause, figures
 from precision_tuner.diagnosis.effects import Guilty, guilty_of_rounding, worst_node
 from precision_tuner.diagnosis.measured import measured_culprit
 from precision_tuner.diagnosis.suspects import Suspect, cured, find_suspects
-from precision_tuner.formats.patterns import patterns_for
 from precision_tuner.formats.plan import Plan
 from precision_tuner.graph.model import Model, has_products
+from precision_tuner.graph.modules import patterns_in
 from precision_tuner.lowering.emulated import emulated_graph
 from precision_tuner.lowering.types import with_inner_pins
 from precision_tuner.trials.evaluator import Evaluator
@@ -114,7 +114,7 @@ def precision_causes(
 def _as_cause(model: Model, suspect: Suspect, case: Case, effect: Check | None, seen: Check) -> Cause:
     evidence = suspect.evidence + (f". With only this fault emulated, the check fails for {effect}" if effect else "")
     numbers = figures(magnitude=suspect.magnitude, error_to_limit=(effect or seen).ratio)
-    pins = patterns_for(suspect.pins & model.float_nodes.keys(), model.float_nodes)
+    pins = patterns_in(model, suspect.pins & model.float_nodes.keys(), model.float_nodes)
     return Cause(suspect.cause, suspect.node, case.name, evidence, suspect.fix, case.role == "probe", numbers, (*pins,))
 
 

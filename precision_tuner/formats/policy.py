@@ -113,6 +113,7 @@ class Evidence(Section):
     lowering: str | None = None
     workspace_bytes: PositiveInt | None = None
     plan: str | None = None  # the fingerprint of what was measured
+    selections: dict[str, str] | None = None  # the same for each rule, but by module path where there is one
     gpu: str | None = None
     versions: dict[str, str] | None = None
     plugins: dict[str, str] | None = None

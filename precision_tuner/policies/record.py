@@ -13,7 +13,7 @@ from precision_tuner.graph.load import ModelFiles
 from precision_tuner.graph.model import Model
 from precision_tuner.policies.evidence import RunContext, gather_evidence
 from precision_tuner.policies.paths import engine_path, relative_to_policy
-from precision_tuner.policies.rules import is_edited, resolve_rules, rules_for
+from precision_tuner.policies.rules import is_edited, resolve_rules, rules_for, selections
 from precision_tuner.policies.stored import StoredPolicy
 from precision_tuner.search.choice import Goal
 from precision_tuner.search.outcome import Outcome
@@ -30,7 +30,7 @@ def record(
     if resolve_rules(rules, model) != winner.plan:
         raise AssertionError("the policy's patterns do not select the nodes that were measured")
     location = job.model if is_on_hub(job.model) else relative_to_policy(Path(job.model), path)
-    policy = _policy(path, _identity(location, model, files), rules, context, outcome, winner)
+    policy = _policy(path, _identity(location, model, files), rules, model, context, outcome, winner)
     policy = policy.with_digest(EDITED if is_edited else policy.digest)
     return policy, _write(policy, path, context, winner)
 
@@ -43,7 +43,7 @@ def promote(stored: StoredPolicy, context: RunContext, trial: Trial, goal: Goal)
     risks = (stored.evidence.notes or []) if stored.evidence.plan == trial.plan.fingerprint() else []
     identity = _identity(document.model.path, stored.model, stored.files)
     outcome = Outcome(goal, [trial], trial, unseen, [], risks)
-    policy = _policy(stored.path, identity, document.precision, context, outcome, trial)
+    policy = _policy(stored.path, identity, document.precision, stored.model, context, outcome, trial)
     digest = EDITED if is_edited(document, stored.model) else stored.evidence.policy_sha256 and policy.digest
     return _write(policy.with_digest(digest), stored.path, context, trial)
 
@@ -53,12 +53,19 @@ def _identity(source: str, model: Model, files: ModelFiles) -> ModelIdentity:
 
 
 def _policy(
-    path: Path, identity: ModelIdentity, rules: PrecisionRules, context: RunContext, outcome: Outcome, winner: Trial
+    path: Path,
+    identity: ModelIdentity,
+    rules: PrecisionRules,
+    model: Model,
+    context: RunContext,
+    outcome: Outcome,
+    winner: Trial,
 ) -> Policy:
     limits = as_recorded(context.reference.gate.limits)
     name, shapes = engine_path(path).name, context.profile.fingerprint
     engine = EngineEvidence(path=name, sha256=sha256(winner.engine), shapes=shapes) if winner.engine else None
     accuracy, evidence = None if limits == Limits() else limits, gather_evidence(context, outcome, winner, engine)
+    evidence = evidence.model_copy(update={"selections": selections(rules, model) or None})
     return Policy(format=FORMAT, model=identity, precision=rules, accuracy=accuracy, evidence=evidence)
 
 

@@ -3,16 +3,17 @@
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 
-from precision_tuner.formats.patterns import patterns_for, select
 from precision_tuner.formats.plan import PinGroup, Plan
 from precision_tuner.formats.policy import EARLIER_REASON, LayerRule, Policy, PrecisionRules
 from precision_tuner.formats.precisions import BYTE_TYPES, HALF_PRECISIONS, ByteType
 from precision_tuner.graph.flat import flat
 from precision_tuner.graph.model import Model
+from precision_tuner.graph.modules import module_paths, patterns_in, select_in
 from precision_tuner.lowering.operators import half_on_request
 from precision_tuner.lowering.quantization import quantizable_inputs
 from precision_tuner.rewrites.table import REWRITES, rewrites_in
 from precision_tuner.system.errors import InputError
+from precision_tuner.system.files import digest_of
 
 
 def rules_for(plan: Plan, groups: Collection[PinGroup], model: Model) -> PrecisionRules:
@@ -30,13 +31,13 @@ def _rules_among(plan: Plan, groups: Collection[PinGroup], model: Model) -> Prec
     ranges, activations = dict(plan.quantized_ranges), quantizable_inputs(model)
     in_order, layers = {name: ranges[name] for name in activations.values() if name in ranges} or None, []
     for group in groups:
-        patterns = patterns_for(group.nodes, activations if group.precision in BYTE_TYPES else model.float_nodes)
+        patterns = patterns_in(model, group.nodes, activations if group.precision in BYTE_TYPES else model.float_nodes)
         layers.append(LayerRule(precision=group.precision, nodes=patterns, why=group.why))
     return PrecisionRules(
         default=plan.default,
         allow_tf32=plan.allow_tf32 if plan.is_half else None,
         layers=layers,
-        also_half=patterns_for(plan.also_half, half_on_request(model)) or None,
+        also_half=patterns_in(model, plan.also_half, half_on_request(model)) or None,
         int8_ranges=None if plan.uses_fp8 else in_order,
         fp8_ranges=in_order if plan.uses_fp8 else None,
         **{rewrite.key: rewrite.write(edits, model) for rewrite, edits in rewrites_in(plan).items()},
@@ -61,18 +62,20 @@ def _view(rules: PrecisionRules, model: Model) -> Model:
 
 
 def _resolved(rules: PrecisionRules, model: Model) -> Plan:
-    pinned = _nodes_in(rules, "fp32", model.nodes, "node").intersection(model.float_nodes)
-    in_bf16 = _nodes_in(rules, "bf16", model.nodes, "node").intersection(model.float_nodes) - pinned
+    pinned = _nodes_in(model, rules, "fp32", model.nodes, "node").intersection(model.float_nodes)
+    in_bf16 = _nodes_in(model, rules, "bf16", model.nodes, "node").intersection(model.float_nodes) - pinned
     if in_bf16 and rules.default not in HALF_PRECISIONS:
         raise InputError(f"The policy has bf16 layers, but its default is {rules.default}. Make the default fp16.")
     activations = quantizable_inputs(model)
     byte_type, *others = [name for name in BYTE_TYPES if name in (rule.precision for rule in rules.layers)] or ["int8"]
     if others:
         raise InputError("The policy has both INT8 and FP8 layers, which few GPUs can mix. Keep one of the two.")
-    quantized = _nodes_in(rules, byte_type, activations, f"node that can run in {byte_type.upper()}") - pinned - in_bf16
+    quantized = (
+        _nodes_in(model, rules, byte_type, activations, f"node that can run in {byte_type.upper()}") - pinned - in_bf16
+    )
     edits = frozenset().union(*(one.read(rule, model) for one in REWRITES if (rule := getattr(rules, one.key))))
     ranges = frozenset(_range(rules, byte_type, activations[name]) for name in sorted(quantized))
-    also_half = select(rules.also_half or [], half_on_request(model), "If, Loop, Scan or Q/DQ node") - pinned
+    also_half = select_in(model, rules.also_half or [], half_on_request(model), "If, Loop, Scan or Q/DQ node") - pinned
     allow_tf32 = bool(rules.allow_tf32) and rules.default in HALF_PRECISIONS
     return Plan(
         rules.default,
@@ -99,15 +102,25 @@ def pin_groups(rules: PrecisionRules, model: Model) -> list[PinGroup]:
     plan, groups = resolve_rules(rules, model), []
     left = {"fp32": plan.pinned, "bf16": plan.in_bf16, plan.byte_type: plan.quantized}
     for rule in rules.layers:
-        if nodes := select(rule.nodes, _view(rules, model).nodes, "node") & left[rule.precision]:
+        if nodes := select_in(model, rule.nodes, _view(rules, model).nodes, "node") & left[rule.precision]:
             left[rule.precision] -= nodes
             groups.append(PinGroup(nodes, rule.why or EARLIER_REASON, rule.precision))
     return groups
 
 
-def _nodes_in(rules: PrecisionRules, precision: str, names: Collection[str], kind: str) -> frozenset[str]:
+def selections(rules: PrecisionRules, model: Model) -> dict[str, str]:
+    """For each rule about nodes, by its first pattern, a fingerprint of the operations that it selects."""
+    model = _view(rules, model)
+    paths, found = module_paths(model.main), {}
+    for patterns in filter(None, [*(one.nodes for one in rules.layers), *(one.nodes for one in rules.rescale or ())]):
+        names = select_in(model, patterns, model.nodes, "node") & model.float_nodes.keys()
+        found[patterns[0]] = digest_of(sorted((paths.get(one, one), model.nodes[one].op_type) for one in names))[:8]
+    return found
+
+
+def _nodes_in(model: Model, rules: PrecisionRules, precision: str, names: Collection[str], kind: str) -> frozenset[str]:
     patterns = [pattern for rule in rules.layers if rule.precision == precision for pattern in rule.nodes]
-    return select(patterns, names, kind)
+    return select_in(model, patterns, names, kind)
 
 
 def _range(rules: PrecisionRules, byte_type: ByteType, tensor: str) -> tuple[str, float]:

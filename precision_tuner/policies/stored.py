@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -17,7 +17,7 @@ from precision_tuner.graph.load import ModelFiles, load_model
 from precision_tuner.graph.model import Model
 from precision_tuner.graph.source import fetch
 from precision_tuner.policies.paths import policy_home
-from precision_tuner.policies.rules import resolve_rules
+from precision_tuner.policies.rules import resolve_rules, selections
 from precision_tuner.samples.shapes import Profile, stated_sizes
 from precision_tuner.system.errors import InputError
 
@@ -62,6 +62,15 @@ class StoredPolicy:
         if recorded.graph == self.model.fingerprint:
             return "the model's file has changed, but its graph is the same, as after retraining"
         return "the model's graph has changed, so the rules may miss new nodes"
+
+    def rule_changes(self) -> Iterator[str]:
+        """A new export may rename every node and still leave each rule with the same operations, or the reverse."""
+        evidence, now = self.evidence, selections(self.document.precision, self.model)
+        moved = [first for first, digest in (evidence.selections or {}).items() if now.get(first, digest) != digest]
+        yield from (f"the rule that starts with {first!r} now selects other operations" for first in moved)
+        is_renamed = evidence.selections and self.model_change and evidence.policy_sha256 == self.document.digest
+        if evidence.plan not in (None, self.plan.fingerprint()) and not is_renamed:
+            yield "the rules were edited, or now select other nodes"
 
     def require_same_model(self) -> None:
         if self.model_change:

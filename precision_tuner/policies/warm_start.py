@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from precision_tuner.formats.job import Job
 from precision_tuner.formats.patterns import matching, select
@@ -10,6 +11,7 @@ from precision_tuner.formats.plan import Edit, PinGroup, nodes_of
 from precision_tuner.formats.policy import PrecisionRules, read_policy
 from precision_tuner.graph.flat import flat
 from precision_tuner.graph.model import PRODUCT_OPS, Model
+from precision_tuner.graph.modules import module_paths
 from precision_tuner.lowering.quantization import quantized_only_in
 from precision_tuner.policies.rules import is_edited, pin_groups, resolve_rules
 from precision_tuner.rewrites.boundary import DROP_OUTPUTS, HALF_IO
@@ -20,9 +22,10 @@ from precision_tuner.trials.trial import WARM_START, Candidate
 
 def user_constraints(job: Job, model: Model) -> UserConstraints:
     model = flat(model)
-    pins = PinGroup(select(job.always_fp32, model.nodes, "node").intersection(model.float_nodes), "the job asks for it")
+    named = partial(select, names=model.nodes, kind="node", paths=module_paths(model.main), by_both=True)
+    pins = PinGroup(named(job.always_fp32).intersection(model.float_nodes), "the job asks for it")
     has_product = _has_product(model, [pins])
-    constraints = UserConstraints(pins, select(job.never_int8, model.nodes, "node") | pins.nodes, None, [], has_product)
+    constraints = UserConstraints(pins, named(job.never_int8) | pins.nodes, None, [], has_product)
     if job.start_from is None:
         return replace(constraints, boundary=_boundary(job, model, PrecisionRules(default="fp32")))
     rules = (earlier := read_policy(job.start_from)).precision

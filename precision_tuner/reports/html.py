@@ -15,6 +15,7 @@ from precision_tuner.formats.locations import is_on_hub
 from precision_tuner.formats.plan import PinGroup, Plan
 from precision_tuner.formats.policy import Policy
 from precision_tuner.formats.precisions import FP16_MAX
+from precision_tuner.graph.modules import module_paths
 from precision_tuner.lowering.types import with_inner_pins
 from precision_tuner.policies.evidence import RunContext
 from precision_tuner.policies.paths import relative_to_policy
@@ -147,7 +148,7 @@ def _ranges(outcome: Outcome) -> dict[str, Any] | None:
         peak, name = max((peaks.get(tensor, 0), name) for name in region.nodes for tensor in nodes[name].output)
         is_fp32 = plan and plan.precision_of(name) == "fp32"
         treatment = "pinned" if is_fp32 else "rewritten" if name in changed else "half"
-        bars.append(_Bar(region.kind, name, peak, treatment))
+        bars.append(_Bar(region.kind, module_paths(findings.model.main).get(name, name), peak, treatment))
     if not bars:
         return None
     heights = [max(bar.peak, 1.0) for bar in bars]

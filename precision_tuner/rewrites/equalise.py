@@ -7,9 +7,10 @@ powers of two and live in the weights, so fp32 results stay exactly as they are 
 import numpy as np
 from onnx import NodeProto
 
-from precision_tuner.formats.patterns import escaped, select
+from precision_tuner.formats.patterns import escaped
 from precision_tuner.formats.plan import Edit
 from precision_tuner.graph.model import Array, Model, attribute, per_model
+from precision_tuner.graph.modules import select_in
 from precision_tuner.graph.surgery import Surgery
 from precision_tuner.rewrites.rewrite import Rewrite
 from precision_tuner.system.errors import InputError
@@ -40,7 +41,7 @@ class Equalise(Rewrite):
 
     def read(self, rule: dict[str, str], model: Model) -> frozenset[Edit]:
         for tensor, digits in rule.items():
-            select([escaped(tensor)], self.find(model), self.kind)
+            select_in(model, [escaped(tensor)], self.find(model), self.kind)
             if len(digits) != (count := channels(model, tensor)):
                 raise InputError(f"`equalise` needs one digit for each of {tensor!r}'s {count} channels. Tune again.")
         return frozenset(Edit(self.key, tensor, digits=digits) for tensor, digits in rule.items())

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from onnx import NodeProto
 
-from precision_tuner.formats.patterns import patterns_for, select
 from precision_tuner.formats.plan import Edit
 from precision_tuner.graph.model import Model, attribute, per_model
+from precision_tuner.graph.modules import patterns_in, select_in
 from precision_tuner.graph.regions import is_square
 from precision_tuner.graph.surgery import Surgery, become
 from precision_tuner.rewrites.rewrite import Rewrite
@@ -64,11 +64,11 @@ class FuseNorms(Rewrite):
 
     def read(self, rule: list[str], model: Model) -> frozenset[Edit]:
         """Naming one node of a norm selects all of it."""
-        named = select(rule, self.find(model), self.kind)
+        named = select_in(model, rule, self.find(model), self.kind)
         return self.on(name for norm in decomposed_norms(model) if norm.nodes & named for name in norm.nodes)
 
     def write(self, edits: dict[str, Edit], model: Model) -> list[str]:
-        return patterns_for(edits, model.float_nodes)
+        return patterns_in(model, edits, model.float_nodes)
 
 
 FUSE_NORMS = FuseNorms()

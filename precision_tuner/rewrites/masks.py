@@ -5,10 +5,10 @@ from collections.abc import Iterable
 import numpy as np
 import onnx
 
-from precision_tuner.formats.patterns import select
 from precision_tuner.formats.plan import MASK_FILL, Edit
 from precision_tuner.formats.policy import MaskRule
 from precision_tuner.graph.model import Model, attribute
+from precision_tuner.graph.modules import select_in
 from precision_tuner.graph.surgery import Surgery
 from precision_tuner.rewrites.rewrite import Rewrite
 
@@ -43,7 +43,7 @@ class SafeMasks(Rewrite):
         return super().on(targets, amount, why)
 
     def read(self, rule: MaskRule, model: Model) -> frozenset[Edit]:
-        return self.on(select(rule.tensors, self.find(model), self.kind), rule.fill)
+        return self.on(select_in(model, rule.tensors, self.find(model), self.kind), rule.fill)
 
     def write(self, edits: dict[str, Edit], model: Model) -> MaskRule:
         why = "mask values too large for half precision; the fp32 outputs are the same with this fill"

@@ -1,9 +1,9 @@
 """Keep a matrix product in fp16 although its result overflows: shrink its weights, and grow the result in fp32."""
 
-from precision_tuner.formats.patterns import patterns_for, select
 from precision_tuner.formats.plan import Edit, Plan
 from precision_tuner.formats.policy import EARLIER_REASON, RescaleRule
 from precision_tuner.graph.model import Model
+from precision_tuner.graph.modules import patterns_in, select_in
 from precision_tuner.graph.surgery import Surgery
 from precision_tuner.rewrites.rewrite import Rewrite
 
@@ -33,7 +33,7 @@ class Rescale(Rewrite):
             pinned.add(surgery.add_after(product, "Mul", surgery.constant(f"{name}/factor", factor)).name)
 
     def read(self, rule: list[RescaleRule], model: Model) -> frozenset[Edit]:
-        last = {name: one for one in rule for name in select(one.nodes, self.find(model), self.kind)}
+        last = {name: one for one in rule for name in select_in(model, one.nodes, self.find(model), self.kind)}
         return frozenset(Edit(self.key, name, one.by, one.why or EARLIER_REASON) for name, one in last.items())
 
     def write(self, edits: dict[str, Edit], model: Model) -> list[RescaleRule]:
@@ -41,7 +41,10 @@ class Rescale(Rewrite):
         for name, edit in sorted(edits.items()):
             groups.setdefault((int(edit.amount), edit.why), []).append(name)
         products = self.find(model)
-        return [RescaleRule(by=by, nodes=patterns_for(nodes, products), why=why) for (by, why), nodes in groups.items()]
+        return [
+            RescaleRule(by=by, nodes=patterns_in(model, nodes, products), why=why)
+            for (by, why), nodes in groups.items()
+        ]
 
 
 RESCALE = Rescale()

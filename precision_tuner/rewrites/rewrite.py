@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable
 from typing import Any, ClassVar, Literal
 
-from precision_tuner.formats.patterns import patterns_for, select
 from precision_tuner.formats.plan import Edit, Plan
 from precision_tuner.graph.model import Model
+from precision_tuner.graph.modules import patterns_in, select_in
 from precision_tuner.graph.surgery import Surgery
 
 
@@ -35,10 +35,10 @@ class Rewrite(ABC):
 
     def read(self, rule: Any, model: Model) -> frozenset[Edit]:
         """From the value of its key in a policy."""
-        return self.on(select(rule, self.find(model), self.kind))
+        return self.on(select_in(model, rule, self.find(model), self.kind))
 
     def write(self, edits: dict[str, Edit], model: Model) -> Any:
-        return patterns_for(edits, self.find(model))
+        return patterns_in(model, edits, self.find(model))
 
     def describe(self, edits: dict[str, Edit]) -> str:
         return f"{len(edits)} " + self.summary.format(edit=edits[min(edits)])

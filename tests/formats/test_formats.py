@@ -112,7 +112,7 @@ NAMES = st.lists(
 @given(NAMES, st.data())
 def test_written_patterns_select_exactly_the_chosen_nodes(tmp_path_factory, names, data):
     chosen = data.draw(st.sets(st.sampled_from(names), min_size=1))
-    rules = PrecisionRules(default="fp16", layers=[LayerRule(precision="fp32", nodes=patterns_for(chosen, names))])
+    rules = PrecisionRules(default="fp16", layers=[LayerRule(precision="fp32", nodes=patterns_for(chosen, names, {}))])
     path = tmp_path_factory.getbasetemp() / "patterns.yaml"
     write_policy(Policy(format=1, model=ModelIdentity(path="m.onnx", sha256="0" * 64), precision=rules), path, "")
     patterns = read_policy(path).precision.layers[0].nodes
@@ -142,7 +142,7 @@ def test_pins_survive_the_policy_with_duplicate_and_missing_names(tmp_path_facto
 def test_repeated_blocks_become_few_patterns():
     names = [f"/block.{block}/{part}" for block in range(24) for part in ("norm/Pow", "norm/Div", "Add", "MatMul")]
     chosen = {name for name in names if "norm" in name} | {f"/block.{block}/Add" for block in range(3, 10)}
-    assert patterns_for(chosen, names) == ["/block.*/norm/*", "/block.[3-9]/Add"]
+    assert patterns_for(chosen, names, {}) == ["/block.*/norm/*", "/block.[3-9]/Add"]
 
 
 def test_the_fingerprints_in_stored_policies_still_hold():
