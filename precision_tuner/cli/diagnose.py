@@ -13,6 +13,8 @@ def diagnose(
     context: typer.Context,
     source: options.Source = None,
     data: options.Data = None,
+    preprocessor: options.Preprocessor = None,
+    column: options.Column = None,
     precision: Annotated[str, option("NAME", "fp16 (the default), bf16, tf32 or fp32.")] = "fp16",
     backend: options.BackendName = None,
     min_shapes: options.MinShapes = None,

@@ -44,7 +44,9 @@ Source = Annotated[
     typer.Argument(metavar="[MODEL.onnx | JOB.yaml]", help="Default: tune.yaml, or the only .onnx file here."),
 ]
 PolicyFile = Annotated[str, typer.Argument(metavar="POLICY.yaml")]
-Data = Annotated[list[str] | None, option("PATH", "Samples, or a .py loader. Default: made up, for a draft.")]
+Data = Annotated[list[str] | None, option("PATH", "Samples, raw data or a .py loader. Default: made up, for a draft.")]
+Preprocessor = Annotated[str | None, option("FOLDER", "For raw data, or hf://OWNER/REPO. Default: the model's.")]
+Column = Annotated[str | None, option("NAME", "Where the text is, in a CSV or JSON Lines file.")]
 OtherData = Annotated[list[str] | None, option("PATH", "The samples. Default: the job's, or else the policy's.")]
 JobFile = Annotated[list[str] | None, option("JOB.yaml", "Take the data, limits, shapes and target from this job.")]
 Atol = Annotated[list[str] | None, option("[OUTPUT:]X", "Absolute tolerance, as in Polygraphy.", "--atol", "--abs-tol")]

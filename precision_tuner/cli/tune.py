@@ -19,6 +19,8 @@ def tune(
     context: typer.Context,
     source: options.Source = None,
     data: options.Data = None,
+    preprocessor: options.Preprocessor = None,
+    column: options.Column = None,
     target_latency: options.TargetLatency = None,
     max_memory: options.MaxMemory = None,
     objective: options.Objective = None,

@@ -14,6 +14,7 @@ from precision_tuner.backends.protocol import Backend, Environment
 from precision_tuner.diagnosis.explain import Explanation
 from precision_tuner.diagnosis.precision import Emulator
 from precision_tuner.formats.job import Job
+from precision_tuner.formats.locations import is_on_hub
 from precision_tuner.formats.plan import Plan
 from precision_tuner.formats.policy import Status
 from precision_tuner.graph.flat import flat
@@ -67,5 +68,8 @@ class Bench:
 
     def context(self, environment: Environment, policy: Path) -> RunContext:
         data = relative_to_policy(self.job.data, policy) if self.job.data else None
-        where = self.backend.name, environment
-        return RunContext(*where, self.reference, self.status, data, self.samples.sha256, self.job.workspace)
+        where, home = (self.backend.name, environment), self.job.preprocessor
+        home = relative_to_policy(Path(home), policy) if home and not is_on_hub(home) else home
+        return RunContext(
+            *where, self.reference, self.status, data, self.samples.sha256, self.job.workspace, home, self.job.column
+        )

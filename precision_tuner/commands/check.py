@@ -68,7 +68,9 @@ def job_for(
     if samples is None or not (job.data or samples.exists()):
         where = f"The samples are not at {samples}" if samples else f"{stored.path} names no samples"
         raise InputError(f"{where}, so nothing can be checked. Give them with --data, or build with --unchecked.")
-    return job.model_copy(update={"data": samples, "plugins": stored.plugins_from(plugins or job.plugins)})
+    return job.model_copy(
+        update={"model": stored.location, "data": samples, "plugins": stored.plugins_from(plugins or job.plugins)}
+    )
 
 
 def _require_rules(stored: StoredPolicy, job: Job) -> None:

@@ -7,7 +7,8 @@ from precision_tuner.formats.locations import is_on_hub
 from precision_tuner.graph.load import weight_files_of
 from precision_tuner.graph.source import fetch
 from precision_tuner.policies.stored import StoredPolicy
-from precision_tuner.samples.layout import possible_sample_files
+from precision_tuner.samples.layout import find_raw, possible_sample_files
+from precision_tuner.samples.preprocess import preprocessor_files
 from precision_tuner.samples.script import is_script, split_script
 from precision_tuner.system.files import located
 from precision_tuner.system.user_scripts import with_neighbours
@@ -35,7 +36,12 @@ def data_and_code(job: Job) -> list[Path]:
     files = list(map(located, job.plugins))
     files += [file for script in scripts_of(job) for file in with_neighbours(located(script))]
     if job.data and not is_script(job.data):
-        files += possible_sample_files(located(job.data))
+        raw_files = find_raw(located(job.data))[0]
+        files += (
+            [*raw_files, *map(located, preprocessor_files(job))]
+            if raw_files
+            else possible_sample_files(located(job.data))
+        )
     return [file for file in dict.fromkeys(files) if file.is_file()]
 
 
@@ -47,5 +53,5 @@ def scripts_of(job: Job) -> list[Path]:
 def policy_inputs(stored: StoredPolicy, job: Job | None = None, *others: str | Path | None) -> list[Path]:
     """What the policy refers to, and what `job` does, with `others`."""
     files = [stored.source, *stored.files.weight_files, *(Path(one) for one in others if one)]
-    own = Job(model=str(stored.source), data=stored.recorded_data)
+    own = Job(model=str(stored.source), data=stored.recorded_data, preprocessor=stored.recorded_preprocessor)
     return files + [file for one in filter(None, (own, job)) for file in data_and_code(one)]

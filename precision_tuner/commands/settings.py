@@ -12,6 +12,7 @@ from precision_tuner.formats.limits import EVERY_OUTPUT, Limits, OutputLimits
 from precision_tuner.formats.policy import Evidence, Policy
 from precision_tuner.formats.tolerances import TOLERANCE
 from precision_tuner.graph.model import Model
+from precision_tuner.policies.stored import recorded_preprocessor
 from precision_tuner.samples.shapes import Axis, Profile, stated_sizes
 from precision_tuner.system.errors import InputError
 
@@ -68,12 +69,16 @@ def with_options(job: Job, options: dict[str, Any]) -> Job:
 
 
 def over_policy(job: Job, policy: Policy, path: Path) -> Job:
-    """With the policy's limits, goals and builder settings, wherever the job states none."""
+    """With the policy's limits, goals and other settings, wherever the job states none."""
     changes: dict[str, Any] = {"accuracy": _limits_over(job.accuracy, _inherited_limits(job.accuracy, policy, path))}
     evidence = policy.evidence or Evidence(status="synthetic")
     recorded: dict[str, object] = {"workspace": evidence.workspace_bytes}
     recorded["lowering"] = evidence.lowering if evidence.backend == "tensorrt" else None
     recorded["max_memory"] = evidence.memory and evidence.memory.max_bytes
+    recorded |= {
+        "preprocessor": recorded_preprocessor(evidence, path),
+        "column": evidence.data and evidence.data.column,
+    }
     if latency := evidence.latency:
         recorded |= {"target_latency": latency.target_ms, "latency_statistic": latency.target_applies_to}
         recorded["objective"] = latency.objective

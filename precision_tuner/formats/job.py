@@ -76,6 +76,10 @@ def _not_empty(value: Any) -> Any:
     return value
 
 
+def _location(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else _not_empty(value)
+
+
 def _one_or_more(value: Any) -> Any:
     return [value] if isinstance(value, str | os.PathLike) else value
 
@@ -98,6 +102,8 @@ class Job(Section):
     format: Format = FORMAT
     model: Annotated[str, Field(min_length=1)]
     data: Annotated[Path, BeforeValidator(_not_empty)] | None = None
+    preprocessor: Annotated[str, BeforeValidator(_location)] | None = None
+    column: str | None = None
     output: Annotated[Path, BeforeValidator(_file_name)] | None = None
     target_latency: Milliseconds | None = None
     latency_statistic: Annotated[Literal["median", "p99"], AnyCase] = "median"
@@ -149,8 +155,8 @@ class Job(Section):
     def relocated(self, move: Callable[[Path], Path]) -> "Job":
         """With each of its paths moved."""
         moved: dict[str, Any] = {key: move(path) for key, path in self if isinstance(path, Path)}
-        if self.model and not is_on_hub(self.model):
-            moved["model"] = str(move(Path(self.model)))
+        locations = {"model": self.model, "preprocessor": self.preprocessor}
+        moved |= {key: str(move(Path(one))) for key, one in locations.items() if one and not is_on_hub(one)}
         if self.plugins:
             moved["plugins"] = tuple(map(move, self.plugins))
         if functions := self.accuracy.with_functions:

@@ -75,6 +75,8 @@ class ValueRange(Section):
 class DataEvidence(Section):
     path: str | None = None
     sha256: str | None = None
+    preprocessor: str | None = None
+    column: str | None = None
     samples: int
     held_back: int
     range_ends: int

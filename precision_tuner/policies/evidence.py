@@ -35,6 +35,8 @@ class RunContext:
     data_path: str | None
     data_sha256: str | None
     workspace_bytes: int | None
+    preprocessor: str | None
+    column: str | None
 
     @property
     def profile(self) -> Profile:
@@ -74,6 +76,8 @@ def gather_evidence(context: RunContext, outcome: Outcome, winner: Trial, engine
         data=DataEvidence(
             path=context.data_path,
             sha256=context.data_sha256,
+            preprocessor=context.preprocessor,
+            column=context.column,
             samples=sum(case.is_sample for case in reference.cases),
             held_back=sum(case.role == "held back" and case.is_sample for case in outcome.unseen),
             range_ends=sum(case.role == "range end" for case in reference.cases),

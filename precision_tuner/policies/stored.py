@@ -48,6 +48,11 @@ class StoredPolicy:
     def evidence(self) -> Evidence:
         return self.document.evidence or Evidence(status="synthetic")
 
+    @property
+    def location(self) -> str:
+        """The model's, as a job gives it."""
+        return resolve_source(self.document.model.path, self.path.parent)
+
     @cached_property
     def plan(self) -> Plan:
         return resolve_rules(self.document.precision, self.model)
@@ -118,6 +123,15 @@ class StoredPolicy:
     @property
     def recorded_data(self) -> Path | None:
         return self.path.parent / self.evidence.data.path if self.evidence.data and self.evidence.data.path else None
+
+    @property
+    def recorded_preprocessor(self) -> str | None:
+        return recorded_preprocessor(self.evidence, self.path)
+
+
+def recorded_preprocessor(evidence: Evidence, policy: Path) -> str | None:
+    home = evidence.data and evidence.data.preprocessor
+    return resolve_source(home, policy.parent) if home else None
 
 
 def recorded_profile(policy: Policy, path: Path, model: Model) -> Profile:

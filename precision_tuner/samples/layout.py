@@ -10,10 +10,12 @@ from pathlib import Path
 from precision_tuner.graph.model import Array, Inputs, InputSpec
 from precision_tuner.samples import formats
 from precision_tuner.samples.formats import Arrays
+from precision_tuner.samples.raw import kind_of
 from precision_tuner.samples.shapes import Axis
 from precision_tuner.system.errors import InputError
 
 _ONE_ARRAY = (".npy", ".pb", ".bin", ".raw", ".dat")
+_NOTICES = ("readme", "license", "licence")
 _BY_POSITION = re.compile(r"input_(\d+)")
 _FORMS = "Give --data a folder of .npz files, one sample each, or another form that docs/data.md lists."
 
@@ -95,6 +97,19 @@ def possible_sample_files(data: Path) -> list[Path]:
         return [data]
     files = [path for path in _walk(data) if not _is_hidden(path) and path.is_file()]
     return [one for one in files if one.suffix.lower() in (".npz", *_ONE_ARRAY) or formats.is_polygraphy_inputs(one)]
+
+
+def find_raw(data: Path) -> tuple[list[Path], list[Path]]:
+    """The files of raw data, if there are no tensors, and what else lies there. Text beside pictures is a label."""
+    if not data.is_dir():
+        return [data] * bool(data.exists() and kind_of(data)), []
+    entries = [] if possible_sample_files(data) else list(_walk(data))
+    files = [path for path in entries if not _is_hidden(path) and kind_of(path)]
+    media = [path for path in files if kind_of(path) != "text"]
+    files = media or [path for path in files if not path.name.lower().startswith(_NOTICES)]
+    if other := next((path for path in files if kind_of(path) != kind_of(files[0])), None):
+        raise InputError(f"{data} holds both {files[0].name} and {other.name}. Give a folder with one kind of data.")
+    return files, sorted(set(entries) - set(files))
 
 
 def _walk(folder: Path, above: frozenset[str] = frozenset()) -> Iterator[Path]:

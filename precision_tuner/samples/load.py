@@ -12,7 +12,9 @@ from precision_tuner.graph.load import weight_files_of
 from precision_tuner.graph.model import Model, Tensors
 from precision_tuner.samples.conform import conformed
 from precision_tuner.samples.formats import HOW_TO_SAVE, Arrays, unpacked_bytes
-from precision_tuner.samples.layout import find_stored, numbered, samples_in
+from precision_tuner.samples.layout import find_raw, find_stored, numbered, samples_in
+from precision_tuner.samples.preprocess import Preprocessor
+from precision_tuner.samples.raw import kind_of
 from precision_tuner.samples.script import is_script, script_samples
 from precision_tuner.samples.shapes import Profile, stated_sizes
 from precision_tuner.samples.synthesize import synthesize
@@ -39,6 +41,10 @@ def load_samples(model: Model, job: Job, stated: Profile) -> Samples:
     if is_script(data):
         samples = _read(numbered(data.name, script_samples(data)), data, model, decoder)
         return Samples(samples, _hash_of_values(samples.values()))
+    raw_files, skipped = find_raw(data)
+    if raw_files and (kind := kind_of(raw_files[0])):
+        samples = _read(Preprocessor(job, kind, model.inputs, stated).samples(raw_files, data), data, model, decoder)
+        return Samples(samples, _hash_of_values(samples.values()), _skipped_notes(skipped, data))
     stored, skipped = find_stored(data, model.inputs, _weights_among(data, Path(job.model)))
     files = [file for one in stored for file in one.files]
     size_limits.require_at_most(len(stored), size_limits.SAMPLES, str(data), "samples", _FEWER)
