@@ -71,7 +71,7 @@ def test_exit_1_when_nothing_passes(cli, tmp_path):
         ("model.onnx --data absent", 2, "no data at absent"),
         ("model.onnx --data corrupt.onnx", 2, "not an .npz file"),
         ("model.onnx --target-latency 5", 2, "--target-latency: 5 has no unit"),
-        ("model.onnx --precisions fp8", 2, "not 'fp8'"),
+        ("model.onnx --precisions fp4", 2, "not 'fp4'"),
         ("model.onnx --opt-shapes 8x64", 2, "lacks an input's name"),
         ("model.onnx -o model.onnx", 2, "would overwrite the input"),
         ("model.onnx -o absent/p.yaml", 2, "does not exist"),
