@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from precision_tuner.accuracy.cases import Reference
+from precision_tuner.accuracy.confidence import unsure_shares
 from precision_tuner.analysis.findings import Findings
 from precision_tuner.backends.protocol import Backend
 from precision_tuner.commands.bench import Bench
@@ -95,7 +96,8 @@ def check(stored: StoredPolicy, job: Job, backend: Backend, engine: Path | None,
         raise InputError(trial.failure)
     trial = replace(trial, candidate=replace(trial.candidate, missing_guards=missing))
     causes = [] if trial.failure else bench.explain([trial]).causes
-    return Checked(context, trial, causes, [*samples.notes, *bench.cautions(plan), *_unfollowed_settings(job, plan)])
+    cautions = [*bench.cautions(plan), *unsure_shares(reference.cases, trial.checks)]
+    return Checked(context, trial, causes, [*samples.notes, *cautions, *_unfollowed_settings(job, plan)])
 
 
 def _unfollowed_settings(job: Job, plan: Plan) -> Iterator[str]:

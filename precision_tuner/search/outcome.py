@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from precision_tuner.accuracy.cases import Case
+from precision_tuner.accuracy.confidence import unsure_shares
 from precision_tuner.analysis.findings import Findings
 from precision_tuner.lowering.types import with_inner_pins
 from precision_tuner.search.choice import REBUILD_NOISE, Goal
@@ -32,6 +33,7 @@ def risks_of(trials: Iterable[Trial], winner: Trial | None, unseen: list[Case], 
             yield "every node that computes is pinned, so this is no faster than fp32 or TF32"
     if winner:
         yield from findings.coverage.cautions(winner.plan)
+        yield from unsure_shares(findings.all_cases, winner.checks)
     if winner and winner.engine and winner.ratio() * REBUILD_NOISE > 1:
         yield (
             f"its worst error is {winner.ratio():.0%} of the limit, so other inputs or a rebuild may exceed it;"

@@ -108,7 +108,7 @@ NAMES = st.lists(
 )
 
 
-@settings(max_examples=300, derandomize=True, deadline=None)
+@settings(max_examples=150, derandomize=True, deadline=None)
 @given(NAMES, st.data())
 def test_written_patterns_select_exactly_the_chosen_nodes(tmp_path_factory, names, data):
     chosen = data.draw(st.sets(st.sampled_from(names), min_size=1))

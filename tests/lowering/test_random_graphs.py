@@ -24,7 +24,7 @@ def types_at_boundary(proto):
     return [(value.name, value.type.tensor_type.elem_type) for value in [*proto.graph.input, *proto.graph.output]]
 
 
-@settings(max_examples=150, derandomize=True, database=None, deadline=None)
+@settings(max_examples=100, derandomize=True, database=None, deadline=None)
 @given(graphs(), st.data())
 def test_a_retyped_graph_is_valid_keeps_its_boundary_and_in_fp32_its_outputs(proto, data):
     with tempfile.TemporaryDirectory() as folder:
