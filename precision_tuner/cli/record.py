@@ -41,5 +41,5 @@ def _lines(result: "RecordResult") -> Iterator[str]:
     elif not result.models:
         yield (
             "Nothing was recorded. The program must run a model through ONNX Runtime's Python package, in a Python"
-            " that is started without -I, -E or -S."
+            " that is started without -I, -E or -S. It must not go into the background, or clear the output folder."
         )

@@ -2,19 +2,22 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import tempfile
+import threading
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from precision_tuner.commands.settings import require_values
 from precision_tuner.recording import hook
 from precision_tuner.recording.jobs import RecordedModel, recorded_model
-from precision_tuner.system.errors import InputError, Terminated
+from precision_tuner.system.errors import InputError
 
 _FEWEST_SAMPLES = 4  # so that one is held back
+_PASSED_ON = ("SIGHUP", "SIGTERM", "SIGUSR1", "SIGUSR2")
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,11 @@ def record(command: Sequence[str | Path], output: str | Path = "recorded", *, li
     spool = Path(tempfile.mkdtemp(prefix=".recording-", dir=folder)).absolute()
     shutil.copyfile(hook.__file__, spool / "sitecustomize.py")
     search_path = os.pathsep.join(filter(None, [str(spool), os.environ.get("PYTHONPATH")]))
-    status = _run(command, {**os.environ, "PYTHONPATH": search_path, hook.LIMIT_VARIABLE: str(limit)})
+    try:
+        status = _run(command, {**os.environ, "PYTHONPATH": search_path, hook.LIMIT_VARIABLE: str(limit)})
+    except OSError as error:
+        shutil.rmtree(spool)
+        raise InputError(f"The program did not start: {error}. For a script, write `python SCRIPT`.") from error
     spooled = sorted({file.parent for file in spool.glob("*/model.*")})
     models = [recorded_model(one, folder, limit) for one in spooled]
     shutil.rmtree(spool, ignore_errors=True)  # a process that the program left running may still write there
@@ -44,12 +51,14 @@ def record(command: Sequence[str | Path], output: str | Path = "recorded", *, li
 
 
 def _run(command: Sequence[str | Path], variables: dict[str, str]) -> int:
-    """Ctrl-C reaches the program by itself, and is its to handle. That is how a server's recording ends."""
-    program = subprocess.Popen(command, env=variables)
-    while program.poll() is None:
-        try:
+    """Signals are the program's to handle. Ctrl-C reaches it by itself, and others are passed on."""
+    program = subprocess.Popen(command, env=variables, close_fds=False)
+    with ExitStack() as restoring:
+        for number in signal.Signals if threading.current_thread() is threading.main_thread() else ():
+            if number.name in _PASSED_ON:
+                before = signal.signal(number, lambda received, _: program.send_signal(received))
+                restoring.callback(signal.signal, number, before)
+        while program.poll() is None:
             with suppress(KeyboardInterrupt):
                 program.wait()
-        except Terminated:
-            program.terminate()
     return program.returncode

@@ -29,6 +29,14 @@ def module_paths(model: Model) -> dict[str, str]:
     return paths
 
 
+def operations(model: Model) -> dict[str, tuple[str, str, int]]:
+    """What identifies each node on floats across exports. Another of its kind in its module may renumber it."""
+    paths = module_paths(model.main)
+    kinds = {name: (_module_of(node), node.op_type) for name, node in model.float_nodes.items()}
+    counts = Counter(kinds.values())
+    return {name: (paths.get(name, name), kind[1], counts[kind] * (name in paths)) for name, kind in kinds.items()}
+
+
 def _module_of(node: NodeProto) -> str | None:
     scopes = next((entry.value for entry in node.metadata_props if entry.key == _SCOPES_KEY), "")
     return found[1] if (found := _INNERMOST_MODULE.search(scopes)) else None

@@ -76,8 +76,8 @@ def gather_evidence(context: RunContext, outcome: Outcome, winner: Trial, engine
         data=DataEvidence(
             path=context.data_path,
             sha256=context.data_sha256,
-            preprocessor=context.preprocessor,
-            column=context.column,
+            preprocessor=context.data_path and context.preprocessor,
+            column=context.data_path and context.column,
             samples=sum(case.is_sample for case in reference.cases),
             held_back=sum(case.role == "held back" and case.is_sample for case in outcome.unseen),
             range_ends=sum(case.role == "range end" for case in reference.cases),

@@ -8,7 +8,7 @@ from precision_tuner.formats.policy import EARLIER_REASON, LayerRule, Policy, Pr
 from precision_tuner.formats.precisions import BYTE_TYPES, HALF_PRECISIONS, ByteType
 from precision_tuner.graph.flat import flat
 from precision_tuner.graph.model import Model
-from precision_tuner.graph.modules import module_paths, patterns_in, select_in
+from precision_tuner.graph.modules import operations, patterns_in, select_in
 from precision_tuner.lowering.operators import half_on_request
 from precision_tuner.lowering.quantization import quantizable_inputs
 from precision_tuner.rewrites.table import REWRITES, rewrites_in
@@ -110,11 +110,11 @@ def pin_groups(rules: PrecisionRules, model: Model) -> list[PinGroup]:
 
 def selections(rules: PrecisionRules, model: Model) -> dict[str, str]:
     """For each rule about nodes, by its first pattern, a fingerprint of the operations that it selects."""
-    model = _view(rules, model)
-    paths, found = module_paths(model.main), {}
+    model, found = _view(rules, model), {}
+    identities = operations(model)
     for patterns in filter(None, [*(one.nodes for one in rules.layers), *(one.nodes for one in rules.rescale or ())]):
         names = select_in(model, patterns, model.nodes, "node") & model.float_nodes.keys()
-        found[patterns[0]] = digest_of(sorted((paths.get(one, one), model.nodes[one].op_type) for one in names))[:8]
+        found[patterns[0]] = digest_of(sorted(map(identities.__getitem__, names)))[:8]
     return found
 
 

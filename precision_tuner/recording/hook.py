@@ -12,15 +12,17 @@ import importlib.machinery
 import importlib.util
 import json
 import os
+import signal
 import sys
 import threading
 import time
+import traceback
 import zipfile
 from collections import Counter
-from contextlib import suppress
+from contextlib import contextmanager
 from functools import partial, wraps
 from pathlib import Path
-from typing import Any, Callable  # noqa: UP035
+from typing import Any, Callable, Iterator  # noqa: UP035
 
 LIMIT_VARIABLE = "PRECISION_TUNER_RECORD_LIMIT"
 _SESSIONS = "onnxruntime.capi.onnxruntime_inference_collection"
@@ -38,6 +40,25 @@ def chosen(calls: dict[str, dict[str, float]], limit: int) -> set[str]:
         if min(values) < max(values):
             extremes.update(drawn[values.index(end(values))] for end in (min, max))
     return set(sorted(drawn, key=lambda name: -extremes[name])[:limit])
+
+
+@contextmanager
+def _own_errors_ignored() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if _is_from_a_signal_handler(error):
+            raise
+
+
+def _is_from_a_signal_handler(error: Exception) -> bool:
+    """Such as a timeout, which is the program's own although it is raised here."""
+    handlers = {getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()}
+    return any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
+def file_stamp(path: str | Path) -> list[Any]:
+    return [str(path), (status := Path(path).stat()).st_size, status.st_mtime_ns]
 
 
 class _Recorder:
@@ -68,18 +89,20 @@ class _Recorder:
         return recorded
 
     def _guarded(self, session: Any, action: Callable[[Path], Any]) -> Any:
-        with suppress(Exception):
+        with _own_errors_ignored():
             folder = self._folder(session)
             try:
                 return action(folder)
             except Exception as error:
+                if _is_from_a_signal_handler(error):
+                    raise
                 (folder / "problem.txt").write_text(f"{type(error).__name__}: {error}", "utf-8", "replace")
         return None
 
     def _folder(self, session: Any) -> Path:
         if "_precision_tuner_folder" not in vars(session):
             path = getattr(session, "_precision_tuner_path", None)
-            content = os.fsencode(path) if path else session._model_bytes
+            content = json.dumps(path).encode() if path else session._model_bytes
             folder = self._spool / hashlib.sha256(content).hexdigest()[:16]
             folder.mkdir(exist_ok=True)
             unfinished = folder / f"{os.urandom(6).hex()}.part"
@@ -93,7 +116,7 @@ class _Recorder:
         with self._lock:
             self._counts[folder] += 1
             name, kept = f"{self._process}-{self._counts[folder]}", self._kept.setdefault(folder, {})
-            features["draw"] = int(hashlib.sha256(str(self._counts[folder]).encode()).hexdigest()[:12], 16)
+            features["draw"] = int(hashlib.sha256(name.encode()).hexdigest()[:12], 16)
             calls = {**kept, name: features}
             if name in (wanted := chosen(calls, self._limit)):
                 _save(folder / f"{name}.npz", inputs, features)
@@ -161,7 +184,7 @@ def _after(owner: Any, method: str, note: Callable[..., Any]) -> None:
     @wraps(original)
     def noting(*arguments: Any, **options: Any) -> Any:
         result = original(*arguments, **options)
-        with suppress(Exception):
+        with _own_errors_ignored():
             note(*arguments, **options)
         return result
 
@@ -175,13 +198,17 @@ def _patch(module: Any, recorder: _Recorder) -> None:
         return vars(binding).setdefault(_BOUND, {})
 
     def note_path(session: Any, *_: Any, **__: Any) -> None:
-        session._precision_tuner_path = session._model_path and str(Path(session._model_path).absolute())
+        session._precision_tuner_path = session._model_path and file_stamp(Path(session._model_path).absolute())
 
     def note_address(binding: Any, name: str, *rest: Any, **options: Any) -> None:
         bound(binding)[name] = partial(_at_address, *rest, **options)
 
+    def note_array(binding: Any, name: str, arr_on_cpu: Any) -> None:
+        """ONNX Runtime copies an array that is not contiguous, and reads any other at each run."""
+        bound(binding)[name] = arr_on_cpu if arr_on_cpu.flags.c_contiguous else arr_on_cpu.copy()
+
     _after(module.InferenceSession, "__init__", note_path)
-    _after(module.IOBinding, "bind_cpu_input", lambda own, name, arr_on_cpu: bound(own).update({name: arr_on_cpu}))
+    _after(module.IOBinding, "bind_cpu_input", note_array)
     _after(module.IOBinding, "bind_ortvalue_input", lambda own, name, ortvalue: bound(own).update({name: ortvalue}))
     _after(module.IOBinding, "bind_input", note_address)
     _after(module.IOBinding, "clear_binding_inputs", lambda own: bound(own).clear())

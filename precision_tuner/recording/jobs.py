@@ -14,7 +14,7 @@ from precision_tuner.formats.documents import FORMAT
 from precision_tuner.formats.job import DEFAULT_JOB_FILES
 from precision_tuner.graph.load import load_model
 from precision_tuner.graph.model import UNNAMED, Inputs, Tensors
-from precision_tuner.recording.hook import chosen
+from precision_tuner.recording.hook import chosen, file_stamp
 from precision_tuner.samples.conform import conformed
 from precision_tuner.samples.formats import npz_arrays
 from precision_tuner.samples.shapes import Profile, format_shape, settle_profile
@@ -37,7 +37,8 @@ class RecordedModel:
 
 def recorded_model(spooled: Path, parent: Path, limit: int) -> RecordedModel:
     """The job gets a new folder in `parent`, so nothing is replaced."""
-    source = Path(os.fsdecode(file.read_bytes())) if (file := spooled / "model.path").exists() else None
+    stamp = json.loads(file.read_bytes()) if (file := spooled / "model.path").exists() else None
+    source = stamp and Path(stamp[0])
     problem = spooled / "problem.txt"
     notes = [f"some calls were not recorded ({summary(problem.read_text('utf-8'))})"] if problem.exists() else []
     calls = {file.stem: json.loads(file.read_bytes()) for file in spooled.glob("*.json")}
@@ -53,6 +54,8 @@ def recorded_model(spooled: Path, parent: Path, limit: int) -> RecordedModel:
     location = os.path.relpath(model.parent.resolve() / model.name, folder.resolve())
     text = yaml.safe_dump({"format": FORMAT, "model": location, "data": "samples"}, sort_keys=False)
     try:
+        if source and not (source.is_file() and file_stamp(source) == stamp):
+            raise InputError(f"{source} was replaced or removed meanwhile. Name the model that ran in the job file")
         text += _shapes(model, files)
     except (InputError, OSError) as error:
         notes.append(f"it cannot be tuned as it is: {str(error).rstrip('.')}")

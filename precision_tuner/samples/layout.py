@@ -15,7 +15,7 @@ from precision_tuner.samples.shapes import Axis
 from precision_tuner.system.errors import InputError
 
 _ONE_ARRAY = (".npy", ".pb", ".bin", ".raw", ".dat")
-_NOTICES = ("readme", "license", "licence")
+_NO_SAMPLES = ("readme", "license", "licence", "vocab.txt", "merges.txt")
 _BY_POSITION = re.compile(r"input_(\d+)")
 _FORMS = "Give --data a folder of .npz files, one sample each, or another form that docs/data.md lists."
 
@@ -106,7 +106,7 @@ def find_raw(data: Path) -> tuple[list[Path], list[Path]]:
     entries = [] if possible_sample_files(data) else list(_walk(data))
     files = [path for path in entries if not _is_hidden(path) and kind_of(path)]
     media = [path for path in files if kind_of(path) != "text"]
-    files = media or [path for path in files if not path.name.lower().startswith(_NOTICES)]
+    files = media or [path for path in files if not path.name.lower().startswith(_NO_SAMPLES)]
     if other := next((path for path in files if kind_of(path) != kind_of(files[0])), None):
         raise InputError(f"{data} holds both {files[0].name} and {other.name}. Give a folder with one kind of data.")
     return files, sorted(set(entries) - set(files))

@@ -12,17 +12,18 @@ import numpy as np
 
 from precision_tuner.formats.job import Job
 from precision_tuner.formats.locations import HUB_PREFIX, is_on_hub
+from precision_tuner.graph.decoder import is_cache
 from precision_tuner.graph.model import Inputs, InputSpec, Tensors
 from precision_tuner.samples import raw
 from precision_tuner.samples.formats import Arrays
-from precision_tuner.samples.shapes import Profile, stated_sizes
+from precision_tuner.samples.shapes import Profile, format_shape, stated_sizes
 from precision_tuner.system.errors import InputError, summary
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 _OTHER_FILES = ("config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt", "vocab.*", "*.model")
 _LOADERS = {"text": "AutoTokenizer", "picture": "AutoImageProcessor", "recording": "AutoFeatureExtractor"}
-_REMEDY = "Name the folder or hf://OWNER/REPO that has it with --preprocessor, or get samples with `tune record`."
+_REMEDY = "Give --preprocessor a folder or hf://OWNER/REPO with all its files, or get samples with `tune record`."
 
 
 def preprocessor_home(job: Job) -> str:
@@ -57,7 +58,7 @@ class Preprocessor:
 
     def samples(self, files: list[Path], data: Path) -> Iterator[tuple[str, Arrays]]:
         """A batch has the size of the opt shapes, or else 1. The last one is filled up from the first."""
-        size, items, first = self._size("opt", axis=0) or 1, self._items(files, data), None
+        size, items, first = self._size("opt", axis=0) or self._size("min", axis=0) or 1, self._items(files, data), None
         while batch := list(islice(items, size)):
             first = first or batch
             values = [value for _, value in islice(cycle([*batch, *first]), size)]
@@ -65,9 +66,20 @@ class Preprocessor:
                 arrays = self._named(self._processed(values))
             except (TypeError, ValueError, IndexError, KeyError) as error:
                 raise InputError(
-                    f"{data}: {batch[0][0]} cannot be preprocessed: {summary(error)}. Remove it."
+                    f"{data}: {batch[0][0]} cannot be preprocessed: {summary(error)}. {_REMEDY}"
                 ) from error
+            self._require_fitting(arrays, batch[0][0])
             yield batch[0][0], {name: partial(np.asarray, array) for name, array in arrays.items()}
+
+    def _require_fitting(self, arrays: Tensors, name: str) -> None:
+        for spec in self.inputs.values():
+            if spec.name not in arrays and not is_cache(spec.name):
+                raise InputError(f"The preprocessor gives no {spec.name!r}. Get samples with `tune record` instead.")
+            if spec.name in arrays and not spec.accepts(shape := arrays[spec.name].shape):
+                raise InputError(
+                    f"The preprocessor makes {name} {format_shape(shape)}, but the model takes {spec.name!r} as"
+                    f" {format_shape(spec.dims)}. {_REMEDY}"
+                )
 
     def _items(self, files: list[Path], data: Path) -> Iterator[tuple[str, Any]]:
         for file in files:
@@ -88,11 +100,15 @@ class Preprocessor:
         else:
             options["return_token_type_ids"] = "token_type_ids" in self.inputs
             processor.pad_token = processor.pad_token or processor.eos_token
-        if processor.model_input_names[0] != "input_features":  # whose padding is part of the model's design
-            longest, is_fixed = self._size("max", axis=1), isinstance(self._main.dims[-1], int)
-            options |= {"padding": "max_length" if is_fixed else "longest", "max_length": longest}
-            options["truncation"] = longest is not None or self.kind == "text"
-        return dict(processor(values, return_attention_mask="attention_mask" in self.inputs or None, **options))
+        options["return_attention_mask"] = "attention_mask" in self.inputs or None
+        if (main := processor.model_input_names[0]) == "input_features":  # whose padding is part of the model's design
+            return dict(processor(values, **options))
+        shortest, longest = self._size("min", axis=1), self._size("max", axis=1)
+        options["truncation"] = longest is not None or self.kind == "text"
+        arrays = dict(processor(values, padding=len(values) > 1, max_length=longest, **options))
+        if shortest and arrays[main].shape[1] < shortest:
+            return dict(processor(values, padding="max_length", max_length=shortest, **options))
+        return arrays
 
     def _named(self, arrays: Tensors) -> Tensors:
         main = arrays[self._processor.model_input_names[0]]

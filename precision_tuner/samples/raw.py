@@ -7,6 +7,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
+
 from precision_tuner.graph.model import Array
 from precision_tuner.system.errors import InputError, suggestion, summary
 
@@ -42,11 +44,13 @@ def texts(file: Path, column: str | None) -> Iterator[tuple[int, str]]:
                 lines = ((number, line) for number, line in enumerate(stream, 1) if line.strip())
                 entries = ((number, _cell(_parsed(line, file, number), column, file, number)) for number, line in lines)
             else:
-                rows = csv.DictReader(stream, dialect="excel-tab" if suffix == ".tsv" else "excel")
+                rows = csv.DictReader(stream, dialect="excel-tab" if suffix == ".tsv" else "excel", strict=True)
                 entries = ((rows.line_num, _cell(row, column, file, rows.line_num)) for row in rows)
             yield from (entry for entry in entries if entry[1].strip())
-    except (UnicodeError, csv.Error) as error:
+    except UnicodeError as error:
         raise InputError(f"{file} cannot be read: {summary(error)}. Save it again as UTF-8.") from error
+    except csv.Error as error:
+        raise InputError(f"{file} cannot be read: {summary(error)}. Check its quotes, or give JSON Lines.") from error
 
 
 def _parsed(line: str, file: Path, number: int) -> dict[str, Any]:
@@ -59,15 +63,17 @@ def _parsed(line: str, file: Path, number: int) -> dict[str, Any]:
 
 def _cell(row: dict[str, Any], column: str | None, file: Path, number: int) -> str:
     names = [name for name in row if name is not None]
+    if len(names) == 1 and ";" in names[0]:
+        raise InputError(f"{file} has semicolons between its columns. Save it with commas, or as a .tsv file.")
     if (name := column or (names[0] if len(names) == 1 else _USUAL_COLUMN)) not in row:
         raise InputError(
             f"{file}, line {number}, has no column {name!r}.{suggestion(name, names)} Name one of {', '.join(names)}"
-            " with --column."
+            " with --column, or as `column` in a job file."
         )
     if None in row:
         raise InputError(f"{file}, line {number}, has more cells than the header. Put quotes around its text.")
     if not isinstance(row[name], str):
-        raise InputError(f"{file}, line {number}, has no text under {name!r}. Correct it, or name another --column.")
+        raise InputError(f"{file}, line {number}, has no text under {name!r}. Correct it, or name another column.")
     return row[name]
 
 
@@ -77,7 +83,12 @@ def picture(file: Path, *, is_grey: bool) -> Any:
 
     def read() -> Any:
         with images.open(file) as image:
-            return operations.exif_transpose(image).convert("L" if is_grey else "RGB")
+            if image.mode in ("F", "I"):
+                raise ValueError("its 32-bit values have no standard scale")
+            upright = operations.exif_transpose(image)
+            if image.mode.startswith("I;16"):  # which `convert` would clip
+                upright = images.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
+            return upright.convert("L" if is_grey else "RGB")
 
     return _decoded(file, "picture", read)
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from precision_tuner import diagnose, tune, verify
 from precision_tuner.formats.patterns import patterns_for, select
 from precision_tuner.formats.policy import PrecisionRules
-from precision_tuner.policies.rules import resolve_rules
+from precision_tuner.policies.rules import resolve_rules, selections
 
 pytestmark = pytest.mark.usefixtures("inline_workers", "no_study")
 NORM = ["Pow(X, two)", "ReduceMean<axes=[-1]>(P)", "Sqrt(P)", "Div(X, P)"]
@@ -55,6 +55,15 @@ def test_the_rules_name_modules_and_outlast_an_export_that_renumbers_every_node(
     onnx.save(exported(norm=[*NORM, "Neg(P)"]).model, tmp_path / "model.onnx")
     changes = verify(result.written[0], backend="emulate").changes
     assert "the rule that starts with 'block.[12].norm' now selects other operations" in changes
+
+
+def test_a_pin_that_a_new_node_of_its_kind_may_have_taken_over_is_named(tmp_path):
+    rules = PrecisionRules(default="fp16", layers=[{"precision": "fp32", "nodes": "block.0.norm/Pow"}])
+    before, after = (
+        selections(rules, load(exported(norm=norm).model, tmp_path))
+        for norm in (NORM, [NORM[0], "Pow(P, two)", *NORM[1:]])
+    )
+    assert before != after
 
 
 def test_a_job_and_a_diagnosis_use_them_too(tmp_path):

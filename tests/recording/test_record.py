@@ -146,7 +146,7 @@ def test_a_crash_keeps_what_was_recorded_and_a_second_recording_replaces_nothing
     ]
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
 def test_a_server_that_is_stopped_keeps_its_samples(app, number):
     command = app("""
         import signal, time
@@ -159,6 +159,26 @@ def test_a_server_that_is_stopped_keeps_its_samples(app, number):
         process.stdout.readline()
         (os.killpg if number == signal.SIGINT else os.kill)(process.pid, number)
     assert (process.returncode, Path("recorded/rows/samples/0.npz").exists()) == (128 + number, True)
+
+
+def test_the_programs_timeout_gets_through_and_a_model_that_is_gone_is_named(app):
+    result = record(
+        app("""
+        import signal
+        def deadline(*_):
+            raise TimeoutError
+        class Slow(np.ndarray):
+            def numpy(self):
+                signal.raise_signal(signal.SIGALRM)
+        signal.signal(signal.SIGALRM, deadline)
+        session.run(None, {"x": rows(2, 1)})
+        os.remove("rows.onnx")
+        try:
+            session.run(None, {"x": rows(2, 1).view(Slow)})
+        except TimeoutError:
+            sys.exit(5)""")
+    )
+    assert (result.exit_code, "was replaced or removed" in result.models[0].notes[0]) == (5, True)
 
 
 def test_an_input_that_cannot_be_saved_is_named_and_the_programs_own_startup_still_runs(app, monkeypatch, tmp_path):

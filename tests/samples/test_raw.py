@@ -69,6 +69,8 @@ def test_batches_follow_the_model_or_the_stated_shapes(tokenizer, tmp_path):
     assert_same(samples(text_model("3,6"), tmp_path, "lines.txt"), fixed)
     stated = samples(text_model(), tmp_path, "lines.txt", opt_shapes="input_ids:3x8")
     assert_same(stated, [tokenizer(batch, padding=True) for batch in batches])
+    at_least = samples(text_model(), tmp_path, ".", min_shapes="input_ids:1x4", max_shapes="input_ids:1x6")
+    assert [sample["input_ids"].shape[1] for sample in at_least.by_name.values()] == [5, 6, 4, 6, 4]
 
 
 def test_a_policy_finds_its_text_again_and_no_output_may_replace_a_file_that_it_needs(tokenizer, tmp_path):
@@ -92,6 +94,8 @@ def test_a_policy_finds_its_text_again_and_no_output_may_replace_a_file_that_it_
         ("a.jsonl", b'{"text": "cat"}\n{"text": 5}', r"a\.jsonl, line 2, has no text"),
         ("a.jsonl", b'{"text": "cat"}\n{"te', "line 2, is not JSON"),
         ("a.txt", "cat".encode("utf-16"), r"a\.txt cannot be read.*UTF-8"),
+        ("a.tsv", b'id\ttext\n1\t"the cat\n2\tdog\n', "Check its quotes"),
+        ("a.csv", b"id;text\n1;dog\n", "semicolons"),
         ("a.txt", b"\n \n", "gives no samples"),
     ],
 )
@@ -110,10 +114,11 @@ def test_pictures_of_every_kind_give_the_processors_own_tensors(transformers, tm
     upright.rotate(90, expand=True).save(folder / "a turned.PNG", exif=exif)
     upright.convert("L").save(folder / "b grey.png")
     upright.convert("RGBA").save(folder / "c alpha.png")
+    Image.fromarray(np.uint16(upright.convert("L")) * 257).save(folder / "c deep.png")
     (folder / "labels.txt").write_text("cat")
     proto = parse("(float[N,3,8,12] image) => (float[N,3,8,12] y) { y = Relu(image) }")
     processor = transformers.AutoImageProcessor.from_pretrained(tmp_path)
-    pictures = [upright, upright.convert("L").convert("RGB"), upright]
+    pictures = [upright, upright.convert("L").convert("RGB"), upright, upright.convert("L").convert("RGB")]
     found = samples(proto, tmp_path, "photos")
     assert_same(found, [{"image": processor([one], return_tensors="np")["pixel_values"]} for one in pictures])
     assert "cats/labels.txt" in found.notes[0]
