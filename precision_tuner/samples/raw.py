@@ -4,8 +4,9 @@ import csv
 import json
 from collections.abc import Callable, Iterator
 from importlib import import_module
+from itertools import chain
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TextIO
 
 import numpy as np
 
@@ -44,8 +45,7 @@ def texts(file: Path, column: str | None) -> Iterator[tuple[int, str]]:
                 lines = ((number, line) for number, line in enumerate(stream, 1) if line.strip())
                 entries = ((number, _cell(_parsed(line, file, number), column, file, number)) for number, line in lines)
             else:
-                rows = csv.DictReader(stream, dialect="excel-tab" if suffix == ".tsv" else "excel", strict=True)
-                entries = ((rows.line_num, _cell(row, column, file, rows.line_num)) for row in rows)
+                entries = ((number, _cell(row, column, file, number)) for number, row in _rows(stream))
             yield from (entry for entry in entries if entry[1].strip())
     except UnicodeError as error:
         raise InputError(f"{file} cannot be read: {summary(error)}. Save it again as UTF-8.") from error
@@ -61,14 +61,23 @@ def _parsed(line: str, file: Path, number: int) -> dict[str, Any]:
     return entry if isinstance(entry, dict) else {_USUAL_COLUMN: entry}
 
 
+def _rows(stream: TextIO) -> Iterator[tuple[int, dict[str, Any]]]:
+    """The header shows what separates the columns."""
+    header = stream.readline()
+    rows = csv.DictReader(
+        chain([header], stream), delimiter=max(",;\t", key=header.count), skipinitialspace=True, strict=True
+    )
+    return ((rows.line_num, row) for row in rows if any(row.values()))
+
+
 def _cell(row: dict[str, Any], column: str | None, file: Path, number: int) -> str:
     names = [name for name in row if name is not None]
-    if len(names) == 1 and ";" in names[0]:
-        raise InputError(f"{file} has semicolons between its columns. Save it with commas, or as a .tsv file.")
-    if (name := column or (names[0] if len(names) == 1 else _USUAL_COLUMN)) not in row:
+    wanted = column or (names[0] if len(names) == 1 else _USUAL_COLUMN)
+    alike = (name for name in names if name.strip().casefold() == wanted.casefold())
+    if (name := wanted if wanted in row else next(alike, None)) is None:
         raise InputError(
-            f"{file}, line {number}, has no column {name!r}.{suggestion(name, names)} Name one of {', '.join(names)}"
-            " with --column, or as `column` in a job file."
+            f"{file}, line {number}, has no column {wanted!r}.{suggestion(wanted, names)} Name one of"
+            f" {', '.join(names)} with --column, or as `column` in a job file."
         )
     if None in row:
         raise InputError(f"{file}, line {number}, has more cells than the header. Put quotes around its text.")

@@ -52,6 +52,7 @@ def assert_same(found, expected):
 FILES = {
     "notepad.TXT": "\ufeff" + "\r\n\r\n".join(TEXTS),
     "sheet.csv": "\ufeffid,body\r\n" + "".join(f'7,"{text.replace(chr(34), 2 * chr(34))}"\r\n' for text in TEXTS),
+    "european.csv": "ID; Body \n  \n" + "".join(f"7; {text}\n" for text in TEXTS),
     "rows.jsonl": "\n".join(json.dumps({"id": 7, "body": text}) for text in TEXTS) + "\n\n",
 }
 
@@ -95,7 +96,6 @@ def test_a_policy_finds_its_text_again_and_no_output_may_replace_a_file_that_it_
         ("a.jsonl", b'{"text": "cat"}\n{"te', "line 2, is not JSON"),
         ("a.txt", "cat".encode("utf-16"), r"a\.txt cannot be read.*UTF-8"),
         ("a.tsv", b'id\ttext\n1\t"the cat\n2\tdog\n', "Check its quotes"),
-        ("a.csv", b"id;text\n1;dog\n", "semicolons"),
         ("a.txt", b"\n \n", "gives no samples"),
     ],
 )
