@@ -7,12 +7,13 @@ from collections.abc import Iterator, Set
 import numpy as np
 from onnx import NodeProto
 
-from precision_tuner.analysis.hazards import describe, nodes_touching, short_number
+from precision_tuner.analysis.hazards import describe, nodes_touching, reach_of, short_number
 from precision_tuner.analysis.ranges import Ranges, divisors
-from precision_tuner.formats.plan import PinGroup
+from precision_tuner.formats.plan import Edit, PinGroup
 from precision_tuner.formats.precisions import FP16_MAX
 from precision_tuner.graph.model import MOVEMENT_OPS, Model, attribute
 from precision_tuner.graph.regions import Regions, is_square
+from precision_tuner.rewrites.equalise import factors, nodes_around
 from precision_tuner.samples.probes import LOUDER
 
 _SUMS = frozenset({"CumSum", "ReduceL1", "ReduceSum"})
@@ -40,6 +41,15 @@ def headroom_pins(model: Model, regions: Regions, ranges: Ranges, taken: Set[str
     reach, subject, _ = max(risks, key=lambda risk: (not risk[2] <= taken, *risk[:2]))
     why = f"headroom: with inputs {LOUDER} times as large, {subject} reaches {short_number(reach)}"
     return [PinGroup(regions.with_whole_norms(name for *_, nodes in risks for name in nodes), why, guard="headroom")]
+
+
+def equalising_pins(model: Model, ranges: Ranges, edit: Edit) -> PinGroup | None:
+    """If its factors use up the headroom. Any channel may hold the peak, as far as the ranges tell."""
+    nodes = frozenset(nodes_around(model, edit.target))
+    scaled = [one.output[0] for one in model.upstream([edit.target], lambda node: node.name in nodes)]
+    if max(reach_of(ranges, name) for name in scaled) * factors(edit).max() <= FP16_MAX:
+        return None
+    return PinGroup(nodes, f"headroom: `equalise` may take {edit.target} beyond fp16", guard="headroom")
 
 
 def _growth(model: Model, tensor: str, seen: Set[str] = frozenset()) -> int:

@@ -14,7 +14,7 @@ from precision_tuner.accuracy.gate import Gate
 from precision_tuner.analysis.boundary import unfit_for_fp16
 from precision_tuner.analysis.costs import Costs
 from precision_tuner.analysis.coverage import Coverage
-from precision_tuner.analysis.exposure import absorbed_epsilon_pins, epsilon_pins, headroom_pins
+from precision_tuner.analysis.exposure import absorbed_epsilon_pins, epsilon_pins, equalising_pins, headroom_pins
 from precision_tuner.analysis.hazards import overflow_pins, reach_of, rescaling, underflow_pins
 from precision_tuner.analysis.ids import id_pins
 from precision_tuner.analysis.key_offsets import helped_by_centring, with_centred, with_large_scores
@@ -34,7 +34,7 @@ from precision_tuner.lowering.types import nodes_without_half, with_inner_pins
 from precision_tuner.rewrites.boundary import HALF_IO
 from precision_tuner.rewrites.centred_keys import CENTRE_KEYS
 from precision_tuner.rewrites.early_sines import EARLY_SINES
-from precision_tuner.rewrites.equalise import EQUALISE, factors, nodes_around
+from precision_tuner.rewrites.equalise import EQUALISE
 from precision_tuner.rewrites.fused_norms import FUSE_NORMS, decomposed_norms
 from precision_tuner.rewrites.masks import SAFE_MASKS
 from precision_tuner.rewrites.rescale import RESCALE
@@ -283,12 +283,7 @@ class Findings:
         return {name: group for name, group in unfit.items() if group.guard not in self.waived}
 
     def exposed_by_equalising(self, edit: Edit) -> PinGroup | None:
-        """Any channel may hold the peak, as far as the ranges tell."""
-        nodes = frozenset(nodes_around(self.model, edit.target))
-        scaled = [one.output[0] for one in self.model.upstream([edit.target], lambda node: node.name in nodes)]
-        if max(reach_of(self._ranges, name) for name in scaled) * factors(edit).max() <= FP16_MAX:
-            return None
-        return PinGroup(nodes, f"headroom: `equalise` may take {edit.target} beyond fp16", guard="headroom")
+        return equalising_pins(self.model, self._ranges, edit)
 
     def _in_range(self, plan: Plan) -> frozenset[str]:
         """The nodes that bf16 or enough rescaling spares a pin."""
