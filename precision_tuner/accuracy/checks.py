@@ -74,10 +74,10 @@ def worst(checks: Iterable[Check]) -> Check:
 
 def worst_of_each_rule(checks: Iterable[Check]) -> list[Check]:
     """One for each output and rule, since they are added up over the cases."""
-    return list(map(worst, _by_rule(checks).values()))
+    return list(map(worst, grouped_by_rule(checks).values()))
 
 
-def _by_rule(checks: Iterable[Check]) -> dict[tuple[str, str], list[Check]]:
+def grouped_by_rule(checks: Iterable[Check]) -> dict[tuple[str, str], list[Check]]:
     by_rule: dict[tuple[str, str], list[Check]] = {}
     for check in checks:
         by_rule.setdefault((check.output, check.rule), []).append(check)
@@ -90,7 +90,7 @@ def pooled(checks_by_case: Mapping[str, list[Check]]) -> dict[str, list[Check]]:
     The RMS of very few values is one noisy draw, and the worst of many such draws would fail a healthy model. So each
     borrows some values with the error of the average case. That leaves large outputs and steady errors as they are.
     """
-    by_rule = _by_rule(check for checks in checks_by_case.values() for check in checks)
+    by_rule = grouped_by_rule(check for checks in checks_by_case.values() for check in checks)
     wrong = {key: sum(check.wrong for check in checks) for key, checks in by_rule.items()}
     items = {key: sum(check.items or 0 for check in checks) for key, checks in by_rule.items()}
     mean_squares = {key: _mean_square(checks) for key, checks in by_rule.items()}

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 import numpy as np
 
 from precision_tuner.accuracy.cases import Case
-from precision_tuner.accuracy.checks import Check
+from precision_tuner.accuracy.checks import Check, grouped_by_rule
 
 _DOUBT = 0.05
 _HALVINGS = 40
@@ -27,9 +27,7 @@ def least_share(wrong: int, items: int) -> float:
 def unsure_shares(cases: Iterable[Case], checks: Mapping[str, list[Check]]) -> Iterator[str]:
     """A caution for each share that passes on the samples, although they do not show that it holds."""
     one_of_each_pool = {case.pool: checks.get(case.name, []) for case in cases if case.is_sample}
-    shares: dict[tuple[str, str], list[Check]] = {}
-    for check in (check for found in one_of_each_pool.values() for check in found if check.is_share):
-        shares.setdefault((check.output, check.rule), []).append(check)
+    shares = grouped_by_rule(check for found in one_of_each_pool.values() for check in found if check.is_share)
     for (output, rule), found in shares.items():
         wrong, items = sum(check.wrong for check in found), sum(check.items or 0 for check in found)
         wanted = 1 - found[0].limit
