@@ -100,7 +100,7 @@ def change_lines(plan: Plan) -> Iterator[str]:
 def pin_groups(rules: PrecisionRules, model: Model) -> list[PinGroup]:
     """The layer rules with their reasons, each node in the first rule that gives it its type."""
     plan, groups = resolve_rules(rules, model), []
-    left = {"fp32": plan.pinned, "bf16": plan.in_bf16, plan.byte_type: plan.quantized}
+    left = {"fp32": plan.pinned, "bf16": plan.in_bf16, "int8": plan.quantized, "fp8": plan.quantized}
     for rule in rules.layers:
         if nodes := select_in(model, rule.nodes, _view(rules, model).nodes, "node") & left[rule.precision]:
             left[rule.precision] -= nodes

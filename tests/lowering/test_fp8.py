@@ -9,6 +9,9 @@ from onnx import TensorProto
 from scripted import ScriptedBackend
 
 from precision_tuner import InputError, export, tune, verify
+from precision_tuner.formats.policy import LayerRule, PrecisionRules
+from precision_tuner.graph.load import load_model
+from precision_tuner.policies.rules import pin_groups
 
 pytestmark = pytest.mark.usefixtures("inline_workers", "no_study")
 LOOSE = {"tensor_error": 0.09, "row_error": 0.3}
@@ -67,3 +70,9 @@ def test_a_transformer_gets_int8_on_a_weakly_typed_builder_only_if_it_is_named(t
     outcome = tune(model, data=data, backend=backend, precisions=precisions, accuracy=LOOSE).outcome
     assert any(trial.plan.quantized for trial in outcome.trials) == is_tried
     assert any("makes transformers slower" in note for note in outcome.notes) != is_tried
+
+
+def test_an_fp8_rule_that_a_pin_overrides_gives_no_group(tmp_path):
+    model = load_model(OUTLIERS.save(tmp_path)[0], tmp_path)[0]
+    rules = PrecisionRules(default="fp16", layers=[LayerRule(precision=one, nodes=["y"]) for one in ("fp32", "fp8")])
+    assert [(group.precision, group.nodes) for group in pin_groups(rules, model)] == [("fp32", {"y"})]
