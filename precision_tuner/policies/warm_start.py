@@ -9,6 +9,7 @@ from precision_tuner.formats.job import Job
 from precision_tuner.formats.patterns import matching, select
 from precision_tuner.formats.plan import Edit, PinGroup, nodes_of
 from precision_tuner.formats.policy import PrecisionRules, read_policy
+from precision_tuner.formats.precisions import BYTE_TYPES
 from precision_tuner.graph.flat import flat
 from precision_tuner.graph.model import PRODUCT_OPS, Model
 from precision_tuner.graph.modules import module_paths
@@ -80,5 +81,5 @@ def _candidate(rules: PrecisionRules, model: Model, job: Job, constraints: UserC
         raise InputError(f"{plan.byte_type.upper()} needs --data")
     quantized = plan.quantized - constraints.never_int8
     plan = quantized_only_in(plan, quantized, model)
-    groups = [replace(one, nodes=one.nodes & quantized) if one.precision == plan.byte_type else one for one in groups]
+    groups = [replace(one, nodes=one.nodes & quantized) if one.precision in BYTE_TYPES else one for one in groups]
     return Candidate(WARM_START, plan, tuple(group for group in groups if group.nodes))

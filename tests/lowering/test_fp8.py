@@ -76,3 +76,12 @@ def test_an_fp8_rule_that_a_pin_overrides_gives_no_group(tmp_path):
     model = load_model(OUTLIERS.save(tmp_path)[0], tmp_path)[0]
     rules = PrecisionRules(default="fp16", layers=[LayerRule(precision=one, nodes=["y"]) for one in ("fp32", "fp8")])
     assert [(group.precision, group.nodes) for group in pin_groups(rules, model)] == [("fp32", {"y"})]
+
+
+def test_starting_from_an_fp8_policy_whose_layers_the_job_forbids(tmp_path):
+    model, data = OUTLIERS.save(tmp_path)
+    options = {"data": data, "backend": "emulate", "precisions": "fp8", "accuracy": LOOSE}
+    earlier = tune(model, **options)
+    assert earlier.outcome.winner.plan.uses_fp8
+    again = tune(model, start_from=earlier.written[0], never_int8=["*"], **options)
+    assert {group.precision for trial in again.outcome.trials for group in trial.candidate.groups} <= {"fp32"}
