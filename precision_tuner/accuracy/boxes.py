@@ -1,5 +1,6 @@
 """Match detections in any order and number."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,14 +23,16 @@ def check_boxes(name: str, reference: Tensors, actual: Tensors, limits: BoxLimit
     """Each confident box of either side needs a partner on the other, which may lie just below the threshold."""
     shape = reference[name].shape
     try:
-        expected = _images(name, reference, limits)
+        squash = _squashing(_class_scores(name, reference, limits)) if limits.classes is not None else _unchanged
+        expected = _images(name, reference, limits, squash)
     except (IndexError, ValueError) as error:
         raise InputError(
             f"accuracy.outputs: boxes needs rows that start with four coordinates, with a score and a label for each"
-            f" where those are set, and {name!r} has shape {format_shape(shape)}. Correct `scores` and `labels`."
+            f" where those are set, and {name!r} has shape {format_shape(shape)}. Correct the keys under `boxes`."
         ) from error
-    used = {0, 1, 2, 3, limits.scores, limits.labels}
-    if unused := [column for column in range(shape[-1]) if column not in used]:
+    used, columns = {0, 1, 2, 3, limits.scores, limits.labels}, _rows(name, reference, limits).shape[-1]
+    last = limits.classes if isinstance(limits.classes, int) else columns
+    if unused := [column for column in range(last) if column not in used]:
         raise InputError(
             f"accuracy.outputs: boxes would leave column {unused[0]} of {name!r} ({format_shape(shape)}) unchecked."
             " Set `scores` and `labels`, or judge such rows with a function."
@@ -38,15 +41,40 @@ def check_boxes(name: str, reference: Tensors, actual: Tensors, limits: BoxLimit
         if np.isfinite(reference[part]).all() and (wrong := np.count_nonzero(~np.isfinite(actual[part]))):
             return Check.absolute(part, "finite", int(wrong), f"{wrong} values are NaN or infinite")
     try:
-        pairs = list(zip(expected, _images(name, actual, limits), strict=True))
+        pairs = list(zip(expected, _images(name, actual, limits, squash), strict=True))
     except (IndexError, KeyError, ValueError):
         return Check.absolute(name, "shape", 1, "the boxes, scores and labels do not have the reference's form")
     found = [_partnered(*pair, limits) for pair in pairs]
     return Check.share(name, "box", np.concatenate([np.empty(0, bool), *found]), limits.matched)
 
 
-def _images(name: str, outputs: Tensors, limits: BoxLimits) -> list[_Detections]:
+def _rows(name: str, outputs: Tensors, limits: BoxLimits) -> Array:
     rows = outputs[name].astype(np.float64)
+    return rows.swapaxes(-1, -2) if limits.transposed else rows
+
+
+def _class_scores(name: str, outputs: Tensors, limits: BoxLimits) -> Array:
+    if isinstance(limits.classes, str):
+        return outputs[limits.classes].astype(np.float64)
+    return _rows(name, outputs, limits)[..., limits.classes :]
+
+
+def _squashing(scores: Array) -> Callable[[Array], Array]:
+    """What turns the reference's class scores into probabilities."""
+    if ((scores >= 0) & (scores <= 1)).all():
+        return _unchanged
+    # Under a sigmoid, this would make most boxes confident finds of one class. So the last class means "no object".
+    if ((scores.argmax(-1) == scores.shape[-1] - 1) & (scores[..., -1] > 0)).mean() > 0.5:
+        return lambda logits: np.exp(logits - np.logaddexp.reduce(logits, axis=-1, keepdims=True))[..., :-1]
+    return lambda logits: np.exp(-np.logaddexp(0, -logits))
+
+
+def _unchanged(scores: Array) -> Array:
+    return scores
+
+
+def _images(name: str, outputs: Tensors, limits: BoxLimits, squash: Callable[[Array], Array]) -> list[_Detections]:
+    rows = _rows(name, outputs, limits)
     leading = int(np.prod(rows.shape[:-2])), rows.shape[-2]
 
     def column(source: int | str | None) -> Array:
@@ -57,7 +85,11 @@ def _images(name: str, outputs: Tensors, limits: BoxLimits) -> list[_Detections]
     corners = rows[..., :4].reshape(*leading, 4)
     if limits.layout == "cxcywh":
         corners = np.concatenate([corners[..., :2] - corners[..., 2:] / 2, corners[..., :2] + corners[..., 2:] / 2], -1)
-    return [_Detections(*image) for image in zip(corners, column(limits.scores), column(limits.labels), strict=True)]
+    scores, labels = column(limits.scores), column(limits.labels)
+    if limits.classes is not None:
+        probabilities = squash(_class_scores(name, outputs, limits))
+        scores, labels = probabilities.max(-1).reshape(leading), probabilities.argmax(-1).reshape(leading)
+    return [_Detections(*image) for image in zip(corners, scores, labels, strict=True)]
 
 
 def _partnered(expected: _Detections, got: _Detections, limits: BoxLimits) -> Array:

@@ -8,10 +8,11 @@ from typing import Literal
 
 import numpy as np
 
-from precision_tuner.accuracy.checks import Check, pooled
+from precision_tuner.accuracy.checks import Check, is_malformed, pooled
 from precision_tuner.accuracy.gate import Gate
 from precision_tuner.accuracy.rollout import check_rollout
 from precision_tuner.accuracy.stability import FILLS, PoisonedRun, check_runs
+from precision_tuner.accuracy.transcripts import Transcriber, Transcript
 from precision_tuner.graph.decoder import Decoder
 from precision_tuner.graph.model import Model, Run, Tensors
 from precision_tuner.samples.shapes import Profile
@@ -30,6 +31,7 @@ class Case:
     has_blind_rows: bool = False  # whether some attention row has nothing but masked positions
     rollout: Path | None = None  # the reference's logits at each step from here
     is_last_step: bool = False  # of a rollout from a sample, whose role it shares
+    transcripts: tuple[Transcript, ...] = ()  # in fp32
 
     @classmethod
     def saved(cls, name: str, role: Role, model: Model, inputs: Tensors, results: Tensors) -> "Case":
@@ -45,7 +47,8 @@ class Case:
         return self.check_runs(gate, lambda inputs, _: run(inputs), runs=1)
 
     def check_runs(self, gate: Gate, run: PoisonedRun, runs: int) -> list[Check]:
-        own = replace(gate, on_probe=self.role == "probe", has_blind_rows=self.has_blind_rows)
+        on_probe, is_alone = self.role == "probe", self.role == "range end"
+        own = replace(gate, on_probe=on_probe, is_alone=is_alone, has_blind_rows=self.has_blind_rows)
         return check_runs(own, *self.load(), run, runs)
 
     @property
@@ -92,6 +95,7 @@ class Reference:
     profile: Profile
     decoder: Decoder | None = None
     plugin_free: PluginFreeReference | None = None
+    transcriber: Transcriber | None = None
 
     def case(self, name: str) -> Case:
         return next(case for case in self.cases if case.name == name)
@@ -99,14 +103,27 @@ class Reference:
     def score(self, run: PoisonedRun, runs: int = 1) -> dict[str, list[Check]]:
         def check(case: Case) -> list[Check]:
             try:
-                checks = case.check_runs(self.gate, run, runs)
-                if self.decoder and case.rollout:
-                    arguments = (case.inputs, np.load(case.rollout), self.gate.limits)
-                    checks += check_rollout(self.decoder, lambda inputs: run(inputs, FILLS[0]), *arguments)
+                return self._check(case, run, runs)
             except TunerError:
                 raise
             except Exception as error:
                 raise RuntimeError(case.failure_prefix + summary(error)) from error
-            return checks
 
         return check_cases(self.cases, check)
+
+    def _check(self, case: Case, run: PoisonedRun, runs: int) -> list[Check]:
+        latest: Tensors = {}
+
+        def remembered(inputs: Tensors, fill: int) -> Tensors:
+            latest.update(results := run(inputs, fill))
+            return results
+
+        def step(inputs: Tensors) -> Tensors:
+            return run(inputs, FILLS[0])
+
+        checks = case.check_runs(self.gate, remembered, runs)
+        if self.decoder and case.rollout:
+            checks += check_rollout(self.decoder, step, case.inputs, np.load(case.rollout), self.gate.limits)
+        if self.transcriber and case.transcripts and not is_malformed(checks):
+            checks.append(self.transcriber.check(case.transcripts, case.inputs, latest, step))
+        return checks

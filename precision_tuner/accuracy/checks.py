@@ -1,8 +1,9 @@
 """The result of checking outputs."""
 
 import math
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from precision_tuner.graph.model import Array
 
@@ -13,7 +14,7 @@ _BORROWED_VALUES = 8
 
 @dataclass(frozen=True)
 class Check:
-    """Three kinds of rule take several samples into account: shares, near-ties and the errors of small outputs."""
+    """Shares, near-ties, scores and the errors of small outputs take several samples into account."""
 
     output: str
     rule: str
@@ -23,6 +24,8 @@ class Check:
     items: int | None = None  # how many results were counted
     wrong: int = 0  # among those
     values: int | None = None  # of how many values the error is the RMS
+    score: float | None = None  # over several samples, in the metric's own terms
+    is_vacuous: bool = False  # on these samples any engine would pass, for the reason in `finding`
 
     @classmethod
     def absolute(cls, output: str, rule: str, wrong: int, finding: str) -> "Check":
@@ -34,6 +37,10 @@ class Check:
         """A rule that at least a share of the items must meet."""
         unfilled = cls(output, f"{kind}_mismatch", 0, round(1 - least, 12))
         return unfilled.counted(is_right.size - int(is_right.sum()), is_right.size)
+
+    @classmethod
+    def vacuous(cls, output: str, rule: str, finding: str) -> "Check":
+        return cls(output, rule, 0, 0, finding, is_vacuous=True)
 
     @classmethod
     def near_ties(cls, output: str, is_flipped: Array) -> "Check":
@@ -68,8 +75,23 @@ class Check:
         return f"{self.output}: {self.finding or f'{self.rule} error {self.error:.2g}, limit {self.limit:g}'}"
 
 
+@dataclass(frozen=True)
+class Part(Check):
+    """What one sample gives a rule that needs them all. It passes, until `pooled` puts the verdict in its place."""
+
+    error: float = 0
+    limit: float = 0
+    content: Any = field(default=None, compare=False)
+    judge: Callable[[list[Any]], list[Check]] = field(default=list, compare=False)  # of every sample's content
+
+
 def worst(checks: Iterable[Check]) -> Check:
     return max(checks, key=lambda check: (check.ratio, check.wrong))
+
+
+def is_malformed(checks: Iterable[Check]) -> bool:
+    """Whether the results have already failed in a way that leaves nothing to measure."""
+    return any(check.error and check.rule in ("shape", "finite") for check in checks)
 
 
 def worst_of_each_rule(checks: Iterable[Check]) -> list[Check]:
@@ -94,6 +116,8 @@ def pooled(checks_by_case: Mapping[str, list[Check]]) -> dict[str, list[Check]]:
     wrong = {key: sum(check.wrong for check in checks) for key, checks in by_rule.items()}
     items = {key: sum(check.items or 0 for check in checks) for key, checks in by_rule.items()}
     mean_squares = {key: _mean_square(checks) for key, checks in by_rule.items()}
+    parts = {key: found for key, checks in by_rule.items() if (found := [c for c in checks if isinstance(c, Part)])}
+    verdicts = {key: found[0].judge([part.content for part in found]) for key, found in parts.items()}
 
     def over_all(check: Check) -> Check:
         key = check.output, check.rule
@@ -104,7 +128,10 @@ def pooled(checks_by_case: Mapping[str, list[Check]]) -> dict[str, list[Check]]:
         squares = check.values * check.error**2 + _BORROWED_VALUES * mean_squares[key]
         return replace(check, error=math.sqrt(squares / (check.values + _BORROWED_VALUES)))
 
-    return {case: list(map(over_all, checks)) for case, checks in checks_by_case.items()}
+    return {
+        case: [one for check in checks for one in verdicts.get((check.output, check.rule)) or [over_all(check)]]
+        for case, checks in checks_by_case.items()
+    }
 
 
 def _mean_square(checks: list[Check]) -> float:

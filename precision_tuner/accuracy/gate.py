@@ -7,8 +7,9 @@ from functools import cached_property, partial
 import numpy as np
 
 from precision_tuner.accuracy.boxes import check_boxes
-from precision_tuner.accuracy.checks import NEAR_TIES, Check, worst
-from precision_tuner.accuracy.custom import check_with_function
+from precision_tuner.accuracy.checks import NEAR_TIES, Check, is_malformed, worst
+from precision_tuner.accuracy.corpus_metrics import CORPUS_METRICS
+from precision_tuner.accuracy.custom import check_with_function, part_for_scores
 from precision_tuner.accuracy.decisions import Decision, check_decision_on_probe, check_integers, decision_behind
 from precision_tuner.accuracy.float_output import Calibration, FloatOutput, calibrate
 from precision_tuner.accuracy.floats import LIMIT_OF_RULE
@@ -18,6 +19,7 @@ from precision_tuner.accuracy.padding import used_positions
 from precision_tuner.formats.limits import EVERY_OUTPUT, Limits, OutputLimits
 from precision_tuner.graph.model import Array, Model, Tensors
 from precision_tuner.graph.outputs import OutputTraits, output_traits
+from precision_tuner.samples.labels import labels_key
 from precision_tuner.samples.shapes import format_shape
 from precision_tuner.system.errors import InputError, suggestion
 
@@ -32,6 +34,7 @@ class Gate:
     padded_axes: dict[str, int] = field(default_factory=dict)
     calibrations: dict[str, Calibration] = field(default_factory=dict)
     on_probe: bool = False  # then only gross errors count
+    is_alone: bool = False  # then they also stand in for the metrics that need many samples
     has_blind_rows: bool = False  # then fp32's own answer at padding, or on a probe, is an accident
 
     @classmethod
@@ -87,7 +90,19 @@ class Gate:
             if listed and actual.keys() >= set(selection.outputs):
                 in_order = {name: checks[name] for name in listed}
                 checks |= self._in_any_order(selection, in_order, inputs, reference, actual)
-        return [check for name in self.outputs for check in checks[name]]
+        found = [check for name in self.outputs for check in checks[name]]
+        if self.on_probe or self.is_alone or is_malformed(found):
+            return found
+        return [*found, *self._parts_for_scores(inputs, reference, actual)]
+
+    def _parts_for_scores(self, inputs: Tensors, reference: Tensors, actual: Tensors) -> Iterator[Check]:
+        """A function that several outputs share is called once."""
+        owners = {repr(own): name for name in reversed(self.outputs) if (own := self.limits.of(name)).names_scores}
+        for owner in owners.values():
+            expected, got = (
+                {name: side[name] for name in self.outputs if name in side} for side in (reference, actual)
+            )
+            yield part_for_scores(owner, expected, got, inputs, self.limits.of(owner))
 
     def _in_any_order(
         self, selection: Selection, checks: dict[str, list[Check]], inputs: Tensors, reference: Tensors, actual: Tensors
@@ -152,7 +167,8 @@ class Gate:
         checks.append(output.check_finite(flat))
         if checks[-1].error:
             return checks
-        gross = None if own.metrics or self.has_blind_rows else self.limits
+        limits = self.limits.model_copy(update=_error_limits(own))
+        gross = None if self.has_blind_rows or (own.metrics and not own.tensor_error) else limits
         if self.on_probe:
             return [*checks, *output.check_loosely(flat, output.real, gross)]
         if expected.dtype.kind == "f":
@@ -160,7 +176,8 @@ class Gate:
         if not own.metrics:
             return [*checks, *output.check_closely(flat, self.limits), *output.check_loosely(flat, ~output.used, gross)]
         left_out = ((~output.real | output.large) & (expected.dtype.kind == "f")).reshape(expected.shape)
-        pair = Pair(name, expected, actual, inputs, used, left_out, ~output.real.reshape(expected.shape))
+        labels = reference.get(labels_key(own.true_labels)) if own.true_labels else None
+        pair = Pair(name, expected, actual, inputs, used, left_out, ~output.real.reshape(expected.shape), labels)
         return [*checks, *self._chosen_checks(output, pair, own)]
 
     def _check_choices_on_probe(self, name: str, reference: Tensors, actual: Array) -> list[Check]:
@@ -173,14 +190,22 @@ class Gate:
         return checks
 
     def _chosen_checks(self, output: FloatOutput, pair: Pair, own: OutputLimits) -> list[Check]:
-        checks = []
-        if stated := {key: getattr(own, key) for key in own.metrics if key in LIMIT_OF_RULE.values()}:
-            found = output.check_closely(np.atleast_1d(pair.actual), self.limits.model_copy(update=stated))
+        checks, actual, stated = [], np.atleast_1d(pair.actual), _error_limits(own)
+        limits = self.limits.model_copy(update=stated)
+        if stated:
+            found = output.check_closely(actual, limits)
             checks += [check for check in found if LIMIT_OF_RULE[check.rule] in stated]
         checks += [metric(pair, own) for metric in dict.fromkeys(METRICS[key] for key in own.metrics if key in METRICS)]
-        if own.function:
+        if own.function and not own.names_scores:
             checks.append(check_with_function(pair.name, pair.reference, pair.actual, pair.inputs, own))
-        return checks
+        together = [CORPUS_METRICS[key] for key in own.metrics if key in CORPUS_METRICS]
+        if self.is_alone and (together or own.names_scores):
+            return [*checks, *output.check_loosely(actual, output.used, limits)]
+        return [*checks, *(metric(pair, own) for metric in together)]
+
+
+def _error_limits(own: OutputLimits) -> dict[str, float]:
+    return {key: getattr(own, key) for key in own.metrics if key in LIMIT_OF_RULE.values()}
 
 
 def _as_wide_as(expected: Array, actual: Array) -> Array:

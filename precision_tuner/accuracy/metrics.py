@@ -13,8 +13,9 @@ from precision_tuner.samples.shapes import format_shape
 from precision_tuner.system.errors import InputError
 
 _DEFAULT_TOLERANCE = 1e-5  # Polygraphy's
-_DEFAULT_K = 5
+DEFAULT_K = 5
 _LEAST_PROBABILITY = 1e-30
+_LEAST_AREA = 1e-3  # of the pixels; one pixel would decide the IoU of a smaller class
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Pair:
     used: Array | None  # broadcasts to the output, and is false at padding
     fills: Array  # where the reference holds an outsized value, infinity or NaN, which other checks judge
     unreal: Array  # those among them that are a mask's fill, or not finite
+    labels: Array | None = None  # the true ones
 
     def require(self, holds: bool, metric: str, needs: str) -> None:
         """A metric on the wrong kind of output could pass every engine."""
@@ -64,6 +66,11 @@ class Pair:
         self.require(fits, metric, f"batch x tokens x width, to match any {MASK_INPUT}")
         return mask[:, -shape[1] :]
 
+    def token_sums(self, metric: str) -> tuple[Array, Array]:
+        mask = self.token_mask(metric)[..., None]
+        reference, actual = (np.where(mask, side, 0).sum(1, dtype=np.float64) for side in (self.reference, self.actual))
+        return reference, actual
+
 
 def _tolerances(pair: Pair, own: OutputLimits) -> Check:
     """As in Polygraphy, a value is wrong only if it exceeds both."""
@@ -90,8 +97,7 @@ def _cosine(pair: Pair, own: OutputLimits) -> Check:
 
 
 def _pooled_cosine(pair: Pair, own: OutputLimits) -> Check:
-    pair, mask = pair.without_fills(), pair.token_mask("pooled_cosine")[..., None]
-    sums = (np.where(mask, side, 0).sum(axis=1, dtype=np.float64) for side in (pair.reference, pair.actual))
+    sums = pair.without_fills().token_sums("pooled_cosine")
     return _least_cosine(pair, "pooled_cosine", own.pooled_cosine or 1, *sums)
 
 
@@ -102,11 +108,14 @@ def _last_token_cosine(pair: Pair, own: OutputLimits) -> Check:
     return _least_cosine(pair, "last_token_cosine", own.last_token_cosine or 1, *tokens)
 
 
-def _among_the_best(pair: Pair, metric: str, k: int) -> Array:
-    """For each of the k best picks in each row, whether the reference ranks it so too. Exact ties are equally right."""
-    reference, actual = pair.rows(metric, wider_than=k)
+def are_among_the_best(reference: Array, actual: Array, k: int, tie: float = 0) -> Array:
+    """For each of the k best picks in each row, whether the reference ranks it so too. Ties are equally right."""
     picked = np.take_along_axis(reference, np.argpartition(actual, -k)[:, -k:], -1)
-    return picked >= np.partition(reference, -k)[:, -k, None]
+    return picked >= np.partition(reference, -k)[:, -k, None] - tie
+
+
+def _among_the_best(pair: Pair, metric: str, k: int) -> Array:
+    return are_among_the_best(*pair.rows(metric, wider_than=k), k)
 
 
 def _top1_agreement(pair: Pair, own: OutputLimits) -> Check:
@@ -114,7 +123,7 @@ def _top1_agreement(pair: Pair, own: OutputLimits) -> Check:
 
 
 def _topk_agreement(pair: Pair, own: OutputLimits) -> Check:
-    right = _among_the_best(pair, "topk_agreement", own.k or _DEFAULT_K)
+    right = _among_the_best(pair, "topk_agreement", own.k or DEFAULT_K)
     return Check.share(pair.name, "topk", right, own.topk_agreement or 1)
 
 
@@ -164,6 +173,29 @@ def _mask_iou(pair: Pair, own: OutputLimits) -> Check:
     return Check(pair.name, "iou_distance", round(1 - worst, 12), round(1 - (own.mask_iou or 1), 12), finding)
 
 
+def _mean_iou(pair: Pair, own: OutputLimits) -> Check:
+    """Over the classes of one sample."""
+    sides, shape = [pair.reference, pair.actual], pair.reference.shape
+    if own.mask_threshold is not None:
+        sides = [side > own.mask_threshold for side in sides]
+    elif pair.reference.dtype.kind == "f":
+        pair.require(len(shape) > 2 and shape[1] > 1, "mean_iou", "classes along its second axis, or a mask_threshold")
+        sides = [side.argmax(axis=1) for side in sides]
+    classes, (reference, actual) = _numbered(np.stack(sides).reshape(2, -1))
+    both = np.bincount(reference[reference == actual], minlength=classes)
+    either = np.bincount(reference, minlength=classes) + np.bincount(actual, minlength=classes) - both
+    counts = either >= min(_LEAST_AREA * reference.size, either.max())
+    mean = float((both / either)[counts].mean())
+    finding = f"mean IoU falls to {mean:.4g}, where {own.mean_iou:g} is needed"
+    return Check(pair.name, "mean_iou_distance", round(1 - mean, 12), round(1 - (own.mean_iou or 1), 12), finding)
+
+
+def _numbered(labels: Array) -> tuple[int, Array]:
+    """How many there are, and each as its place among them."""
+    classes = np.unique(labels)
+    return len(classes), np.searchsorted(classes, labels)
+
+
 METRICS: dict[str, Callable[[Pair, OutputLimits], Check]] = {
     "atol": _tolerances,
     "rtol": _tolerances,
@@ -176,4 +208,5 @@ METRICS: dict[str, Callable[[Pair, OutputLimits], Check]] = {
     "kl_divergence": _kl_divergence,
     "psnr": _psnr,
     "mask_iou": _mask_iou,
+    "mean_iou": _mean_iou,
 }

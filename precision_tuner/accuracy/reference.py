@@ -6,13 +6,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from precision_tuner.accuracy.cases import Case, PluginFreeReference, Reference, Role, check_cases
+from precision_tuner.accuracy.cases import Case, PluginFreeReference, Reference, Role
 from precision_tuner.accuracy.checks import worst
 from precision_tuner.accuracy.fp32 import Fp32Runner, Fp32Source, StandIn, fp32_source
 from precision_tuner.accuracy.gate import Gate
 from precision_tuner.accuracy.padding import find_padded_axes
 from precision_tuner.accuracy.rollout import roll_out
-from precision_tuner.formats.limits import EVERY_OUTPUT, Limits
+from precision_tuner.accuracy.transcripts import DecoderTranscriber, Transcriber
+from precision_tuner.accuracy.usable import require_usable_metrics
+from precision_tuner.formats.limits import Limits
 from precision_tuner.graph.attention import watching_for_blind_rows
 from precision_tuner.graph.decoder import Decoder
 from precision_tuner.graph.foreign import without_foreign_nodes
@@ -26,15 +28,21 @@ _RANDOM_OPS = ("Bernoulli", "Dropout", "Multinomial", "Random")
 
 
 def make_reference(
-    model: Model, samples: dict[str, Tensors], stated: Profile, limits: Limits, stand_in: StandIn | None = None
+    model: Model,
+    samples: dict[str, Tensors],
+    stated: Profile,
+    limits: Limits,
+    stand_in: StandIn | None = None,
+    truths: dict[str, Tensors] | None = None,
+    transcriber: Transcriber | None = None,
 ) -> Reference:
-    """`stand_in` replaces ONNX Runtime where that cannot load the model."""
+    """`stand_in` replaces ONNX Runtime where that cannot load the model. `truths` are those of `Samples`."""
     gate = Gate.for_model(model, limits)
     profile = settle_profile(model.inputs, stated, samples)
     watched, has_blind_rows = watching_for_blind_rows(model)
     with closing(fp32_source(watched, gate.inner_tensors, profile, stand_in)) as runner:
-        maker = _CaseMaker(model, gate, runner, has_blind_rows)
-        cases = maker.from_samples(samples)
+        maker = _CaseMaker(model, gate, runner, has_blind_rows, transcriber)
+        cases = maker.from_samples(samples, truths or {})
         if maker.steps:
             profile = settle_profile(model.inputs, stated, samples | maker.steps)
         cases += maker.at_range_ends(profile)
@@ -42,15 +50,23 @@ def make_reference(
         gate = replace(gate, padded_axes=find_padded_axes(runner.run, samples.values(), model.outputs))
         gate = gate.calibrated(lambda: (case.load() for case in cases if case.role in ("search", "held back")))
         plugin_free = None if isinstance(runner, Fp32Runner) else _without_plugins(model, gate, cases)
-        _require_usable_metrics(gate, [case for case in cases if case.role != "probe"])
+        require_usable_metrics(gate, [case for case in cases if case.role != "probe"])
         timed = maker.by_shapes[_key(profile.as_trtexec_takes_it()["opt"])]
-        return Reference(gate, cases, timed, runner.source, profile, maker.decoder, plugin_free)
+        return Reference(gate, cases, timed, runner.source, profile, maker.decoder, plugin_free, transcriber)
 
 
 class _CaseMaker:
-    def __init__(self, model: Model, gate: Gate, runner: Fp32Source, has_blind_rows: Callable[[Tensors], bool]) -> None:
+    def __init__(
+        self,
+        model: Model,
+        gate: Gate,
+        runner: Fp32Source,
+        has_blind_rows: Callable[[Tensors], bool],
+        transcriber: Transcriber | None,
+    ) -> None:
         self._model, self._gate, self._runner, self._has_blind_rows = model, gate, runner, has_blind_rows
-        self.decoder = Decoder.of(model) if gate.limits.rollout else None
+        self._transcriber = transcriber
+        self.decoder = Decoder.of(model) if gate.limits.rollout or isinstance(transcriber, DecoderTranscriber) else None
         self.by_shapes: dict[Hashable, Case] = {}
         self.steps: dict[str, Tensors] = {}  # of the rollouts, for their shapes
         # Of all inputs that the search may see, and of those with an empty tensor, which may switch a branch too.
@@ -58,11 +74,12 @@ class _CaseMaker:
         random = [node for node in all_nodes(model.proto) if node.op_type.startswith(_RANDOM_OPS)]
         self._random_nodes = [node for node in random if node.op_type != "Dropout" or len(node.input) > 2]
 
-    def from_samples(self, samples: dict[str, Tensors]) -> list[Case]:
+    def from_samples(self, samples: dict[str, Tensors], truths: dict[str, Tensors]) -> list[Case]:
         cases = []
         for position, (name, inputs) in enumerate(samples.items(), 1):
             role: Role = "search" if position % _HOLD_BACK_EVERY else "held back"
-            case = self.case(f"sample {name}", role, inputs, "Give --data valid inputs, or correct --opt-shapes.")
+            remedy = "Give --data valid inputs, or correct --opt-shapes."
+            case = self.case(f"sample {name}", role, inputs, remedy, truths.get(name, {}))
             for one in self._with_rollout(case):
                 inputs = one.inputs if one.is_last_step else inputs
                 self.by_shapes.setdefault(_key(shapes_or_values(self._model.inputs, inputs)), one)
@@ -75,14 +92,25 @@ class _CaseMaker:
 
     def _with_rollout(self, case: Case) -> list[Case]:
         """Its last step is a case too, so that the analysis sees a long cache."""
-        if self.decoder is None or (limits := self._gate.limits.rollout) is None:
+        if self.decoder is None:
             return [case]
-        made, inputs = roll_out(self.decoder, self._runner.run, case.inputs, limits.steps, case.name)
+        limits, count = self._gate.limits, self._steps_from(case)
+        made, inputs = roll_out(self.decoder, self._runner.run, case.inputs, count, case.name)
         name = case.name.removeprefix("sample ")
         self.steps |= {f"{name} at step {index}": one for index, one in enumerate(made.steps[1:], 2)}
-        np.save(logits := self._model.files.new_file(".npy"), made.logits)
-        last = self.case(f"step {limits.steps} after {case.name}", case.role, inputs, "Use fewer steps.")
-        return [replace(case, rollout=logits), replace(last, is_last_step=True)]
+        if limits.rollout:
+            np.save(logits := self._model.files.new_file(".npy"), made.logits)
+            case = replace(case, rollout=logits)
+        last = self.case(f"step {count} after {case.name}", case.role, inputs, "Use fewer steps.")
+        return [case, replace(last, is_last_step=True)]
+
+    def _steps_from(self, case: Case) -> int:
+        """The range of shapes must hold the longest transcript that an engine may give, so one goes that far."""
+        if rollout := self._gate.limits.rollout:
+            return rollout.steps
+        assert self._transcriber is not None
+        most = self._transcriber.limits.max_tokens
+        return min(most, 2 + max(len(one.tokens) for one in case.transcripts)) if self.steps else most
 
     def at_range_ends(self, profile: Profile) -> Iterator[Case]:
         for (part, shapes), ends in zip(profile.parts().items(), profile.as_trtexec_takes_it().values(), strict=True):
@@ -103,7 +131,8 @@ class _CaseMaker:
                 if not any(np.isnan(values).any() or np.isposinf(values).any() for values in outputs):
                     yield case
 
-    def case(self, name: str, role: Role, inputs: Tensors, remedy: str) -> Case:
+    def case(self, name: str, role: Role, inputs: Tensors, remedy: str, truths: Tensors | None = None) -> Case:
+        """Only a sample has `truths`."""
         try:
             results = self._runner.run(inputs)
         except InputError:
@@ -120,7 +149,12 @@ class _CaseMaker:
                 )
         if self._random_nodes:
             self._require_repeatable(inputs, results)
-        case = Case.saved(name, role, self._model, inputs, results)
+        labels = {key: array for key, array in (truths or {}).items() if key not in inputs}
+        case = Case.saved(name, role, self._model, inputs, results | labels)
+        if self._transcriber and truths is not None:
+            exact = {key: truths.get(key, array) for key, array in inputs.items()}
+            first = results if truths.keys().isdisjoint(inputs) else self._runner.run(exact)
+            case = replace(case, transcripts=self._transcriber.transcripts(exact, first, self._runner.run))
         return replace(case, has_blind_rows=self._has_blind_rows(results))
 
     def _require_repeatable(self, inputs: Tensors, results: Tensors) -> None:
@@ -146,38 +180,6 @@ def _without_plugins(model: Model, gate: Gate, cases: list[Case]) -> PluginFreeR
         saved = Case.saved(case.name, case.role, model, inputs, runner.run(inputs))
         cut_cases[case.name] = replace(case, file=saved.file)
     return PluginFreeReference(part, own, cut_cases)
-
-
-def _require_usable_metrics(gate: Gate, cases: list[Case]) -> None:
-    """Try the job's metrics on the reference itself, before any build is spent on them."""
-    if not gate.limits.outputs:
-        return
-    results = cases[0].load()[1]
-    unnamed = [name for name in gate.outputs if name not in gate.limits.outputs]
-    has_floats = any(results[name].dtype.kind == "f" for name in gate.outputs)
-    if unnamed and gate.limits.of(EVERY_OUTPUT).metrics and not has_floats:
-        raise InputError(
-            f"accuracy.outputs: {gate.limits.of(EVERY_OUTPUT).metrics[0]} for all outputs applies only to floats, and"
-            f" the model has none. Name the output, as in --atol {unnamed[0]}:1, or remove the limit."
-        )
-    for name in gate.outputs:
-        if (threshold := gate.limits.of(name).mask_threshold) is not None:
-            sides = {side for case in cases for side in np.unique(case.load()[1][name] > threshold)}
-            if len(sides) < 2:
-                raise InputError(
-                    f"accuracy.outputs: all values of {name!r} lie on one side of mask_threshold {threshold:g}, so"
-                    " almost any engine would pass. Correct it."
-                )
-    checks = check_cases(cases, lambda case: case.check(gate, lambda _: case.load()[1]))
-    for case in cases:
-        if not (check := worst(checks[case.name])).passes:
-            raise InputError(f"accuracy.outputs: even the fp32 result fails on {case.name} ({check}). Correct it.")
-        empty = [check for check in checks[case.name] if check.is_share and not check.items]
-        if case.role == "search" and empty:
-            raise InputError(
-                f"accuracy.outputs: the samples give {empty[0].output!r} nothing to match, so any engine would pass."
-                " Give samples with detections, or lower min_score."
-            )
 
 
 def _key(shapes: dict[str, tuple[int, ...]]) -> Hashable:

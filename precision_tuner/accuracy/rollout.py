@@ -13,7 +13,8 @@ from precision_tuner.samples.shapes import format_shape
 from precision_tuner.system.errors import InputError, summary
 
 ROLLOUT_TIES = f"{NEAR_TIES}_in_rollout"
-ROLLOUT_RULES = ("rollout_mismatch", ROLLOUT_TIES)
+WORD_ERRORS, LATER_STEPS = "word_error_rate", "finite_in_later_steps"
+ROLLOUT_RULES = ("rollout_mismatch", ROLLOUT_TIES, WORD_ERRORS, LATER_STEPS)  # those that take many steps
 
 
 @dataclass(frozen=True)
@@ -36,8 +37,8 @@ def roll_out(decoder: Decoder, run: Run, inputs: Tensors, count: int, name: str)
             results = run(inputs)
         except Exception as error:
             raise InputError(
-                f"The model fails in fp32 at step {step + 1} of the rollout from {name}: {summary(error)} Use fewer"
-                " steps or shorter samples, or remove accuracy.rollout."
+                f"The model fails in fp32 at step {step + 1} of the rollout from {name}: {summary(error)} Use shorter"
+                " samples, or lower accuracy.rollout.steps or accuracy.transcripts.max_tokens."
             ) from error
         logits.append(decoder.last_logits(results).copy())
         steps.append({key: _stand_in(array) for key, array in inputs.items()})

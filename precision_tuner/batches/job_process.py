@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from precision_tuner.batches.result import Finished, JobResult
 from precision_tuner.commands.inputs import scripts_of
@@ -84,6 +84,11 @@ def _run(request: Request) -> Finished:
 
 
 def _summarised(name: str, result: TuneResult) -> JobResult:
+    """The figures of a pair are its decoder's."""
+    if result.decoder:
+        first, last = _summarised(name, replace(result, decoder=None)), _summarised(name, result.decoder)
+        joined = {key: [*getattr(first, key), *getattr(last, key)] for key in ("cautions", "notes", "written")}
+        return replace(last, message=f"encoder: {first.message}; decoder: {last.message}", **joined)  # type: ignore[arg-type]
     outcome, winner = result.outcome, result.outcome.winner
     lost = [trial for trial in outcome.trials if trial.failure and trial.state != "stopped"]
     return JobResult(

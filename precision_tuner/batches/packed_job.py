@@ -13,7 +13,7 @@ from precision_tuner.commands.tune_outputs import tune_destinations
 from precision_tuner.formats.job import Job
 from precision_tuner.policies.paths import engine_destination
 from precision_tuner.system.destinations import Destination
-from precision_tuner.system.errors import printable
+from precision_tuner.system.errors import InputError, printable
 from precision_tuner.system.files import located, staged, working_folder
 
 Files = dict[Path, bytes]  # by the caller's absolute path
@@ -28,6 +28,8 @@ class PackedJob:
     def packed(cls, request: Request) -> "PackedJob":
         """With the outputs that exist, which the job may have to keep, or refuse to replace."""
         job = request.job.relocated(located)
+        if job.decoder or job.encoder:
+            raise InputError("An encoder and its decoder cannot be tuned over Ray. Run this job without --ray.")
         outputs = [path for path in (job.policy_path, job.report) if path]
         inputs = local_files(job)
         require_apart(_destinations(job), [file for file in inputs if file != job.start_from])

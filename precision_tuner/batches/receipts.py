@@ -27,7 +27,7 @@ class Receipt:
     """Made before the job starts, so that an input which changes during it counts as changed."""
 
     def __init__(self, job: Job) -> None:
-        self._has_unknown_inputs = bool(scripts_of(job))  # so it is never skipped, and nothing needs hashing
+        self._has_unknown_inputs = bool(scripts_of(job) or job.decoder or job.encoder)  # so it is never skipped
         policy, files = located(job.policy_path), [] if self._has_unknown_inputs else input_files(job)
         self._path = cache.path_of(digest_of(policy), "json")
         settings = job.relocated(located).model_dump(exclude={"workers"})

@@ -18,6 +18,7 @@ def batch(
     data: Annotated[
         list[str] | None, option("PATH", "Such as '{folder}/{name}-samples'. Default: made up, for a draft.")
     ] = None,
+    task: options.Task = None,
     target_latency: options.TargetLatency = None,
     max_memory: options.MaxMemory = None,
     objective: options.Objective = None,

@@ -92,6 +92,10 @@ def print_result(result: TuneResult) -> None:
         say(f"Caution: {risk}.", "yellow")
     say(result.context.standing, "" if result.policy.is_verified else "bold yellow")
     say(f"Wrote {', '.join(map(str, result.written))}")
+    if result.decoder:
+        say("")
+        say("The decoder, fed by that encoder:", "bold")
+        print_result(result.decoder)
 
 
 def _shape_lines(profile: Profile) -> Iterator[str]:

@@ -15,6 +15,8 @@ def diagnose(
     data: options.Data = None,
     preprocessor: options.Preprocessor = None,
     column: options.Column = None,
+    task: options.Task = None,
+    decoder: options.Decoder = None,
     precision: Annotated[str, option("NAME", "fp16 (the default), bf16, tf32 or fp32.")] = "fp16",
     backend: options.BackendName = None,
     min_shapes: options.MinShapes = None,

@@ -47,6 +47,15 @@ PolicyFile = Annotated[str, typer.Argument(metavar="POLICY.yaml")]
 Data = Annotated[list[str] | None, option("PATH", "Samples, raw data or a .py loader. Default: made up, for a draft.")]
 Preprocessor = Annotated[str | None, option("FOLDER", "For raw data, or hf://OWNER/REPO. Default: the model's.")]
 Column = Annotated[str | None, option("NAME", "Where the text is, in a CSV or JSON Lines file.")]
+Task = Annotated[
+    str | None,
+    option(
+        "NAME",
+        "Judge by classification, embedding, retrieval, reranking, speech, generation, detection or segmentation.",
+    ),
+]
+Decoder = Annotated[str | None, option("MODEL.onnx", "This encoder's decoder, or its job. Their words are judged.")]
+Encoder = Annotated[str | None, option("POLICY.yaml", "The tuned encoder that feeds this decoder.")]
 OtherData = Annotated[list[str] | None, option("PATH", "The samples. Default: the job's, or else the policy's.")]
 JobFile = Annotated[list[str] | None, option("JOB.yaml", "Take the data, limits, shapes and target from this job.")]
 Atol = Annotated[list[str] | None, option("[OUTPUT:]X", "Absolute tolerance, as in Polygraphy.", "--atol", "--abs-tol")]

@@ -21,6 +21,9 @@ def tune(
     data: options.Data = None,
     preprocessor: options.Preprocessor = None,
     column: options.Column = None,
+    task: options.Task = None,
+    decoder: options.Decoder = None,
+    encoder: options.Encoder = None,
     target_latency: options.TargetLatency = None,
     max_memory: options.MaxMemory = None,
     objective: options.Objective = None,
@@ -63,4 +66,4 @@ def tune(
         print_result(interrupt.result)
         raise
     print_result(result)
-    raise typer.Exit(0 if result.policy else 1)
+    raise typer.Exit(0 if result.passed else 1)

@@ -8,10 +8,11 @@ from pathlib import Path
 from precision_tuner.backends.protocol import Backend, BuilderSettings, Latency
 from precision_tuner.backends.select import backend_named
 from precision_tuner.backends.worker import Worker
-from precision_tuner.commands.check import check, job_for
+from precision_tuner.commands.check import check
 from precision_tuner.commands.inputs import policy_inputs
 from precision_tuner.commands.outputs import require_free
 from precision_tuner.commands.settings import require_values
+from precision_tuner.commands.stored_job import job_for
 from precision_tuner.diagnosis.cause import Cause
 from precision_tuner.formats.job import BUILD_SECONDS, read_job
 from precision_tuner.policies.paths import relative_to_policy

@@ -3,24 +3,19 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from precision_tuner.accuracy.cases import Reference
 from precision_tuner.accuracy.confidence import unsure_shares
 from precision_tuner.analysis.findings import Findings
 from precision_tuner.backends.protocol import Backend
 from precision_tuner.commands.bench import Bench
-from precision_tuner.commands.settings import over_policy, require_values, stated_profile, with_options
+from precision_tuner.commands.settings import stated_profile
 from precision_tuner.diagnosis.cause import Cause
-from precision_tuner.formats.job import Job, read_job
+from precision_tuner.formats.job import Job
 from precision_tuner.formats.plan import PinGroup, Plan
-from precision_tuner.lowering.types import with_inner_pins
 from precision_tuner.policies.evidence import RunContext
-from precision_tuner.policies.stored import PluginPaths, StoredPolicy
-from precision_tuner.policies.warm_start import user_constraints
+from precision_tuner.policies.stored import StoredPolicy
 from precision_tuner.rewrites.boundary import DROP_OUTPUTS, HALF_IO
-from precision_tuner.samples.load import load_samples
-from precision_tuner.samples.script import is_script
 from precision_tuner.system.errors import InputError
 from precision_tuner.trials.clock import Clock
 from precision_tuner.trials.evaluator import Progress
@@ -52,41 +47,18 @@ class Checked:
         ]
 
 
-def job_for(
-    stored: StoredPolicy, job_file: str | Path | None, data: str | Path | None, plugins: PluginPaths, **tolerances: Any
-) -> Job:
-    """What to check against: the policy's own record, unless a job file or an option says otherwise."""
-    require_values(job=job_file)
-    job = read_job(Path(job_file)) if job_file else Job(model=str(stored.source))
-    job = over_policy(with_options(job, {"data": data} | tolerances), stored.document, stored.path)
-    _require_rules(stored, job)
-    samples = job.data or stored.recorded_data
-    if samples and not job.data and is_script(samples):
-        raise InputError(
-            f"The samples of {stored.path} come from the script {samples}, and a policy never runs code. If you trust"
-            " it, name it with --data, or in a job for --job."
-        )
-    if samples is None or not (job.data or samples.exists()):
-        where = f"The samples are not at {samples}" if samples else f"{stored.path} names no samples"
-        raise InputError(f"{where}, so nothing can be checked. Give them with --data, or build with --unchecked.")
-    return job.model_copy(
-        update={"model": stored.location, "data": samples, "plugins": stored.plugins_from(plugins or job.plugins)}
-    )
-
-
-def _require_rules(stored: StoredPolicy, job: Job) -> None:
-    constraints, plan = user_constraints(job.model_copy(update={"start_from": None}), stored.model), stored.plan
-    whole = with_inner_pins(stored.model, plan)
-    broken = {name for name in constraints.always_fp32.nodes if whole.precision_of(name) != "fp32"}
-    if broken := broken | (constraints.never_int8 & plan.quantized):
-        raise InputError(f"{stored.path} breaks the job's always_fp32 or never_int8 at {min(broken)!r}. Tune again.")
-
-
-def check(stored: StoredPolicy, job: Job, backend: Backend, engine: Path | None, progress: Progress) -> Checked:
+def check(
+    stored: StoredPolicy,
+    job: Job,
+    backend: Backend,
+    engine: Path | None,
+    progress: Progress,
+    encoder_engine: Path | None = None,
+) -> Checked:
     model, plan = stored.model, stored.plan
     profile = stated_profile(job, model, stored.stated_profile)
-    samples = load_samples(model, job, profile)
-    bench = Bench(job, model, profile, samples, backend, progress)
+    bench = Bench(job, model, profile, backend, progress, encoder_engine)
+    samples = bench.samples
     with bench.workers(Clock(job.build_time_limit), 1, builds=not engine) as evaluator:
         reference, context = bench.reference, bench.context(evaluator.environment, stored.path)
         evaluator.submit(Candidate(engine.name if engine else stored.path.name, plan), reference, engine=engine)

@@ -16,7 +16,7 @@ from precision_tuner.backends.select import select_backend, take_own_backend
 from precision_tuner.commands.bench import Bench
 from precision_tuner.commands.inputs import data_and_code
 from precision_tuner.commands.outputs import require_free
-from precision_tuner.commands.settings import load_job, require_values, stated_profile
+from precision_tuner.commands.settings import load_job, over_task, require_values, stated_profile
 from precision_tuner.diagnosis.cause import Cause
 from precision_tuner.diagnosis.narrow import Part
 from precision_tuner.formats.plan import Plan
@@ -27,7 +27,6 @@ from precision_tuner.graph.save import save_model
 from precision_tuner.graph.source import fetch
 from precision_tuner.lowering.operators import half_on_request
 from precision_tuner.reports.shareable import shareable_destination, write_shareable
-from precision_tuner.samples.load import load_samples
 from precision_tuner.samples.probes import make_probes
 from precision_tuner.system.destinations import Destination
 from precision_tuner.system.errors import InputError, MachineError
@@ -87,9 +86,9 @@ def diagnose(
         model, files = load_model(model_file := fetch(job.model), cleanup.enter_context(working_folder()))
         inputs = [model_file, *files.weight_files, *data_and_code(job)]
         require_free(_destinations(share, subgraph), inputs, force=force)
-        profile = stated_profile(job, model)
-        samples = load_samples(model, job, profile)
-        bench, evaluator = Bench(job, model, profile, samples, backend, progress), None
+        job = over_task(job, model)
+        bench = Bench(job, model, stated_profile(job, model), backend, progress)
+        samples, evaluator = bench.samples, None
         if backend.uses_gpu:
             workers = job.workers or min(3, parallel_builds(model.weight_bytes))
             evaluator = cleanup.enter_context(bench.workers(Clock(job.build_time_limit, job.time_limit), workers))
@@ -120,7 +119,7 @@ def diagnose(
         notes.append(f"plain {asked} ignores pins and Casts, so check a fix with `tune verify`")
     notes += ["no fault was narrowed to a subgraph, so none was written"] * bool(subgraph and not explanation.part)
     causes = explanation.causes
-    return Diagnosis(asked, case, check, causes, bool(job.data), backend.name, environment.gpu, notes, written)
+    return Diagnosis(asked, case, check, causes, bool(bench.data), backend.name, environment.gpu, notes, written)
 
 
 def _destinations(share: str | Path | None, subgraph: str | Path | None) -> list[Destination]:

@@ -6,19 +6,24 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
+from precision_tuner.accuracy.tasks import task_limits
 from precision_tuner.formats.documents import Section, explain
-from precision_tuner.formats.job import Job, is_job_file, only_job_here, read_job
+from precision_tuner.formats.job import Job, is_job_file, only_job_here, policy_beside, read_job
 from precision_tuner.formats.limits import EVERY_OUTPUT, Limits, OutputLimits
 from precision_tuner.formats.policy import Evidence, Policy
 from precision_tuner.formats.tolerances import TOLERANCE
 from precision_tuner.graph.model import Model
-from precision_tuner.policies.stored import recorded_preprocessor
+from precision_tuner.policies.stored import recorded_job
 from precision_tuner.samples.shapes import Axis, Profile, stated_sizes
 from precision_tuner.system.errors import InputError
 
 Settings = TypeVar("Settings", bound=Section)
 _SHAPE_KEYS = ("min_shapes", "opt_shapes", "max_shapes")
 _GENERAL_LIMITS = ("tensor_error", "row_error")
+_SHARED_BY_A_PAIR = (
+    "data", "task", "backend", "lowering", "precisions", "baselines", "workspace", "plugins", "half_io", "time_limit",
+    "build_time_limit", "max_trials", "workers",
+)  # fmt: skip
 _FLAGS = {"start_from": "--from"}
 
 
@@ -68,6 +73,27 @@ def with_options(job: Job, options: dict[str, Any]) -> Job:
     return _stated_over(stated, job).model_copy(update=changes)
 
 
+def decoder_job(job: Job) -> Job:
+    """For the decoder of a pair: its own job file if it has one, over what the two share."""
+    assert job.decoder is not None
+    shared = {key: getattr(job, key) for key in job.model_fields_set.intersection(_SHARED_BY_A_PAIR)}
+    limits = {key: getattr(job.accuracy, key) for key in job.accuracy.model_fields_set - {"outputs", "rollout"}}
+    shared |= {"accuracy": Limits(**limits), "encoder": job.policy_path}
+    own = load_job(job.decoder, {}, Job(model=job.decoder).model_copy(update=shared))
+    return own.model_copy(
+        update={"output": own.output or policy_beside(job.policy_path.with_name(Path(own.model).name))}
+    )
+
+
+def over_task(job: Job, model: Model, recorded: Job | None = None) -> Job:
+    """With the limits of its task, wherever the job states none. A policy has `recorded` the other half of a pair."""
+    if recorded and not (job.decoder or job.encoder):
+        job = job.model_copy(update={"decoder": recorded.decoder, "encoder": recorded.encoder})
+    if job.decoder and job.encoder:
+        raise InputError("A job has either a `decoder` or an `encoder`. Remove one.")
+    return job.model_copy(update={"accuracy": _limits_over(job.accuracy, task_limits(job, model))})
+
+
 def over_policy(job: Job, policy: Policy, path: Path) -> Job:
     """With the policy's limits, goals and other settings, wherever the job states none."""
     changes: dict[str, Any] = {"accuracy": _limits_over(job.accuracy, _inherited_limits(job.accuracy, policy, path))}
@@ -75,10 +101,7 @@ def over_policy(job: Job, policy: Policy, path: Path) -> Job:
     recorded: dict[str, object] = {"workspace": evidence.workspace_bytes}
     recorded["lowering"] = evidence.lowering if evidence.backend == "tensorrt" else None
     recorded["max_memory"] = evidence.memory and evidence.memory.max_bytes
-    recorded |= {
-        "preprocessor": recorded_preprocessor(evidence, path),
-        "column": evidence.data and evidence.data.column,
-    }
+    recorded |= recorded_job(policy, path).model_dump(include={"preprocessor", "column"})
     if latency := evidence.latency:
         recorded |= {"target_latency": latency.target_ms, "latency_statistic": latency.target_applies_to}
         recorded["objective"] = latency.objective
@@ -130,8 +153,9 @@ def _limits_over(upper: Limits, lower: Limits) -> Limits:
         return _stated_over(own, below).model_copy(update={"boxes": boxes} | (tightened if is_tolerance else {}))
 
     changes: dict[str, Any] = {"outputs": {name: merged(name) for name in lower.outputs | upper.outputs}}
-    if upper.rollout and lower.rollout:
-        changes["rollout"] = _stated_over(upper.rollout, lower.rollout)
+    for key in ("rollout", "transcripts"):
+        if getattr(upper, key) and getattr(lower, key):
+            changes[key] = _stated_over(getattr(upper, key), getattr(lower, key))
     return _stated_over(upper, lower).model_copy(update=changes)
 
 
@@ -149,7 +173,9 @@ def _inherited_limits(given: Limits, policy: Policy, path: Path) -> Limits:
     for name, own in recorded.outputs.items():
         if own.metrics:
             tightest = {key: min(limit, getattr(own, key) or limit) for key, limit in stated.items()}
-            changes[name] = {"function": None, "function_sha256": None} | ({} if given.of(name).metrics else tightest)
+            changes[name] = dict.fromkeys(("function", "function_sha256")) | (
+                {} if given.of(name).metrics else tightest
+            )
     return recorded.with_outputs_changed(changes)
 
 

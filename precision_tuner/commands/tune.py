@@ -11,8 +11,21 @@ from precision_tuner.backends.select import select_backend, take_own_backend
 from precision_tuner.commands.bench import Bench
 from precision_tuner.commands.inputs import data_and_code
 from precision_tuner.commands.outputs import require_free
-from precision_tuner.commands.settings import load_job, over_policy, require_values, stated_profile
-from precision_tuner.commands.tune_outputs import PolicyOwner, earlier_policies, is_in_place, tune_destinations
+from precision_tuner.commands.settings import (
+    decoder_job,
+    load_job,
+    over_policy,
+    over_task,
+    require_values,
+    stated_profile,
+)
+from precision_tuner.commands.tune_outputs import (
+    PolicyOwner,
+    decoder_destinations,
+    earlier_policies,
+    is_in_place,
+    tune_destinations,
+)
 from precision_tuner.diagnosis.cause import Cause
 from precision_tuner.formats.job import Job
 from precision_tuner.formats.policy import Policy, read_policy
@@ -23,10 +36,9 @@ from precision_tuner.graph.source import fetch
 from precision_tuner.policies.evidence import RunContext
 from precision_tuner.policies.paths import interrupted_path, policy_home
 from precision_tuner.policies.record import record
-from precision_tuner.policies.stored import recorded_profile
+from precision_tuner.policies.stored import recorded_job, recorded_profile
 from precision_tuner.policies.warm_start import user_constraints
 from precision_tuner.reports.html import write_report
-from precision_tuner.samples.load import load_samples
 from precision_tuner.samples.shapes import Profile
 from precision_tuner.search.choice import Goal
 from precision_tuner.search.loop import Search
@@ -34,6 +46,7 @@ from precision_tuner.search.outcome import Outcome
 from precision_tuner.search.scheduler import TrialScheduler
 from precision_tuner.search.user_constraints import search_digest
 from precision_tuner.system import cache
+from precision_tuner.system.destinations import Destination
 from precision_tuner.system.files import working_folder
 from precision_tuner.system.interrupts import safe_interrupts
 from precision_tuner.trials.clock import Clock
@@ -54,6 +67,12 @@ class TuneResult:
     policy: Policy | None = None  # None when no candidate meets the goals
     written: list[Path] = field(default_factory=list)
     findings: list[Cause] = field(default_factory=list)  # what is wrong with the plain precisions, if nothing wins
+    decoder: "TuneResult | None" = None  # for a pair whose encoder has a policy
+
+    @property
+    def passed(self) -> bool:
+        """Whether each model of the job has a policy."""
+        return self.policy is not None and (self.decoder is None or self.decoder.passed)
 
 
 class Interrupted(KeyboardInterrupt):
@@ -109,28 +128,41 @@ def tune(
 
 
 def run_job(job: Job, run_options: RunOptions, progress: Progress) -> TuneResult:
+    """The decoder of a pair is tuned on what the winning encoder gives."""
+    result = _tune_model(job, run_options, progress)
+    if not (job.decoder and result.policy):
+        return result
+    progress(f"wrote {result.written[0]}; tuning the decoder")
+    try:
+        return replace(result, decoder=_tune_model(decoder_job(job), run_options, progress))
+    except Interrupted as interrupt:
+        raise Interrupted(replace(result, decoder=interrupt.result)) from None
+
+
+def _tune_model(job: Job, run_options: RunOptions, progress: Progress) -> TuneResult:
     clock = Clock(job.build_time_limit, job.time_limit)
     run_options.require_usable()
     with working_folder() as folder:
         model, model_files = load_model(source := fetch(job.model), folder)
         stated, (job, profile) = job, _settled(job, model)
-        constraints, samples = user_constraints(job, model), load_samples(model, job, profile)
-        backend, notes = select_backend(stated, run_options.backend, BuilderSettings.of(job)), list(samples.notes)
+        constraints, notes = user_constraints(job, model), []
+        backend = select_backend(stated, run_options.backend, BuilderSettings.of(job))
         if job.target_latency and not backend.uses_gpu:
             notes.append(f"emulation measures no latency, so the target from {job.start_from} is not used")
             job = job.model_copy(update={"target_latency": None})
         if Goal.of(job).minds_memory and not backend.builds_engines:
             notes.append(f"only TensorRT measures memory, so the goal for it from {job.start_from} is not used")
             job = job.without_memory_goals
-        bench = Bench(job, model, profile, samples, backend, progress)
+        bench = Bench(job, model, profile, backend, progress)
         inputs = [source, *model_files.weight_files, *data_and_code(job), *run_options.database_files]
 
-        def require_room(job: Job) -> None:
+        def require_room(job: Job, *later: Destination) -> None:
             policy = PolicyOwner(job, model, model_files, bench.status, constraints.keeps_edits).destination
             outputs = tune_destinations(job, policy, with_engine=backend.uses_gpu)
-            require_free(outputs, [*inputs, *earlier_policies(job)], force=run_options.force)
+            require_free([*outputs, *later], [*inputs, *earlier_policies(job)], force=run_options.force)
 
-        require_room(job)
+        notes[:0] = [*bench.samples.notes, *_ignored_by_task(stated, job)]
+        require_room(job, *decoder_destinations(stated, folder, bench.status))
         for note in notes:
             progress(note)
         constraints = replace(constraints, notes=[*constraints.notes, *notes])
@@ -167,11 +199,17 @@ def _settled(job: Job, model: Model) -> tuple[Job, Profile]:
     """Over the policy that it starts from, with those of its shapes that the model still takes."""
     job = job.model_copy(update={"output": policy_home(job.policy_path)})
     if job.start_from is None:
-        return job, stated_profile(job, model)
-    policy = read_policy(job.start_from)
-    recorded = recorded_profile(policy, job.start_from, model)
+        return over_task(job, model), stated_profile(job, model)
+    policy = read_policy(path := job.start_from)
+    recorded = recorded_profile(policy, path, model)
     profile = stated_profile(job, model, recorded.where(lambda name, shape: model.inputs[name].accepts(shape)))
-    return over_policy(job, policy, job.start_from), profile
+    return over_policy(over_task(job, model, recorded_job(policy, path)), policy, path), profile
+
+
+def _ignored_by_task(stated: Job, job: Job) -> list[str]:
+    names = [name for name, own in job.accuracy.outputs.items() if own.ignore and not stated.accuracy.of(name).ignore]
+    note = f"{len(names)} output(s) such as {{}} are not judged; --drop-ignored leaves them out of the engine"
+    return [note.format(name) for name in names[:1] if job.task and not job.drop_ignored]
 
 
 def _workers(job: Job, backend: Backend, model: Model, jobs_here: int) -> int:

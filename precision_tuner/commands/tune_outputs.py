@@ -1,14 +1,16 @@
 """The files that `tune` writes, and when an earlier policy is this job's to replace."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from precision_tuner.accuracy.custom import as_recorded
+from precision_tuner.commands.settings import decoder_job
 from precision_tuner.formats.job import Job
 from precision_tuner.formats.limits import Limits
 from precision_tuner.formats.policy import Policy, Status, read_policy
-from precision_tuner.graph.load import ModelFiles
+from precision_tuner.graph.load import ModelFiles, load_model
 from precision_tuner.graph.model import Model
+from precision_tuner.graph.source import fetch
 from precision_tuner.policies.paths import engine_destination, is_for
 from precision_tuner.policies.rules import is_edited
 from precision_tuner.reports.html import report_destination
@@ -19,6 +21,16 @@ from precision_tuner.system.errors import InputError
 def tune_destinations(job: Job, policy: Destination, *, with_engine: bool) -> list[Destination]:
     report = [report_destination(job.report, job.model)] if job.report else []
     return [policy, *([engine_destination(policy.path)] if with_engine else []), *report]
+
+
+def decoder_destinations(job: Job, folder: Path, status: Status) -> list[Destination]:
+    """Checked before its encoder is tuned. Its own run checks again, and also minds the edits that it starts from."""
+    if not job.decoder:
+        return []
+    own = decoder_job(job)
+    owner = PolicyOwner(own, *load_model(fetch(own.model), folder), status, keeps_edits=True)
+    found = tune_destinations(own, owner.destination, with_engine=status == "verified")
+    return [replace(one, flag="the decoder's job") for one in found]
 
 
 def earlier_policies(job: Job) -> list[Path]:

@@ -7,11 +7,12 @@ from typing import Any
 from precision_tuner.accuracy.custom import as_recorded
 from precision_tuner.backends.protocol import Backend, BuilderSettings, megabytes
 from precision_tuner.backends.select import backend_named
-from precision_tuner.commands.check import Checked, check, job_for
+from precision_tuner.commands.check import Checked, check
 from precision_tuner.commands.inputs import policy_inputs
 from precision_tuner.commands.outputs import require_free
 from precision_tuner.commands.settings import require_values
-from precision_tuner.formats.job import Job
+from precision_tuner.commands.stored_job import job_for
+from precision_tuner.formats.job import Job, read_job
 from precision_tuner.formats.precisions import NUMBER_TYPES
 from precision_tuner.policies.paths import engine_destination, engine_path
 from precision_tuner.policies.record import promote as record_promotion
@@ -21,7 +22,7 @@ from precision_tuner.rewrites.table import with_boundary
 from precision_tuner.search.choice import Goal
 from precision_tuner.system.destinations import Destination
 from precision_tuner.system.errors import InputError
-from precision_tuner.system.files import sha256, working_folder
+from precision_tuner.system.files import located, sha256, working_folder
 from precision_tuner.system.interrupts import safe_interrupts
 from precision_tuner.trials.evaluator import Progress
 
@@ -58,57 +59,79 @@ def verify(
         raise InputError(f"--latency-tolerance: {latency_tolerance} is not a percentage. Write it like 10.")
     with working_folder() as folder:
         stored = StoredPolicy.open(policy, folder)
-        settings = job_for(stored, job, data, plugins, atol=atol, rtol=rtol)
-        inputs = policy_inputs(stored, settings, job, engine)
-        if promote:
-            outputs += [Destination("--promote", stored.path, lambda _: None), engine_destination(stored.path)]
-        require_free(outputs, inputs + ([] if promote else [stored.path, engine_path(stored.path)]), force=force)
-        usual = "onnxruntime" if stored.evidence.backend == "onnxruntime" and not engine else "tensorrt"
-        without_a_gpu = "pass `--backend emulate` to check what can be checked without one"
-        chosen = backend_named(backend or usual, without_a_gpu, BuilderSettings.of(settings))
-        _require_possible(chosen, engine, promote)
-        checked = check(stored, settings, chosen, Path(engine).resolve() if engine else None, progress)
+        chain = [(stored, job_for(stored, job, data, plugins, atol=atol, rtol=rtol), engine)]
+        if encoder := chain[0][1].encoder:
+            chain.insert(0, _encoder_before(StoredPolicy.open(encoder, folder), chain[0][1], job, engine))
+        own = [path for one, _, _ in chain for path in (one.path, engine_path(one.path))]
+        inputs = [file for one, settings, _ in chain for file in policy_inputs(one, settings, job, engine)]
+        for one, _, _ in chain if promote else ():
+            outputs += [Destination("--promote", one.path, lambda _: None), engine_destination(one.path)]
+        inputs = [file for file in inputs if engine or file not in map(located, own)] if promote else inputs + own
+        require_free(outputs, inputs, force=force)
+        result, built = None, None
+        for one, settings, given in chain:
+            usual = "onnxruntime" if one.evidence.backend == "onnxruntime" and not given else "tensorrt"
+            without_a_gpu = "pass `--backend emulate` to check what can be checked without one"
+            chosen = backend_named(backend or usual, without_a_gpu, BuilderSettings.of(settings))
+            _require_possible(chosen, given, promote)
+            checked = check(one, settings, chosen, Path(given).resolve() if given else None, progress, built)
+            may_promote = promote and (result is None or result.passed)
+            latest = _judged(one, settings, checked, given, latency_tolerance, promote=may_promote)
+            result, built = latest.after(result) if result else latest, checked.trial.engine
+    assert result is not None
+    if chain[-1][1].decoder:
+        result.notes.append("the transcripts come from the decoder in fp32; verify its policy to check the pair")
+    if junit:
+        write_junit(result, Path(junit), Path(policy))
+    return result
 
-        goal, latency = Goal.of(settings), checked.trial.latency
-        why_not_judged = _why_latency_is_not_judged(stored, checked, goal)
-        slow = [] if why_not_judged or not latency else list(_slowdowns(stored, checked, goal, latency_tolerance))
-        if promote and why_not_judged:  # the new evidence is for this GPU, and holds the target
-            slow = list(goal.missed_target(checked.trial))
-        notes = [*checked.notes, *filter(None, [why_not_judged])]
-        if goal.max_bytes and not checked.trial.memory:
-            notes.append("the memory limit is not judged: only TensorRT measures memory")
-        if checked.trial.gpu_was_busy:
-            notes.append("another process was using the GPU, so the latency may be too high")
-        changes = list(_changes(stored, checked, settings, engine))
-        failures = [*checked.failures, *([] if promote or engine else _replaced_engine(stored))]
-        large = [*goal.missed_memory(checked.trial), *([] if promote else _growth(stored, checked))]
-        is_promoted = promote and not (failures or slow or large)
-        written = record_promotion(stored, checked.context, checked.trial, goal) if is_promoted else []
-    result = VerifyResult(
+
+def _encoder_before(
+    encoder: StoredPolicy, decoder: Job, job: str | Path | None, engine: str | Path | None
+) -> tuple[StoredPolicy, Job, Path | None]:
+    """With the pair's job if that was given, and with its measured engine if the decoder is not rebuilt either."""
+    settings = job_for(encoder, job if job and read_job(Path(job)).decoder else None, decoder.data, decoder.plugins)
+    return encoder, settings, encoder.measured_engine if engine else None
+
+
+def _judged(
+    stored: StoredPolicy, job: Job, checked: Checked, engine: str | Path | None, tolerance: float, *, promote: bool
+) -> VerifyResult:
+    goal, trial = Goal.of(job), checked.trial
+    why_not_judged = _why_latency_is_not_judged(stored, checked, goal)
+    slow = [] if why_not_judged or not trial.latency else list(_slowdowns(stored, checked, goal, tolerance))
+    if promote and why_not_judged:  # the new evidence is for this GPU, and holds the target
+        slow = list(goal.missed_target(trial))
+    notes = [*checked.notes, *filter(None, [why_not_judged])]
+    if goal.max_bytes and not trial.memory:
+        notes.append("the memory limit is not judged: only TensorRT measures memory")
+    if trial.gpu_was_busy:
+        notes.append("another process was using the GPU, so the latency may be too high")
+    changes = list(_changes(stored, checked, job, engine))
+    failures = [*checked.failures, *([] if promote or engine else _replaced_engine(stored))]
+    large = [*goal.missed_memory(trial), *([] if promote else _growth(stored, checked))]
+    is_promoted = promote and not (failures or slow or large)
+    return VerifyResult(
         stored.path,
-        chosen.name,
+        checked.context.backend,
         checked.context.environment.gpu,
         failures,
         slow,
         checked.causes,
         changes,
         notes,
-        checked.trial.checks,
-        latency,
-        latency is not None and not why_not_judged,
-        written,
-        checked.trial.memory,
+        trial.checks,
+        trial.latency,
+        trial.latency is not None and not why_not_judged,
+        record_promotion(stored, checked.context, trial, goal) if is_promoted else [],
+        trial.memory,
         large,
     )
-    if junit:
-        write_junit(result, Path(junit), Path(policy))
-    return result
 
 
 def _replaced_engine(stored: StoredPolicy) -> Iterator[str]:
     """It is the file that gets shipped, and a rebuild says nothing about it."""
-    file, recorded = stored.measured_engine, stored.evidence.engine
-    if file and recorded and file.is_file() and sha256(file) != recorded.sha256:
+    if (file := stored.measured_engine) and file.is_file() and not stored.has_its_engine:
         yield f"{file} is not the engine that was measured. Restore it, or replace it with --promote --force"
 
 

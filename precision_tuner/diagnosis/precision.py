@@ -145,6 +145,7 @@ def _rounding(
     if seen.rule in ROLLOUT_RULES and emulator.backend.uses_gpu and not emulator.fails_rollout(plan, case):
         evidence = f"single steps pass and emulation does not show it, but the engine gives {seen}"
         fix = "Its cache or a shape between the tested ones may be wrong. Add such steps as samples, and try again."
+        fix = fix if emulator.reference.decoder else "Run `tune` to find the cheapest pins."
         return Cause("drift", None, case.name, evidence, fix)
     emulator.unload()
     regions = findings.regions.within(rounded)
@@ -182,5 +183,5 @@ def _rounding(
 
 def _is_within_reach(sensitivity: Sensitivity, seen: Check) -> bool:
     """Of what emulated rounding gives."""
-    is_graded = (seen.limit > 0 and seen.items is None) or seen.rule == "finite"
+    is_graded = (seen.limit > 0 and seen.items is None and seen.score is None) or seen.rule == "finite"
     return not is_graded or seen.ratio <= _SURPRISE * max(sensitivity.ratio, 0.2)

@@ -7,7 +7,6 @@ from precision_tuner.graph.model import Model
 from precision_tuner.policies.stored import StoredPolicy
 from precision_tuner.rewrites.table import with_boundary
 from precision_tuner.system.errors import InputError
-from precision_tuner.system.files import sha256
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,7 @@ def measured_engine(stored: StoredPolicy, server: str) -> MeasuredEngine | None:
         return None
     if not (version := (evidence.versions or {}).get("tensorrt")):
         raise InputError(f"{server} loads only TensorRT's engines, and not those of TensorRT-RTX. Tune with TensorRT.")
-    if not file.is_file() or sha256(file) != evidence.engine.sha256:
+    if not stored.has_its_engine:
         raise InputError(
             f"{file} is {'not the engine that was measured' if file.is_file() else 'missing'}. Restore it, or make a"
             " new one with `tune verify --promote --force`."

@@ -21,6 +21,9 @@ from precision_tuner.system.files import written_in
 EXPORT_SUFFIXES = (".typed.onnx", ".ort-engine.onnx")
 DEFAULT_JOB_FILES = ("tune.yaml", "tune.yml")
 ObjectiveName = Literal["accurate", "fastest", "smallest"]
+TaskName = Literal[
+    "classification", "embedding", "retrieval", "reranking", "speech", "generation", "detection", "segmentation"
+]
 LoweringName = Literal["typed-graph", "builder-constraints"]
 BUILD_SECONDS = 30 * 60
 _SECONDS = {"us": 1e-6, "µs": 1e-6, "μs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "min": 60, "h": 3600}
@@ -104,6 +107,9 @@ class Job(Section):
     data: Annotated[Path, BeforeValidator(_not_empty)] | None = None
     preprocessor: Annotated[str, BeforeValidator(_location)] | None = None
     column: str | None = None
+    decoder: Annotated[str, BeforeValidator(_location)] | None = None  # a model or a job
+    encoder: Annotated[Path, BeforeValidator(_not_empty)] | None = None  # a policy
+    task: Annotated[TaskName, AnyCase] | None = None
     output: Annotated[Path, BeforeValidator(_file_name)] | None = None
     target_latency: Milliseconds | None = None
     latency_statistic: Annotated[Literal["median", "p99"], AnyCase] = "median"
@@ -150,12 +156,12 @@ class Job(Section):
     @property
     def policy_path(self) -> Path:
         model = Path(self.model)
-        return self.output or _policy_beside(Path(model.name) if is_on_hub(self.model) else model)
+        return self.output or policy_beside(Path(model.name) if is_on_hub(self.model) else model)
 
     def relocated(self, move: Callable[[Path], Path]) -> "Job":
         """With each of its paths moved."""
         moved: dict[str, Any] = {key: move(path) for key, path in self if isinstance(path, Path)}
-        locations = {"model": self.model, "preprocessor": self.preprocessor}
+        locations = {"model": self.model, "preprocessor": self.preprocessor, "decoder": self.decoder}
         moved |= {key: str(move(Path(one))) for key, one in locations.items() if one and not is_on_hub(one)}
         if self.plugins:
             moved["plugins"] = tuple(map(move, self.plugins))
@@ -167,7 +173,7 @@ class Job(Section):
 
 def read_job(path: Path) -> Job:
     job = read_document(path, Job).relocated(partial(path_in_job, path.parent))
-    return job.model_copy(update={"output": job.output or _policy_beside(path)})
+    return job.model_copy(update={"output": job.output or policy_beside(path)})
 
 
 def path_in_job(folder: Path, path: str | Path) -> Path:
@@ -179,7 +185,7 @@ def is_job_file(name: str) -> bool:
     return name.lower().endswith((".yaml", ".yml"))
 
 
-def _policy_beside(path: Path) -> Path:
+def policy_beside(path: Path) -> Path:
     return path.parent / f"{path.stem}.policy.yaml"
 
 

@@ -77,6 +77,8 @@ class DataEvidence(Section):
     sha256: str | None = None
     preprocessor: str | None = None
     column: str | None = None
+    decoder: str | None = None
+    encoder: str | None = None
     samples: int
     held_back: int
     range_ends: int

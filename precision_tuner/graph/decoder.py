@@ -25,7 +25,7 @@ class Decoder:
     caches: dict[str, str]  # each input, with the output that replaces it
 
     @classmethod
-    def of(cls, model: Model) -> "Decoder":
+    def of(cls, model: Model, remedy: str = _REMEDY) -> "Decoder":
         tables = [name for name, spec in model.inputs.items() if spec.dtype.kind == "i" and len(spec.dims) == 2]
         ids = [name for name in tables if re.search("ids|token", name.lower())]
         ids = [name for name in ids if not re.search("position|type|mask", name.lower())]
@@ -33,19 +33,19 @@ class Decoder:
         logits = [name for name in scores if "logit" in name.lower()]
         logits = logits or (scores if any(map(is_cache, model.inputs)) else [])
         if not ids or len(logits) != 1:
-            raise InputError(f"A rollout needs an input of token ids and one output called logits. {_REMEDY}")
+            raise InputError(f"A rollout needs an input of token ids and one output called logits. {remedy}")
         pasts = [name for name, spec in model.inputs.items() if is_cache(name) and spec.dtype.kind == "f"]
         presents = {_slot(name): name for name in model.outputs if is_cache(name)}
         caches = {name: presents[_slot(name)] for name in pasts if _slot(name) in presents}
         unfed = [name for name in pasts if name not in caches and "encoder" not in _slot(name)]
         if unfed or len(set(caches.values())) < len(caches):
-            raise InputError(f"A rollout finds no output of its own for the cache {(unfed or pasts)[0]!r}. {_REMEDY}")
+            raise InputError(f"A rollout finds no output of its own for the cache {(unfed or pasts)[0]!r}. {remedy}")
         return cls(model.inputs, max(ids, key=lambda name: "decoder" in name), logits[0], caches)
 
     def first_inputs(self, given: Tensors) -> Tensors:
         """What a bare prompt leaves out: empty caches, and the mask and positions that go with it."""
         ids, found = given[self.ids], {}
-        masks = [name for name, spec in self.inputs.items() if self._is_own(name, "mask") and len(spec.dims) == 2]
+        masks = [name for name, spec in self.inputs.items() if self.is_own(name, "mask") and len(spec.dims) == 2]
         mask = next((given[name] for name in masks if name in given), np.ones_like(ids))
         for name, spec in self.inputs.items():
             dynamic = [axis for axis, dim in enumerate(spec.dims) if isinstance(dim, str)]
@@ -54,13 +54,13 @@ class Decoder:
                 found[name] = np.zeros([int(sizes.get(axis, dim)) for axis, dim in enumerate(spec.dims)])
             elif name in masks:
                 found[name] = mask
-            elif self._is_own(name, "position") and len(spec.dims) == 2:
+            elif self.is_own(name, "position") and len(spec.dims) == 2:
                 found[name] = np.maximum(np.cumsum(mask, axis=1) - 1, 0)
             elif "use_cache" in name.lower():
                 found[name] = np.zeros((1,) * len(spec.dims))
         return {name: array.astype(self.inputs[name].dtype) for name, array in found.items()} | given
 
-    def _is_own(self, name: str, word: str) -> bool:
+    def is_own(self, name: str, word: str) -> bool:
         """Not the encoder's."""
         name = name.lower()
         return word in name and "encoder" not in name and ("decoder" in name or "decoder" not in self.ids)
@@ -84,11 +84,11 @@ class Decoder:
                 new = results[self.caches[name]]
             elif "use_cache" in name.lower():
                 new = np.ones_like(old)
-            elif self._is_own(name, "position"):
+            elif self.is_own(name, "position"):
                 new = extended(old, old[..., -1:] + 1)
-            elif self._is_own(name, "type"):
+            elif self.is_own(name, "type"):
                 new = extended(old, old[..., -1:])
-            elif self._is_own(name, "mask"):
+            elif self.is_own(name, "mask"):
                 new = self._grown_mask(old)
             following[name] = new.astype(old.dtype, copy=False)
         return following

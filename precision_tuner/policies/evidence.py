@@ -4,6 +4,7 @@ import math
 from dataclasses import asdict, dataclass
 
 from precision_tuner.accuracy.cases import Reference
+from precision_tuner.accuracy.checks import grouped_by_rule
 from precision_tuner.backends.protocol import Environment
 from precision_tuner.formats.limits import Limits
 from precision_tuner.formats.policy import (
@@ -37,6 +38,8 @@ class RunContext:
     workspace_bytes: int | None
     preprocessor: str | None
     column: str | None
+    decoder: str | None  # the model that makes an encoder's transcripts
+    encoder: str | None  # the policy of the encoder that feeds a decoder
 
     @property
     def profile(self) -> Profile:
@@ -78,6 +81,8 @@ def gather_evidence(context: RunContext, outcome: Outcome, winner: Trial, engine
             sha256=context.data_sha256,
             preprocessor=context.data_path and context.preprocessor,
             column=context.data_path and context.column,
+            decoder=context.decoder,
+            encoder=context.encoder,
             samples=sum(case.is_sample for case in reference.cases),
             held_back=sum(case.role == "held back" and case.is_sample for case in outcome.unseen),
             range_ends=sum(case.role == "range end" for case in reference.cases),
@@ -115,12 +120,12 @@ def _limits_applied(limits: Limits, trial: Trial) -> dict[str, float]:
 
 
 def _metrics(trial: Trial) -> dict[str, dict[str, float]]:
-    """For each output, the checks applied and the worst error that each found."""
+    """For each output, the checks applied and the worst error or score that each found."""
     metrics: dict[str, dict[str, float]] = {}
-    for checks in trial.checks.values():
-        for check in checks:
-            errors = metrics.setdefault(check.output, {})
-            errors[check.rule] = max(errors.get(check.rule, 0), _rounded(check.error, 2))
+    for (output, rule), found in grouped_by_rule(one for checks in trial.checks.values() for one in checks).items():
+        check = max(found, key=lambda one: one.error)
+        value = _rounded(check.error, 2) if check.score is None else _rounded(check.score, 4)
+        metrics.setdefault(output, {})[rule] = value
     return metrics
 
 

@@ -26,6 +26,10 @@ def relative_to_policy(path: Path, policy: Path) -> str:
     return Path(os.path.relpath(located(path), policy.parent.resolve())).as_posix()
 
 
+def location_in_policy(location: str, policy: Path) -> str:
+    return location if is_on_hub(location) else relative_to_policy(Path(location), policy)
+
+
 def policy_home(path: Path) -> Path:
     """The name from which a policy's relative paths hold: the file that a link leads to, or else the link itself."""
     with suppress(InputError, RuntimeError):

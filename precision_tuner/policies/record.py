@@ -6,13 +6,12 @@ from precision_tuner.accuracy.custom import as_recorded
 from precision_tuner.formats.documents import FORMAT
 from precision_tuner.formats.job import Job
 from precision_tuner.formats.limits import Limits
-from precision_tuner.formats.locations import is_on_hub
 from precision_tuner.formats.policy import EDITED, EngineEvidence, ModelIdentity, Policy, PrecisionRules
 from precision_tuner.formats.policy_text import write_policy
 from precision_tuner.graph.load import ModelFiles
 from precision_tuner.graph.model import Model
 from precision_tuner.policies.evidence import RunContext, gather_evidence
-from precision_tuner.policies.paths import engine_path, relative_to_policy
+from precision_tuner.policies.paths import engine_path, location_in_policy
 from precision_tuner.policies.rules import is_edited, resolve_rules, rules_for, selections
 from precision_tuner.policies.stored import StoredPolicy
 from precision_tuner.search.choice import Goal
@@ -29,8 +28,9 @@ def record(
     rules = rules_for(winner.plan, winner.candidate.groups, model)
     if resolve_rules(rules, model) != winner.plan:
         raise AssertionError("the policy's patterns do not select the nodes that were measured")
-    location = job.model if is_on_hub(job.model) else relative_to_policy(Path(job.model), path)
-    policy = _policy(path, _identity(location, model, files), rules, model, context, outcome, winner)
+    policy = _policy(
+        path, _identity(location_in_policy(job.model, path), model, files), rules, model, context, outcome, winner
+    )
     policy = policy.with_digest(EDITED if is_edited else policy.digest)
     return policy, _write(policy, path, context, winner)
 

@@ -6,10 +6,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from precision_tuner.formats.job import Shape
+from precision_tuner.formats.job import Job, Shape
 from precision_tuner.formats.locations import resolve_source
 from precision_tuner.formats.plan import Plan
 from precision_tuner.formats.policy import Evidence, Policy, read_policy
@@ -20,6 +21,7 @@ from precision_tuner.policies.paths import policy_home
 from precision_tuner.policies.rules import resolve_rules, selections
 from precision_tuner.samples.shapes import Profile, stated_sizes
 from precision_tuner.system.errors import InputError
+from precision_tuner.system.files import sha256
 
 PluginPaths = Sequence[str | Path] | str | Path | None
 
@@ -47,11 +49,6 @@ class StoredPolicy:
     @property
     def evidence(self) -> Evidence:
         return self.document.evidence or Evidence(status="synthetic")
-
-    @property
-    def location(self) -> str:
-        """The model's, as a job gives it."""
-        return resolve_source(self.document.model.path, self.path.parent)
 
     @cached_property
     def plan(self) -> Plan:
@@ -121,17 +118,27 @@ class StoredPolicy:
         return self.path.parent / self.evidence.engine.path if self.evidence.engine else None
 
     @property
-    def recorded_data(self) -> Path | None:
-        return self.path.parent / self.evidence.data.path if self.evidence.data and self.evidence.data.path else None
+    def has_its_engine(self) -> bool:
+        """Whether the file beside it is the engine that was measured."""
+        file, recorded = self.measured_engine, self.evidence.engine
+        return bool(file and recorded and file.is_file() and sha256(file) == recorded.sha256)
 
     @property
-    def recorded_preprocessor(self) -> str | None:
-        return recorded_preprocessor(self.evidence, self.path)
+    def recorded_job(self) -> Job:
+        return recorded_job(self.document, self.path)
 
 
-def recorded_preprocessor(evidence: Evidence, policy: Path) -> str | None:
-    home = evidence.data and evidence.data.preprocessor
-    return resolve_source(home, policy.parent) if home else None
+def recorded_job(policy: Policy, path: Path) -> Job:
+    """With the files that the policy was tuned from, and how its data became samples."""
+    fields: dict[str, Any] = {"model": resolve_source(policy.model.path, path.parent)}
+    if data := policy.evidence and policy.evidence.data:
+        places, paths = (
+            {"preprocessor": data.preprocessor, "decoder": data.decoder},
+            {"data": data.path, "encoder": data.encoder},
+        )
+        fields |= {key: resolve_source(place, path.parent) for key, place in places.items() if place}
+        fields |= {key: path.parent / one for key, one in paths.items() if one} | {"column": data.column}
+    return Job.model_construct(**fields)
 
 
 def recorded_profile(policy: Policy, path: Path, model: Model) -> Profile:

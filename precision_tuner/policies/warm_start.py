@@ -10,6 +10,7 @@ from precision_tuner.formats.patterns import matching, select
 from precision_tuner.formats.plan import Edit, PinGroup, nodes_of
 from precision_tuner.formats.policy import PrecisionRules, read_policy
 from precision_tuner.formats.precisions import BYTE_TYPES
+from precision_tuner.graph.decoder import is_cache
 from precision_tuner.graph.flat import flat
 from precision_tuner.graph.model import PRODUCT_OPS, Model
 from precision_tuner.graph.modules import module_paths
@@ -56,7 +57,7 @@ def _boundary(job: Job, model: Model, earlier: PrecisionRules) -> frozenset[Edit
         return [name for pattern in patterns or () for name in matching(pattern, names)]
 
     ignored = [name for name in model.outputs if job.accuracy.of(name).ignore]
-    if job.drop_ignored and (job.accuracy.rollout or not ignored):
+    if job.drop_ignored and (job.accuracy.rollout or not ignored or (job.encoder and any(map(is_cache, ignored)))):
         raise InputError(
             "drop_ignored needs an output with `ignore: true` under accuracy.outputs, and a job without a rollout."
         )

@@ -14,7 +14,7 @@ import onnx
 from onnx import NodeProto
 
 from precision_tuner.accuracy.cases import Reference
-from precision_tuner.accuracy.checks import worst
+from precision_tuner.accuracy.checks import Check, worst
 from precision_tuner.backends.protocol import Environment
 from precision_tuner.diagnosis.cause import Cause, figures
 from precision_tuner.graph import sessions
@@ -75,7 +75,7 @@ def write_shareable(
 def _results(trial: Trial, model: Model, cases: list[str]) -> list[dict[str, Any]]:
     checks = [worst(trial.checks[case]) for case in cases]
     return [
-        {"output": model.outputs.index(check.output), "rule": check.rule, **figures(error_to_limit=check.ratio)}
+        {"output": model.outputs.index(check.output), "rule": _rule(check), **figures(error_to_limit=check.ratio)}
         for check in checks
     ]
 
@@ -100,3 +100,8 @@ def _nodes(model: Model, names: list[str]) -> list[dict[str, Any]]:
         return {"position": positions[name], "operator": _operator(model.nodes[name]), "inputs": inputs}
 
     return list(map(described, names))
+
+
+def _rule(check: Check) -> str:
+    """Without the name that a user gave a score."""
+    return check.rule if check.rule.isidentifier() else "function"

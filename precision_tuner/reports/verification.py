@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -39,6 +39,21 @@ class VerifyResult:
     @property
     def passed(self) -> bool:
         return not self.failures
+
+    def after(self, encoder: "VerifyResult") -> "VerifyResult":
+        """A decoder's result, with what was found for its encoder."""
+        keys = ("accuracy_failures", "latency_failures", "memory_failures", "changes", "notes")
+        own = {key: getattr(self, key) for key in keys}
+        joined = {
+            key: [*(f"encoder: {one}" for one in getattr(encoder, key) if one not in own["notes"]), *own[key]]
+            for key in keys
+        }
+        checks = {f"{case}, in the encoder": found for case, found in encoder.checks.items()}
+        checks = {
+            case: [replace(one, output=f"encoder: {one.output}") for one in found] for case, found in checks.items()
+        }
+        causes, written = [*encoder.causes, *self.causes], [*encoder.written, *self.written]
+        return replace(self, checks=self.checks and checks | self.checks, causes=causes, written=written, **joined)  # type: ignore[arg-type]
 
 
 def verify_lines(result: VerifyResult) -> Iterator[str]:

@@ -1,52 +1,38 @@
 """Make samples of raw data with the model's own tokenizer or preprocessor, as Transformers applies them."""
 
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import cycle, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from precision_tuner.formats.job import Job
-from precision_tuner.formats.locations import HUB_PREFIX, is_on_hub
 from precision_tuner.graph.decoder import is_cache
-from precision_tuner.graph.model import Inputs, InputSpec, Tensors
+from precision_tuner.graph.model import Array, Inputs, InputSpec, Tensors
 from precision_tuner.samples import raw
 from precision_tuner.samples.formats import Arrays
+from precision_tuner.samples.pretrained import (
+    CONFIGURATION,
+    FEATURE_EXTRACTOR,
+    IMAGE_PROCESSOR,
+    REMEDY,
+    TOKENIZER,
+    preprocessor_home,
+)
 from precision_tuner.samples.shapes import Profile, format_shape, stated_sizes
-from precision_tuner.system.errors import InputError, summary
+from precision_tuner.system.errors import InputError, suggestion, summary
 
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
-_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
-_OTHER_FILES = ("config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt", "vocab.*", "*.model")
-_LOADERS = {"text": "AutoTokenizer", "picture": "AutoImageProcessor", "recording": "AutoFeatureExtractor"}
-_REMEDY = "Give --preprocessor a folder or hf://OWNER/REPO with all its files, or get samples with `tune record`."
+_PROCESSORS = {"text": TOKENIZER, "picture": IMAGE_PROCESSOR, "recording": FEATURE_EXTRACTOR}
+_REMEDY = f"{REMEDY}, or get samples with `tune record`."
 
 
-def preprocessor_home(job: Job) -> str:
-    """As the job says, or else with the model. Repositories often keep that in a subfolder `onnx`."""
-    if job.preprocessor:
-        return job.preprocessor
-    if is_on_hub(job.model):
-        return HUB_PREFIX + "/".join(job.model.removeprefix(HUB_PREFIX).split("/")[:2])
-    folder = Path(job.model).absolute().parent
-    return str(
-        folder.parent
-        if folder.name == "onnx" and not _files_in(folder, _TOKENIZER_FILES + _PROCESSOR_FILES)
-        else folder
-    )
-
-
-def preprocessor_files(job: Job) -> list[Path]:
-    home = preprocessor_home(job)
-    return [] if is_on_hub(home) else _files_in(Path(home), _TOKENIZER_FILES + _PROCESSOR_FILES + _OTHER_FILES)
-
-
-def _files_in(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
-    return [file for pattern in patterns for file in sorted(folder.glob(pattern))]
+class _Item(NamedTuple):
+    name: str
+    value: Any
+    labels: dict[str, str]  # as they are written
 
 
 @dataclass
@@ -61,15 +47,16 @@ class Preprocessor:
         size, items, first = self._size("opt", axis=0) or self._size("min", axis=0) or 1, self._items(files, data), None
         while batch := list(islice(items, size)):
             first = first or batch
-            values = [value for _, value in islice(cycle([*batch, *first]), size)]
+            batch = list(islice(cycle([*batch, *first]), size))
             try:
-                arrays = self._named(self._processed(values))
+                arrays = self._named(self._processed([item.value for item in batch]))
             except (TypeError, ValueError, IndexError, KeyError) as error:
                 raise InputError(
-                    f"{data}: {batch[0][0]} cannot be preprocessed: {summary(error)}. {_REMEDY}"
+                    f"{data}: {batch[0].name} cannot be preprocessed: {summary(error)}. {_REMEDY}"
                 ) from error
-            self._require_fitting(arrays, batch[0][0])
-            yield batch[0][0], {name: partial(np.asarray, array) for name, array in arrays.items()}
+            self._require_fitting(arrays, batch[0].name)
+            arrays |= {column: self._class_numbers(batch, column) for column in batch[0].labels}
+            yield batch[0].name, {name: partial(np.asarray, array) for name, array in arrays.items()}
 
     def _require_fitting(self, arrays: Tensors, name: str) -> None:
         for spec in self.inputs.values():
@@ -81,15 +68,19 @@ class Preprocessor:
                     f" {format_shape(spec.dims)}. {_REMEDY}"
                 )
 
-    def _items(self, files: list[Path], data: Path) -> Iterator[tuple[str, Any]]:
+    def _items(self, files: list[Path], data: Path) -> Iterator[_Item]:
+        columns = sorted(self.job.accuracy.true_labels)
         for file in files:
             name = file.name if file == data else file.relative_to(data).as_posix()
+            by_folder = dict.fromkeys(columns, file.absolute().parent.name)
             if self.kind == "text":
-                yield from ((f"{name}[line {number}]", text) for number, text in raw.texts(file, self.job.column))
+                labels = {column: raw.labels(file, column) for column in columns}
+                for line, text in raw.texts(file, self.job.column):
+                    yield _Item(f"{name}[line {line}]", text, {column: labels[column][line] for column in columns})
             elif self.kind == "picture":
-                yield name, raw.picture(file, is_grey=self._main.dims[1:2] == (1,))
+                yield _Item(name, raw.picture(file, is_grey=self._main.dims[1:2] == (1,)), by_folder)
             else:
-                yield name, raw.recording(file, self._processor.sampling_rate)
+                yield _Item(name, raw.recording(file, self._processor.sampling_rate), by_folder)
 
     def _processed(self, values: list[Any]) -> Tensors:
         processor, options = self._processor, dict[str, Any](return_tensors="np")
@@ -129,16 +120,23 @@ class Preprocessor:
 
     @cached_property
     def _processor(self) -> Any:
-        """No code from those files is run."""
-        home, needed = preprocessor_home(self.job), _TOKENIZER_FILES if self.kind == "text" else _PROCESSOR_FILES
-        if not is_on_hub(home) and not _files_in(Path(home), needed):
-            raise InputError(
-                f"To use {self.kind} data, the model needs its {needed[0]}, which is not in {home}. {_REMEDY}"
-            )
-        os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # it would warn that PyTorch is missing
-        loader = getattr(raw.optional("transformers"), _LOADERS[self.kind])
-        source = home.removeprefix(HUB_PREFIX) if is_on_hub(home) else Path(home).absolute()
-        try:
-            return loader.from_pretrained(source, trust_remote_code=False)
-        except Exception as error:
-            raise InputError(f"{home} has no usable {needed[0]}: {summary(error)} {_REMEDY}") from error
+        return _PROCESSORS[self.kind].load(preprocessor_home(self.job), f"To use {self.kind} data", _REMEDY)
+
+    def _class_numbers(self, batch: list[_Item], column: str) -> Array:
+        def number(item: _Item) -> int:
+            if (label := item.labels[column].strip()).removeprefix("-").isdecimal():
+                return int(label)
+            if label.casefold() not in self._classes:
+                where = f"its {column!r}" if self.kind == "text" else "the name of its folder"
+                raise InputError(
+                    f"{item.name} has the label {label!r}, which the model's config.json lacks."
+                    f"{suggestion(label, self._classes)} Make {where} a class's name or number."
+                )
+            return self._classes[label.casefold()]
+
+        return np.array(list(map(number, batch)))
+
+    @cached_property
+    def _classes(self) -> dict[str, int]:
+        names = CONFIGURATION.load(preprocessor_home(self.job), "For labels that are no numbers").id2label
+        return {name.casefold(): number for number, name in names.items()}

@@ -31,22 +31,36 @@ def optional(module: str) -> Any:
         return import_module(module)
     except ImportError as error:
         raise InputError(
-            f"Raw data needs {error.name or module}. Run `pip install '.[raw]'`, or give .npz files."
+            f"Raw data and transcripts need {error.name or module}. Run `pip install '.[raw]'`."
         ) from error
 
 
 def texts(file: Path, column: str | None) -> Iterator[tuple[int, str]]:
     """Those that are not blank, each with its line."""
+    for number, cell in _cells(file, column, "--column, or as `column` in a job file"):
+        if not isinstance(cell, str):
+            raise InputError(f"{file}, line {number}, has no text in its column. Correct it, or name another column.")
+        if cell.strip():
+            yield number, cell
+
+
+def labels(file: Path, column: str) -> dict[int, str]:
+    """By line."""
+    if file.suffix.lower() == ".txt":
+        raise InputError(f"{file} has no column for the true labels. Give a CSV or JSON Lines file with {column!r}.")
+    return {number: str(cell) for number, cell in _cells(file, column, "`labels`, beside accuracy_drop")}
+
+
+def _cells(file: Path, column: str | None, option: str) -> Iterator[tuple[int, object]]:
+    """`option` is what names the column."""
     try:
         with file.open(encoding="utf-8-sig", newline="") as stream:
             if (suffix := file.suffix.lower()) == ".txt":
-                entries = ((number, line.rstrip("\r\n")) for number, line in enumerate(stream, 1))
-            elif suffix == ".jsonl":
-                lines = ((number, line) for number, line in enumerate(stream, 1) if line.strip())
-                entries = ((number, _cell(_parsed(line, file, number), column, file, number)) for number, line in lines)
-            else:
-                entries = ((number, _cell(row, column, file, number)) for number, row in _rows(stream))
-            yield from (entry for entry in entries if entry[1].strip())
+                yield from ((number, line.rstrip("\r\n")) for number, line in enumerate(stream, 1))
+                return
+            lines = ((number, _parsed(line, file, number)) for number, line in enumerate(stream, 1) if line.strip())
+            for number, row in lines if suffix == ".jsonl" else _rows(stream):
+                yield number, _cell(row, column, f"{file}, line {number},", option)
     except UnicodeError as error:
         raise InputError(f"{file} cannot be read: {summary(error)}. Save it again as UTF-8.") from error
     except csv.Error as error:
@@ -70,19 +84,17 @@ def _rows(stream: TextIO) -> Iterator[tuple[int, dict[str, Any]]]:
     return ((rows.line_num, row) for row in rows if any(row.values()))
 
 
-def _cell(row: dict[str, Any], column: str | None, file: Path, number: int) -> str:
+def _cell(row: dict[str, Any], column: str | None, place: str, option: str) -> object:
     names = [name for name in row if name is not None]
     wanted = column or (names[0] if len(names) == 1 else _USUAL_COLUMN)
     alike = (name for name in names if name.strip().casefold() == wanted.casefold())
     if (name := wanted if wanted in row else next(alike, None)) is None:
         raise InputError(
-            f"{file}, line {number}, has no column {wanted!r}.{suggestion(wanted, names)} Name one of"
-            f" {', '.join(names)} with --column, or as `column` in a job file."
+            f"{place} has no column {wanted!r}.{suggestion(wanted, names)} Name one of"
+            f" {', '.join(names)} with {option}."
         )
     if None in row:
-        raise InputError(f"{file}, line {number}, has more cells than the header. Put quotes around its text.")
-    if not isinstance(row[name], str):
-        raise InputError(f"{file}, line {number}, has no text under {name!r}. Correct it, or name another column.")
+        raise InputError(f"{place} has more cells than the header. Put quotes around its text.")
     return row[name]
 
 

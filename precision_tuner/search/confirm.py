@@ -11,7 +11,8 @@ def rejected_winner(scheduler: TrialScheduler) -> Trial | None:
     if (winner := scheduler.winner) is None or winner.passes():
         return None
     rejecting = scheduler.reference.case(winner.worst_case()[0])
-    is_pooled = any(check.is_share or (check.items and check.error) for check in winner.checks[rejecting.name])
+    checks = winner.checks[rejecting.name]
+    is_pooled = any(one.is_share or one.score is not None or (one.items and one.error) for one in checks)
     scheduler.evaluator.progress(f"{rejecting.name} rejects {winner.candidate.label}, and joins the search")
     joining = [one for one in scheduler.reference.cases if is_pooled and one.pool == rejecting.pool] or [rejecting]
     scheduler.steering += [case.name for case in joining]

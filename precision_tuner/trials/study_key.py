@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from precision_tuner.accuracy.cases import Reference
+from precision_tuner.accuracy.transcripts import EncoderTranscriber
 from precision_tuner.formats.job import Job
 from precision_tuner.graph.load import ModelFiles
+from precision_tuner.samples.labels import labels_key
 from precision_tuner.system.files import digest_of, sha256
 from precision_tuner.system.software import software
 from precision_tuner.system.user_scripts import with_neighbours
@@ -28,7 +30,7 @@ class StudyKey:
             name: {"function": own.function_name, "function_sha256": sha256(*with_neighbours(own.function_file))}
             for name, own in limits.with_functions.items()
         }
-        identity = {
+        identity: dict[str, Any] = {
             "model": [files.sha256, files.weights_sha256],
             "data": _hash_of_inputs(reference),
             "gate": limits.with_outputs_changed(functions).model_dump(mode="json", exclude_none=True),
@@ -38,6 +40,8 @@ class StudyKey:
             "versions": software() | environment.versions,
             "plugins": environment.plugins,
         } | ({"workspace": job.workspace} if job.workspace else {})
+        if isinstance(transcriber := reference.transcriber, EncoderTranscriber):
+            identity["decoder"] = transcriber.decoder_identity
         return cls(Path(job.model).stem, identity, search, evaluator.backend.uses_gpu)
 
 
@@ -45,6 +49,9 @@ def _hash_of_inputs(reference: Reference) -> str:
     """Of the values as they are fed, however they were stored, and of the shapes that engines are built for."""
     digest = hashlib.sha256(digest_of(asdict(reference.profile), reference.timed_case.name).encode())
     for case in reference.cases:
-        for name, array in sorted(case.inputs.items()):
+        inputs, results = case.load()
+        labels = {key: results[key] for key in map(labels_key, reference.gate.limits.true_labels) if key in results}
+        digest.update(repr(case.transcripts).encode() if case.transcripts else b"")
+        for name, array in sorted((inputs | labels).items()):
             digest.update(digest_of(case.name, case.role, name, array.dtype, array.shape).encode() + array.tobytes())
     return digest.hexdigest()
