@@ -36,12 +36,15 @@ class Case:
     @classmethod
     def saved(cls, name: str, role: Role, model: Model, inputs: Tensors, results: Tensors) -> "Case":
         file = model.files.new_file(".case")
-        file.write_bytes(pickle.dumps((inputs, results)))
+        with file.open("wb") as stream:
+            for part in (inputs, results):
+                pickle.dump(part, stream, pickle.HIGHEST_PROTOCOL)
         return cls(name, role, file)
 
     def load(self) -> tuple[Tensors, Tensors]:
         """The inputs, and the reference's results."""
-        return pickle.loads(self.file.read_bytes())
+        with self.file.open("rb") as stream:
+            return pickle.load(stream), pickle.load(stream)
 
     def check(self, gate: Gate, run: Run) -> list[Check]:
         return self.check_runs(gate, lambda inputs, _: run(inputs), runs=1)
@@ -62,7 +65,8 @@ class Case:
 
     @property
     def inputs(self) -> Tensors:
-        return self.load()[0]
+        with self.file.open("rb") as stream:
+            return pickle.load(stream)
 
     @property
     def failure_prefix(self) -> str:

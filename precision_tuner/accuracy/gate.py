@@ -72,6 +72,11 @@ class Gate:
         """What the reference must provide beside the outputs."""
         return [name for part in [*self.decisions.values(), *self.selections] for name in part.tensors]
 
+    def unread(self, outputs: Iterable[str]) -> set[str]:
+        """The ignored ones that no check of another output needs either."""
+        listed = (name for selection in self.selections for name in selection.outputs)
+        return set(outputs).difference(self.outputs, self.inner_tensors, self._beside_boxes, listed)
+
     @property
     def strict(self) -> "Gate":
         """With the default checks on every output that counts, whatever metrics the job sets."""

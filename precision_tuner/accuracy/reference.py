@@ -150,7 +150,9 @@ class _CaseMaker:
         if self._random_nodes:
             self._require_repeatable(inputs, results)
         labels = {key: array for key, array in (truths or {}).items() if key not in inputs}
-        case = Case.saved(name, role, self._model, inputs, results | labels)
+        unread = self._gate.unread(self._model.outputs) if isinstance(self._runner, Fp32Runner) else ()
+        kept = {key: array for key, array in results.items() if key not in unread}
+        case = Case.saved(name, role, self._model, inputs, kept | labels)
         if self._transcriber and truths is not None:
             exact = {key: truths.get(key, array) for key, array in inputs.items()}
             first = results if truths.keys().isdisjoint(inputs) else self._runner.run(exact)

@@ -25,8 +25,8 @@ def task_limits(job: Job, model: Model) -> Limits:
     fields: dict[str, Any] = {"transcripts": {}} if job.decoder or job.encoder or job.task == "speech" else {}
     if job.task is None:
         return Limits(**fields)
-    if not fields and job.task == "generation":
-        fields["rollout"] = {}
+    if job.task == "generation":
+        fields = {"transcripts": {"verbatim": True}} if fields else {"rollout": {}}
     maps = [name for name in model.outputs if is_attention_map(name)]
     outputs = {name: model.dims.get(name, ()) for name in model.outputs if name not in maps}
     find, needs = (_decoded, "a float output") if job.decoder or job.encoder else _TASKS[job.task]

@@ -1,5 +1,6 @@
 """The words that a model or a pair of models gives, against those that fp32 gives."""
 
+import unicodedata
 from dataclasses import dataclass, field, fields
 from functools import partial
 
@@ -13,10 +14,10 @@ from precision_tuner.graph.decoder import Decoder
 from precision_tuner.graph.model import Model, Run, Tensors
 from precision_tuner.graph.pair import Handover
 from precision_tuner.samples.raw import optional
-from precision_tuner.samples.vocabulary import Vocabulary
-from precision_tuner.system.errors import InputError
+from precision_tuner.samples.vocabulary import Tokens, Vocabulary, Words
+from precision_tuner.system.errors import InputError, summary
 
-Tokens = tuple[int, ...]
+_WORDS_SHOWN = 4
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Transcript:
     """Of one row."""
 
     tokens: Tokens
-    words: tuple[str, ...]
+    words: Words
 
 
 @dataclass(frozen=True)
@@ -71,16 +72,16 @@ class Transcriber:
     def transcripts(self, inputs: Tensors, results: Tensors, run: Run) -> tuple[Transcript, ...]:
         if (rows := self.tokens(inputs, results, run)) is None:
             raise InputError("The decoder gives NaN even in fp32. Check that it belongs to this encoder.")
-        return tuple(Transcript(row, tuple(self.vocabulary.words(list(row)))) for row in rows)
+        return tuple(Transcript(row, self.vocabulary.words(row)) for row in rows)
 
     def check(self, expected: tuple[Transcript, ...], inputs: Tensors, results: Tensors, run: Run) -> Check:
         if (rows := self.tokens(inputs, results, run)) is None:
             return Check.absolute(self.output, LATER_STEPS, 1, "a later step gives NaN or infinite scores")
-        distance = optional("rapidfuzz.distance.Levenshtein").distance
-        changed = [(right, row) for right, row in zip(expected, rows, strict=True) if right.tokens != row]
-        errors = sum(distance(right.words, self.vocabulary.words(list(row))) for right, row in changed)
-        counts = errors, sum(len(right.words) for right in expected)
-        return Part(self.output, WORD_ERRORS, content=counts, judge=partial(_judge, self.output, self.limits))
+        pairs = [
+            (right.words, right.words if right.tokens == row else self.vocabulary.words(row))
+            for right, row in zip(expected, rows, strict=True)
+        ]
+        return Part(self.output, WORD_ERRORS, content=pairs, judge=partial(_judge, self.output, self.limits))
 
 
 @dataclass(frozen=True)
@@ -112,8 +113,22 @@ class EncoderTranscriber(Transcriber):
         return self.greedy.tokens(first, decode(first), decode)
 
 
-def _judge(output: str, limits: TranscriptLimits, parts: list[tuple[int, int]]) -> list[Check]:
-    errors, words = map(sum, zip(*parts, strict=True))
-    rate, most = errors / max(1, words), limits.word_error_rate
-    finding = f"the transcripts have {errors} word error(s) in {words} words, more than {most:.1%}"
+def _judge(output: str, limits: TranscriptLimits, parts: list[list[tuple[Words, Words]]]) -> list[Check]:
+    counted, edits = tuple if limits.verbatim else _as_spoken, optional("rapidfuzz.distance.Levenshtein").editops
+    pairs = [(counted(right), counted(got)) for part in parts for right, got in part]
+    errors = [(edit, right, got) for right, got in pairs for edit in edits(right, got)]
+    words, most = sum(len(right) for right, _ in pairs), limits.word_error_rate
+    finding = f"the transcripts have {len(errors)} word error(s) in {words} words, where {most:.1%} are allowed"
+    for edit, right, got in errors[:1]:
+        finding += f", such as {_around(got, edit.dest_pos)!r} for {_around(right, edit.src_pos)!r}"
+    rate = len(errors) / max(1, words)
     return [Check(output, WORD_ERRORS, rate, most, finding, score=rate)]
+
+
+def _as_spoken(words: Words) -> Words:
+    letters = (one for one in " ".join(words).lower() if not unicodedata.category(one).startswith("P"))
+    return tuple("".join(letters).split())
+
+
+def _around(words: Words, position: int) -> str:
+    return summary(" ".join(words[max(0, position - 1) :][:_WORDS_SHOWN]), 60)

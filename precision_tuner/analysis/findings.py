@@ -238,7 +238,7 @@ class Findings:
         yield PinGroup(regions.index_arithmetic, why, guard="indices")
         yield id_pins(model, precision)
         yield from absorbed_epsilon_pins(model, regions)
-        yield from saturation_pins(model, ranges)
+        yield from saturation_pins(model, ranges, self.gate.unread(model.outputs))
         yield PinGroup(open_ended_loops(model), "floats decide when this loop ends", guard="indices")
         if precision == "bf16":
             yield PinGroup(quantized_products(model), "a Cast after their DequantizeLinear would keep them out of INT8")

@@ -1,5 +1,7 @@
 """The pins that keep confident scores apart, where half precision would round them to one value."""
 
+from collections.abc import Collection
+
 from onnx import NodeProto
 
 from precision_tuner.analysis.ranges import Ranges
@@ -13,8 +15,8 @@ _CARRYING = MOVEMENT_OPS | {"Cast", "Clip", "Exp", "Neg", "ReduceMax", "ReduceMe
 _COMBINING = frozenset({"Add", "Div", "Max", "Mean", "Min", "Mul", "Pow", "Sub", "Sum"})
 
 
-def saturation_pins(model: Model, ranges: Ranges) -> list[PinGroup]:
-    """Each saturating node whose scores reach an output or a ranking, with the nodes on their way."""
+def saturation_pins(model: Model, ranges: Ranges, unread: Collection[str] = ()) -> list[PinGroup]:
+    """Each saturating node whose scores reach a ranking or an output that is read, with the nodes on their way."""
     scores: set[str] = set()
     saturated: set[str] = set()
     for node in model.flow:
@@ -24,7 +26,8 @@ def saturation_pins(model: Model, ranges: Ranges) -> list[PinGroup]:
             if is_source or (node.op_type not in _SATURATING_LOGIT and not saturated.isdisjoint(node.input)):
                 saturated.update(filter(model.is_float, node.output))
     rankings = {node.name for tensor in saturated for node in model.consumers(tensor) if node.op_type in _RANKING_OPS}
-    ends = [*model.outputs, *(name for ranking in rankings for name in model.nodes[ranking].input)]
+    ends = [name for name in model.outputs if name not in unread]
+    ends += (name for ranking in rankings for name in model.nodes[ranking].input)
     way = model.upstream(ends, lambda node: node.output[0] in saturated)
     nodes = rankings.union(node.name for node in way)
     why = "saturation: half precision would round distinct scores to the same value"

@@ -74,10 +74,11 @@ def verify(
             without_a_gpu = "pass `--backend emulate` to check what can be checked without one"
             chosen = backend_named(backend or usual, without_a_gpu, BuilderSettings.of(settings))
             _require_possible(chosen, given, promote)
-            checked = check(one, settings, chosen, Path(given).resolve() if given else None, progress, built)
+            loaded = Path(given).resolve() if given else None
+            checked = check(one, settings, chosen, loaded, progress, built)
             may_promote = promote and (result is None or result.passed)
             latest = _judged(one, settings, checked, given, latency_tolerance, promote=may_promote)
-            result, built = latest.after(result) if result else latest, checked.trial.engine
+            result, built = latest.after(result) if result else latest, loaded or checked.trial.engine
     assert result is not None
     if chain[-1][1].decoder:
         result.notes.append("the transcripts come from the decoder in fp32; verify its policy to check the pair")
@@ -108,7 +109,10 @@ def _judged(
     if trial.gpu_was_busy:
         notes.append("another process was using the GPU, so the latency may be too high")
     changes = list(_changes(stored, checked, job, engine))
-    failures = [*checked.failures, *([] if promote or engine else _replaced_engine(stored))]
+    failures = [
+        *checked.failures,
+        *(_other_types(stored, checked) if engine else [] if promote else _replaced_engine(stored)),
+    ]
     large = [*goal.missed_memory(trial), *([] if promote else _growth(stored, checked))]
     is_promoted = promote and not (failures or slow or large)
     return VerifyResult(
@@ -133,6 +137,15 @@ def _replaced_engine(stored: StoredPolicy) -> Iterator[str]:
     """It is the file that gets shipped, and a rebuild says nothing about it."""
     if (file := stored.measured_engine) and file.is_file() and not stored.has_its_engine:
         yield f"{file} is not the engine that was measured. Restore it, or replace it with --promote --force"
+
+
+def _other_types(stored: StoredPolicy, checked: Checked) -> Iterator[str]:
+    """A program that follows the policy would read such an engine's buffers wrongly."""
+    if (half := checked.trial.half_tensors) is not None:
+        ends = with_boundary(stored.model, stored.plan).proto.graph
+        for value in [*ends.input, *ends.output]:
+            if (value.type.tensor_type.elem_type == NUMBER_TYPES["fp16"].element) != (value.name in half):
+                yield f"the engine has {value.name} in {'fp16' if value.name in half else 'fp32'}, unlike the policy"
 
 
 def _require_possible(backend: Backend, engine: str | Path | None, promote: bool) -> None:
@@ -194,11 +207,6 @@ def _changes(stored: StoredPolicy, checked: Checked, job: Job, engine: str | Pat
         yield "the plugins have changed"
     if engine and evidence.engine and sha256(Path(engine)) != evidence.engine.sha256:
         yield "the engine is not the one that was measured"
-    if (half := checked.trial.half_tensors) is not None:
-        ends = with_boundary(stored.model, stored.plan).proto.graph
-        for value in [*ends.input, *ends.output]:
-            if (value.type.tensor_type.elem_type == NUMBER_TYPES["fp16"].element) != (value.name in half):
-                yield f"the engine has {value.name} in {'fp16' if value.name in half else 'fp32'}, unlike the policy"
     if context.environment.gpu is None:
         return
     before = {

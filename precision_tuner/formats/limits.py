@@ -122,6 +122,7 @@ class RolloutLimits(Section):
 
 class TranscriptLimits(Section):
     word_error_rate: Loss = 0.01
+    verbatim: bool = False  # whether case and punctuation count
     max_tokens: Annotated[int, Field(ge=2, le=4096)] = 128
     prompt: Annotated[list[Whole], Field(min_length=1)] | None = None
 

@@ -40,6 +40,8 @@ def _fields(policy: Policy) -> dict[str, Any]:
     fields = policy.model_dump(exclude_none=True)
     if policy.accuracy:
         fields["accuracy"] = policy.accuracy.model_dump(exclude_defaults=True)
+        if transcripts := policy.accuracy.transcripts:  # whose limit should be plain to see
+            fields["accuracy"]["transcripts"] = transcripts.model_dump(exclude_none=True)
     return fields
 
 

@@ -130,7 +130,7 @@ class Preprocessor:
                 where = f"its {column!r}" if self.kind == "text" else "the name of its folder"
                 raise InputError(
                     f"{item.name} has the label {label!r}, which the model's config.json lacks."
-                    f"{suggestion(label, self._classes)} Make {where} a class's name or number."
+                    f"{suggestion(label.casefold(), self._classes)} Make {where} a class's name or number."
                 )
             return self._classes[label.casefold()]
 

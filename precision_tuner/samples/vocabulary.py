@@ -8,6 +8,8 @@ from precision_tuner.formats.job import Job
 from precision_tuner.samples.pretrained import GENERATION, REMEDY, TOKENIZER, preprocessor_home
 from precision_tuner.system.errors import InputError
 
+Tokens = tuple[int, ...]
+Words = tuple[str, ...]
 _OR_STATE_IT = f"{REMEDY}, or list the first tokens under accuracy.transcripts.prompt."
 
 
@@ -21,11 +23,11 @@ class Vocabulary:
     def of(cls, job: Job) -> "Vocabulary":
         return cls(preprocessor_home(job))
 
-    def words(self, tokens: list[int]) -> list[str]:
+    def words(self, tokens: Tokens) -> Words:
         """The tokenizer of a CTC model also joins repeated letters, and drops its blanks."""
         tokenizer = _tokenizer(self.home)
         is_ctc = "CTC" in type(tokenizer).__name__  # whose blank is a special token, and keeps two equal letters apart
-        return tokenizer.decode(tokens, skip_special_tokens=not is_ctc).split()
+        return tuple(tokenizer.decode(list(tokens), skip_special_tokens=not is_ctc).split())
 
     @property
     def end(self) -> int | None:

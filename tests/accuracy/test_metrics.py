@@ -155,7 +155,7 @@ def test_an_ignored_output_may_hold_anything(tmp_path):
         ({"pooled_cosine": 0.9}, "needs batch x tokens x width"),
         ({"topk_agreement": 0.9, "k": 6}, "needs several float scores"),
         ({"mask_iou": 0.9}, "mask_threshold"),
-        ({"boxes": {"matched": 1, "scores": 9}}, "Correct `scores`"),
+        ({"boxes": {"matched": 1, "scores": 9}}, "Correct the keys"),
         ({"boxes": {"matched": 1, "scores": "score"}}, "no output 'score'"),
         ({"boxes": {"matched": 1, "scores": 4, "labels": 5, "min_score": 2}}, "any engine would pass"),
         ({"boxes": {"matched": 1, "scores": 4}}, "leave column 5"),

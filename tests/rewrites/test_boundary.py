@@ -86,5 +86,5 @@ def test_verify_says_where_an_engine_or_a_job_differs_from_the_policy(tmp_path):
     engine = tuned(TWO_OUTPUTS, tmp_path, backend=gpu, half_io=True, output=tmp_path / "half.yaml").written[1]
     (job := tmp_path / "job.yaml").write_text("{model: model.onnx, half_io: true}")
     result = verify(tuned(TWO_OUTPUTS, tmp_path, backend=gpu).written[0], backend=gpu, engine=engine, job=job)
-    assert "the engine has x in fp16, unlike the policy" in result.changes
+    assert "the engine has x in fp16, unlike the policy" in result.failures
     assert any("does not follow the job's `half_io`" in note for note in result.notes)

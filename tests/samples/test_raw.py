@@ -120,6 +120,9 @@ def test_pictures_of_every_kind_give_the_processors_own_tensors(transformers, tm
     processor = transformers.AutoImageProcessor.from_pretrained(tmp_path)
     pictures = [upright, upright.convert("L").convert("RGB"), upright, upright.convert("L").convert("RGB")]
     found = samples(proto, tmp_path, "photos")
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "vit", "id2label": {0: "dogs", 1: "cats"}}))
+    by_folder = samples(proto, tmp_path, "photos", accuracy={"outputs": {"y": {"accuracy_drop": 0}}}).truths
+    assert [labels.tolist() for one in by_folder.values() for labels in one.values()] == [[1]] * 4
     assert_same(found, [{"image": processor([one], return_tensors="np")["pixel_values"]} for one in pictures])
     assert "cats/labels.txt" in found.notes[0]
     (folder / "d cut.png").write_bytes((folder / "c alpha.png").read_bytes()[:200])
@@ -164,3 +167,14 @@ def test_tensors_in_a_folder_come_before_the_pictures_beside_them(tmp_path):
     np.savez(folder / "0.npz", x=normal(4))
     Image.new("RGB", (4, 4)).save(folder / "0.png")
     assert list(samples(parse("(float[4] x) => (float[4] y) { y = Relu(x) }"), tmp_path, "data").by_name) == ["0.npz"]
+
+
+def test_true_labels_come_from_a_column_as_numbers_or_as_the_models_own_names(tokenizer, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "bert", "id2label": {0: "Bad", 1: "Good"}}))
+    accuracy = {"outputs": {"y": {"accuracy_drop": 0.01, "labels": "mood"}}}
+    (tmp_path / "a.jsonl").write_text('{"text": "cat", "mood": 0}\n\n{"text": "dog", "mood": "good"}')
+    found = samples(text_model(), tmp_path, "a.jsonl", accuracy=accuracy)
+    assert [labels.tolist() for one in found.truths.values() for labels in one.values()] == [[0], [1]]
+    (tmp_path / "a.csv").write_text("text,mood\ncat,Godo")
+    with pytest.raises(InputError, match=r"line 2\] has the label 'Godo'.*Did you mean 'good'"):
+        samples(text_model(), tmp_path, "a.csv", accuracy=accuracy)
