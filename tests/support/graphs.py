@@ -110,7 +110,8 @@ FAULTS = {
             epsilon=1e-5,
             w=WEIGHT,
         ),
-        lambda seed: {"x": with_outlier(seed, 800)},
+        # Of either sign: beside a constant outlier, the rounding of `y` alone would reach the gate's limit.
+        lambda seed: {"x": with_outlier(seed, 800 * np.sign(normal(2, 32, seed=seed)))},
         culprits={"mean", "centred", "square", "variance", "guarded", "deviation", "normed"},
         innocent={"y"},
     ),
