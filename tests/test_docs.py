@@ -20,26 +20,26 @@ from precision_tuner.batches.result import JobResult
 from precision_tuner.commands.settings import load_job
 from precision_tuner.formats.documents import read_document
 from precision_tuner.formats.job import Job
-from precision_tuner.formats.limits import BoxLimits, OutputLimits
+from precision_tuner.formats.limits import BoxLimits, OutputLimits, TranscriptLimits
 from precision_tuner.formats.policy import Evidence, PrecisionRules, read_policy
 
 ROOT = Path(__file__).parents[1]
 
 
-def test_the_readmes_job_gives_a_labelled_draft_that_exports(cli, tmp_path):
+def test_the_readmes_job_shows_wrong_words_and_gives_labelled_drafts_that_export(cli, tmp_path):
     shutil.copytree(ROOT / "configs", tmp_path / "configs", ignore=shutil.ignore_patterns("*.policy.*"))
     (job,) = re.findall(r"\.venv/bin/tune (\S+)", (ROOT / "README.md").read_text())
     run = cli(job)
     assert run.returncode == 0, run.stderr
-    assert "DRAFT (emulated)" in run.stdout
-    assert "1x4 to 8x128, opt 4x32" in run.stdout
-    policy = read_policy(tmp_path / "configs" / "minilm.policy.yaml")
-    assert (policy.precision.default, policy.precision.layers) == ("fp16", [])
+    assert run.stdout.count("DRAFT (emulated)") == 2
+    assert re.search(r"fp16: fails .* the transcripts have \d+ word error", run.stderr)
+    for name in ("whisper", "decoder_model_merged"):
+        policy = read_policy(tmp_path / "configs" / f"{name}.policy.yaml")
+        assert (policy.precision.default, policy.precision.layers) == ("fp16", [])
 
-    assert cli("export", "configs/minilm.policy.yaml").returncode == 0
-    types = {tensor.data_type for tensor in onnx.load(tmp_path / "configs" / "minilm.typed.onnx").graph.initializer}
-    assert TensorProto.FLOAT16 in types
-    assert TensorProto.FLOAT not in types
+    assert cli("export", "configs/whisper.policy.yaml").returncode == 0
+    weights = onnx.load(tmp_path / "configs" / "whisper.typed.onnx").graph.initializer
+    assert {tensor.data_type for tensor in weights if len(tensor.dims) > 1} == {TensorProto.FLOAT16}
 
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -56,6 +56,8 @@ def example_in(page, folder):
 
 def test_the_yaml_examples_are_valid(tmp_path):
     assert load_job(example_in("job.md", tmp_path), {}).target_latency == 5
+    assert load_job(example_in("transcripts.md", tmp_path), {}).backend == "onnxruntime"
+    assert Job(model="m", **yaml.safe_load(example_in("tasks.md", tmp_path).read_text())).task
     assert read_policy(example_in("policy.md", tmp_path)).is_verified
     assert read_document(example_in("batch.md", tmp_path), Defaults).time_limit == 1800
     sections = [one for name in ("accuracy", "metrics", "decoders") for one in blocks(ROOT / f"docs/{name}.md", "yaml")]
@@ -103,6 +105,7 @@ def test_the_readme_links_to_every_page():
         ("policy.md", PrecisionRules),
         ("metrics.md", OutputLimits),
         ("metrics.md", BoxLimits),
+        ("transcripts.md", TranscriptLimits),
     ],
 )
 def test_every_key_is_documented(page, schema):
@@ -165,10 +168,13 @@ def test_the_python_examples_run(project, monkeypatch, capsys):
     exec(blocks(ROOT / "docs" / "batch.md", "python")[-1], {})
     assert {"True", "True ['met']", "overflow square"} <= set(capsys.readouterr().out.splitlines())
 
-    (project / "checks.py").write_text(blocks(ROOT / "docs" / "metrics.md", "python")[0])
+    (project / "checks.py").write_text("\n".join(blocks(ROOT / "docs" / "metrics.md", "python")))
     accuracy = {"outputs": {"y": {"function": "checks.py:close_enough"}}}
     policy = tune("model.onnx", data="samples", backend="emulate", precisions="fp16", accuracy=accuracy).policy
     assert 0 < policy.evidence.metrics["y"]["function"] <= 1
+    accuracy = {"outputs": {"*": {"function": "checks.py:scores", "at_least": {"same_class": 0.98}}}}
+    policy = tune("model.onnx", data="samples", backend="emulate", precisions="fp32", accuracy=accuracy).policy
+    assert policy.evidence.metrics["y"]["same_class (at least 0.98)"] == 1
 
 
 def test_the_example_that_saves_samples_runs(project, cli, monkeypatch):
