@@ -48,11 +48,11 @@ class Rankings:
         plan = findings.guards("fp16").plan
         in_float = beyond_fp16(plan) | CENTRE_KEYS.targets(plan) | self.never_int8
         edits, ranges = self._calibration(byte_type, findings)
-        regions = [
-            Region("layers", frozenset(layer))
-            for layer in quantizable_layers(self.model)
-            if in_float.isdisjoint(layer) and ranges.keys() >= set(layer.values())
-        ]
+        by_input: dict[str, set[str]] = {}  # layers that read one activation share its rounding and its conversion
+        for layer in quantizable_layers(self.model):
+            if in_float.isdisjoint(layer) and ranges.keys() >= set(layer.values()):
+                by_input.setdefault(next(iter(layer.values())), set()).update(layer)
+        regions = [Region("layers", frozenset(nodes)) for nodes in by_input.values()]
         plan = replace(plan, default="fp32", allow_tf32=False, quantized_ranges=frozenset(ranges.items()))
         plan = replace(plan, byte_type=byte_type, rewrites=plan.rewrites | edits)
         return quantized_only_in(plan, nodes_of(regions), self.model), regions
