@@ -1,6 +1,7 @@
 """The typed graph on ONNX Runtime's CUDA provider."""
 
 from collections.abc import Hashable
+from contextlib import suppress
 from pathlib import Path
 
 import onnx
@@ -12,7 +13,7 @@ from precision_tuner.backends.protocol import Backend, Environment, Latency, Run
 from precision_tuner.formats.plan import Plan
 from precision_tuner.formats.precisions import NUMBER_TYPES, Precision
 from precision_tuner.graph import sessions
-from precision_tuner.graph.model import Model, Tensors
+from precision_tuner.graph.model import Model, Tensors, subgraphs
 from precision_tuner.lowering.typed import typed_graph
 from precision_tuner.samples.shapes import Profile
 from precision_tuner.system import cuda
@@ -30,11 +31,12 @@ class CudaSessionRunner(Runner):
 
     def time(self, inputs: Tensors, seconds: float) -> Latency:
         outputs = self.run(inputs)
-        try:
-            session = sessions.open_session(self._built, cuda=self._options | {"enable_cuda_graph": "1"}, fuse=True)
-            return _time_session(session, inputs, outputs, seconds, cuda_graph=True)
-        except Exception:  # control flow, or nodes left on the CPU, prevent capture
-            return _time_session(self._session, inputs, outputs, seconds, cuda_graph=False)
+        # An attempt to capture control flow can abort the process.
+        if not any(map(subgraphs, onnx.load(self._built, load_external_data=False).graph.node)):
+            with suppress(Exception):  # nodes left on the CPU prevent capture too
+                session = sessions.open_session(self._built, cuda=self._options | {"enable_cuda_graph": "1"}, fuse=True)
+                return _time_session(session, inputs, outputs, seconds, cuda_graph=True)
+        return _time_session(self._session, inputs, outputs, seconds, cuda_graph=False)
 
 
 def _time_session(

@@ -47,6 +47,7 @@ from precision_tuner.search.scheduler import TrialScheduler
 from precision_tuner.search.user_constraints import search_digest
 from precision_tuner.system import cache
 from precision_tuner.system.destinations import Destination
+from precision_tuner.system.errors import InputError, MachineError
 from precision_tuner.system.files import working_folder
 from precision_tuner.system.interrupts import safe_interrupts
 from precision_tuner.trials.clock import Clock
@@ -137,6 +138,12 @@ def run_job(job: Job, run_options: RunOptions, progress: Progress) -> TuneResult
         return replace(result, decoder=_tune_model(decoder_job(job), run_options, progress))
     except Interrupted as interrupt:
         raise Interrupted(replace(result, decoder=interrupt.result)) from None
+    except (InputError, MachineError) as error:
+        alone = f"tune {job.decoder} --encoder {result.written[0]}" + f" --task {job.task}" * bool(job.task)
+        raise type(error)(
+            f"The encoder has its policy, but the decoder has none. {error} To tune the decoder alone, run `{alone}`."
+            " Add `--backend onnxruntime` if TensorRT cannot build it."
+        ) from error
 
 
 def _tune_model(job: Job, run_options: RunOptions, progress: Progress) -> TuneResult:

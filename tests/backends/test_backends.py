@@ -181,6 +181,7 @@ def test_pinning_every_node_builds_and_gives_fp32_answers(backend, tmp_path, exa
     model = load(example.model, tmp_path)
     runner = runner_for(backend, model, Plan("fp16", frozenset(model.float_nodes)), example.samples())
     assert_matches(runner, example.model, example.samples(), 1e-5)
+    assert (runner.time(example.samples()[0], 0.1) is not None) == backend.uses_gpu
 
 
 def test_output_shapes_may_depend_on_the_data_and_be_empty(backend, tmp_path):

@@ -106,6 +106,13 @@ def test_the_decoder_may_have_a_job_of_its_own_or_be_tuned_alone(folder):
     assert (alone.policy.evidence.data.path, alone.policy.evidence.data.encoder) == ("samples", "tune.policy.yaml")
 
 
+def test_a_decoder_that_cannot_be_tuned_leaves_the_encoders_policy_and_names_the_way_on(folder):
+    (folder / "own.yaml").write_text("model: decoder.onnx\nalways_fp32: [nothing]")
+    with pytest.raises(InputError, match=r"encoder has its policy.*own\.yaml --encoder .*model\.policy\.yaml --task"):
+        tune_pair(folder, decoder=folder / "own.yaml")
+    assert (folder / "model.policy.yaml").exists()
+
+
 def test_no_file_of_either_half_is_lost_and_that_is_known_before_any_work(folder):
     for name in ("decoder.onnx", "tokenizer.json", "decoder.policy.yaml"):
         with pytest.raises(InputError, match="would overwrite"):
