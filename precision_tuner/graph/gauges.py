@@ -11,6 +11,7 @@ from precision_tuner.graph.model import Model, Tensors
 from precision_tuner.graph.surgery import Surgery
 
 _MOST_AXES = 8  # as in TensorRT
+_NOT_RUN = np.finfo(np.float32).min  # or less; a ReduceMax that starts from this never gives -inf
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ class Gauges:
         for output, slots in self._layouts.items():
             parts = np.split(results[output], np.cumsum([slot.width for slot in slots])[:-1])
             for slot, part in zip(slots, parts, strict=True):
-                if np.isfinite(part[0]):
+                if part[0] > _NOT_RUN:
                     readings[slot.name] = part[part >= 0].astype(np.int64) if slot.is_shape else slot.sign * part[0]
         return readings
 

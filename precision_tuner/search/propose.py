@@ -23,7 +23,19 @@ Proposals = Iterator[Configuration]
 
 def propose(now: Situation) -> Configuration | None:
     """None if nothing is worth a build, at least until more results are in."""
-    steps = _last_chance, _first, _fallback, _measuring, _unfused, _faster, _more_accurate, _rivals, _halved, _last
+    steps = (
+        _last_chance,
+        _first,
+        _fallback,
+        _measuring,
+        _unfused,
+        _faster,
+        _more_accurate,
+        _rivals,
+        _halved,
+        _more_quantized,
+        _last,
+    )
     return next((config for step in steps for config in step(now) if now.is_open(config)), None)
 
 
@@ -130,6 +142,18 @@ def _halved(now: Situation) -> Proposals:
     for one in halvings(now.space, replace(config, allow_tf32=best.plan.uses_tf32), best.plan):
         if now.is_open(one) and not any(is_within(now.plan_of(one), plan) for plan in failing):
             yield from best_bet(now, [one], best)
+
+
+def _more_quantized(now: Situation) -> Proposals:
+    """Halve between a quantized winner and a faster failure. Guessed work says little of what a float layer costs."""
+    winner, cost = now.winner, now.goal.cost
+    own = now.config_of(winner) if winner and now.on_engines and now.goal.objective.seeks_speed else None
+    if not (winner and own and own.byte_type) or now.under_way:
+        return
+    below = {depth: now.results.get(replace(own, depth=depth)) for depth in range(own.depth)}
+    tried = {depth: trial for depth, trial in below.items() if trial and trial.latency}
+    if tried and cost(tried[nearest := max(tried)]) * LATENCY_TIE < cost(winner):
+        yield replace(own, depth=(nearest + own.depth) // 2)
 
 
 def _last(now: Situation) -> Proposals:

@@ -8,11 +8,12 @@ import numpy as np
 import onnx
 import pytest
 from editing import edit
-from graphs import WEIGHT, Example, evaluate, findings_for, load, normal, parse, relative_error
+from graphs import BRANCHING, WEIGHT, Example, evaluate, findings_for, load, normal, parse, relative_error
 from onnx import TensorProto
 from scripted import HiddenFaults
 
 from precision_tuner import InputError, diagnose, export, tune, verify
+from precision_tuner.accuracy.fp32 import Fp32Runner
 from precision_tuner.accuracy.reference import make_reference
 from precision_tuner.analysis.ranges import measure_ranges
 from precision_tuner.backends.tensorrt.builder import Builder
@@ -429,3 +430,18 @@ def test_an_infinite_fill_does_not_hide_the_largest_negative_score(tmp_path):
     )
     findings = findings_for(proto, [{"x": np.float32([1, 2, 3, -4e4])}], tmp_path)
     assert findings.ranges_under(Plan("fp32")).peak["scores"] == 4e4
+
+
+def test_a_branch_that_did_not_run_has_no_range_even_if_a_reduction_never_gives_minus_infinity(tmp_path, monkeypatch):
+    run, lowest = Fp32Runner.run, np.finfo(np.float32).min
+    model, samples = load(BRANCHING.model, tmp_path), [BRANCHING.make_inputs(0).copy]
+    expected = measure_ranges(model, samples).peak
+
+    def saturating(runner, inputs):
+        return {
+            name: np.where(one == -np.inf, lowest, one).astype(one.dtype) if one.dtype.kind == "f" else one
+            for name, one in run(runner, inputs).items()
+        }
+
+    monkeypatch.setattr(Fp32Runner, "run", saturating)
+    assert measure_ranges(model, samples).peak == expected

@@ -250,3 +250,16 @@ def test_diagnose_calls_a_fault_that_recurs_in_every_block_a_kernel_fault(tmp_pa
     (cause,) = diagnose(model, data=data, backend=backend, workers=1).findings
     assert cause.cause == "kernel fault"
     assert set(cause.subgraph) <= backend.factors.keys()
+
+
+class CostlyFloatLayers(ScriptedBackend):
+    def load(self, built, plan):
+        runner = super().load(built, plan)
+        runner.milliseconds *= 0.97 ** len(plan.quantized)
+        return runner
+
+
+def test_between_a_quantized_engine_that_passes_and_a_faster_one_that_fails_no_rung_is_left_out(search):
+    result, _ = search(CostlyFloatLayers(), precisions="int8", accuracy={"tensor_error": 0.0015})
+    depths = {one.candidate.parameters.get("depth", 0): one for one in result.outcome.trials if one.plan.quantized}
+    assert not depths[result.outcome.winner.candidate.parameters["depth"] - 1].passes()
