@@ -1,5 +1,6 @@
 """`tune`: from a model and samples to a policy."""
 
+import shlex
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -139,7 +140,9 @@ def run_job(job: Job, run_options: RunOptions, progress: Progress) -> TuneResult
     except Interrupted as interrupt:
         raise Interrupted(replace(result, decoder=interrupt.result)) from None
     except (InputError, MachineError) as error:
-        alone = f"tune {job.decoder} --encoder {result.written[0]}" + f" --task {job.task}" * bool(job.task)
+        alone = shlex.join(
+            ["tune", job.decoder, "--encoder", str(result.written[0]), *(["--task", job.task] if job.task else [])]
+        )
         raise type(error)(
             f"The encoder has its policy, but the decoder has none. {error} To tune the decoder alone, run `{alone}`."
             " Add `--backend onnxruntime` if TensorRT cannot build it."

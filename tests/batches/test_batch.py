@@ -138,7 +138,7 @@ def test_jobs_spread_over_the_chosen_gpus(project, monkeypatch):
     monkeypatch.setattr(cuda, "device_count", lambda: 3)
     monkeypatch.setattr(local, "describe_machine", str)
     jobs = [scripted_job(project, name, "raise ValueError(os.environ['CUDA_VISIBLE_DEVICES'])") for name in "ab"]
-    results = batch(jobs, gpus="1,0", parallel=3).jobs
+    results = batch(jobs, gpus="1,0", parallel=3, backend="emulate").jobs
     assert sorted(job.message.rpartition("ValueError: ")[2] for job in results) == [
         "5. Correct it.",
         "GPU-a. Correct it.",
