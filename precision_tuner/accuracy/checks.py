@@ -83,6 +83,7 @@ class Part(Check):
     limit: float = 0
     content: Any = field(default=None, compare=False)
     judge: Callable[[list[Any]], list[Check]] = field(default=list, compare=False)  # of every sample's content
+    fallback: tuple[Check, ...] = ()  # for where the samples are too few for a verdict
 
 
 def worst(checks: Iterable[Check]) -> Check:
@@ -128,10 +129,13 @@ def pooled(checks_by_case: Mapping[str, list[Check]]) -> dict[str, list[Check]]:
         squares = check.values * check.error**2 + _BORROWED_VALUES * mean_squares[key]
         return replace(check, error=math.sqrt(squares / (check.values + _BORROWED_VALUES)))
 
-    return {
-        case: [one for check in checks for one in verdicts.get((check.output, check.rule)) or [over_all(check)]]
-        for case, checks in checks_by_case.items()
-    }
+    def settled(check: Check) -> list[Check]:
+        if not isinstance(check, Part):
+            return [over_all(check)]
+        verdict = verdicts[check.output, check.rule]
+        return [*verdict, *(check.fallback if verdict[0].is_vacuous else ())]
+
+    return {case: [one for check in checks for one in settled(check)] for case, checks in checks_by_case.items()}
 
 
 def _mean_square(checks: list[Check]) -> float:

@@ -31,6 +31,11 @@ def _recall_at_k(pair: Pair, own: OutputLimits) -> Part:
 
 def _judge_recall(name: str, own: OutputLimits, parts: list[Sides]) -> list[Check]:
     """Each item is a query, and all the others are its corpus."""
+    if len({reference.shape[-1] for reference, _ in parts}) > 1:
+        raise InputError(
+            f"accuracy.outputs: recall_at_k needs vectors of one width, and those of {name!r} vary. Use `--task"
+            " embedding` with recall_at_k for the embedding alone, or ignore this output."
+        )
     sides, k = list(map(_of_unit_length, _joined(parts))), own.k or DEFAULT_K
     if (count := len(sides[0])) <= k + 1:
         return [Check.vacuous(name, "recall_mismatch", f"{count} items are too few for {k} neighbours of each")]
@@ -54,13 +59,21 @@ def _rank_correlation(pair: Pair, own: OutputLimits) -> Part:
 
 
 def _judge_ranks(name: str, least: float, parts: list[Sides]) -> list[Check]:
-    """Spearman's."""
-    reference, actual = map(_centred_ranks, _joined(parts))
-    if len(np.unique(reference)) < _FEWEST_TO_RANK:
+    """Over all scores, and within each sample, since a sample often holds the candidates for one query."""
+    whole, *each = map(_spearman, [_joined(parts), *parts])
+    if whole is None:
         return [Check.vacuous(name, "rank_correlation", f"there are under {_FEWEST_TO_RANK} different scores to rank")]
-    score = round(float(_of_unit_length(reference) @ _of_unit_length(actual)), 12)
+    within = [one for one in each if one is not None]
+    score = round(min(whole, float(np.mean(within or [1]))), 12)
     finding = f"the rank correlation is {score:.4g}, where {least:g} is needed"
     return [Check(name, "rank_correlation", round(1 - score, 12), round(1 - least, 12), finding, score=score)]
+
+
+def _spearman(sides: Sides) -> float | None:
+    if len(np.unique(sides[0])) < _FEWEST_TO_RANK:
+        return None
+    reference, actual = (_of_unit_length(_centred_ranks(side)) for side in sides)
+    return float(reference @ actual)
 
 
 def _centred_ranks(scores: Array) -> Array:

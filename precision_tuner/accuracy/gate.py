@@ -204,9 +204,8 @@ class Gate:
         if own.function and not own.names_scores:
             checks.append(check_with_function(pair.name, pair.reference, pair.actual, pair.inputs, own))
         together = [CORPUS_METRICS[key] for key in own.metrics if key in CORPUS_METRICS]
-        if self.is_alone and (together or own.names_scores):
-            return [*checks, *output.check_loosely(actual, output.used, limits)]
-        return [*checks, *(metric(pair, own) for metric in together)]
+        gross = tuple(output.check_loosely(actual, output.used, limits)) if together or own.names_scores else ()
+        return [*checks, *(gross if self.is_alone else (replace(one(pair, own), fallback=gross) for one in together))]
 
 
 def _error_limits(own: OutputLimits) -> dict[str, float]:

@@ -1,6 +1,7 @@
 """An engine must write all of each output, and give the same answer twice."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -24,7 +25,8 @@ def check_runs(gate: Gate, inputs: Tensors, reference: Tensors, run: PoisonedRun
         if not changed:
             continue
         unwritten = {name: count for name in changed if (count := _count_unwritten(first[name], later[name]))}
-        apart = {check.output for check in gate.check(inputs, reference | first, later) if not check.passes}
+        between = replace(gate, is_alone=True).check(inputs, reference | first, later)
+        apart = {check.output for check in between if not check.passes}
         faults = [
             Check.absolute(name, UNWRITTEN, count, f"{count} of {first[name].size} values are never written")
             for name, count in unwritten.items()

@@ -15,6 +15,7 @@ from precision_tuner.system.errors import InputError
 BACKSTOP = 0.05
 _BOX = 4
 _MATCHED = 0.95
+_LAYOUT_KEYS = {"layout", "scores", "labels", "classes", "transposed"}
 
 Dims = tuple[int | None, ...]
 Outputs = dict[str, dict[str, Any]]  # as a job writes them
@@ -30,7 +31,10 @@ def task_limits(job: Job, model: Model) -> Limits:
     maps = [name for name in model.outputs if is_attention_map(name)]
     outputs = {name: model.dims.get(name, ()) for name in model.outputs if name not in maps}
     find, needs = (_decoded, "a float output") if job.decoder or job.encoder else _TASKS[job.task]
-    if not (chosen := find(model, outputs)):
+    own_boxes = [own.boxes for own in job.accuracy.outputs.values() if own.boxes]
+    if job.task == "detection" and any(boxes.model_fields_set & _LAYOUT_KEYS for boxes in own_boxes):
+        chosen: Outputs = {}  # the job knows better than a guess
+    elif not (chosen := find(model, outputs)):
         shapes = ", ".join(
             f"{name}: {'x'.join(str(size or '?') for size in dims) or '?'}" for name, dims in outputs.items()
         )
@@ -107,7 +111,10 @@ def _detection(model: Model, outputs: dict[str, Dims]) -> Outputs:
     if (name := named("box") or "") not in outputs or outputs[name][-1:] != (_BOX,):
         return {}
     if logits := named("logit"):
-        return {name: {"boxes": boxes | {"classes": logits, "layout": "cxcywh"}}}
+        boxes |= {"classes": logits, "layout": "cxcywh"}
+        if output_traits(model)[name].is_chosen:  # so its queries may come in another order
+            return {name: {"boxes": boxes}}
+        return {name: {"boxes": boxes, "tensor_error": BACKSTOP}, logits: {}}
     scores, labels = named("score"), named("label", "class")
     return {name: {"boxes": boxes | {"scores": scores, "labels": labels}}} if scores else {}
 

@@ -10,7 +10,7 @@ from precision_tuner.accuracy.tasks import task_limits
 from precision_tuner.formats.documents import Section, explain
 from precision_tuner.formats.job import Job, is_job_file, only_job_here, policy_beside, read_job
 from precision_tuner.formats.limits import EVERY_OUTPUT, Limits, OutputLimits
-from precision_tuner.formats.policy import Evidence, Policy
+from precision_tuner.formats.policy import Evidence, Policy, read_policy
 from precision_tuner.formats.tolerances import TOLERANCE
 from precision_tuner.graph.model import Model
 from precision_tuner.policies.stored import recorded_job
@@ -77,24 +77,31 @@ def decoder_job(job: Job) -> Job:
     """For the decoder of a pair: its own job file if it has one, over what the two share."""
     assert job.decoder is not None
     shared = {key: getattr(job, key) for key in job.model_fields_set.intersection(_SHARED_BY_A_PAIR)}
-    limits = {key: getattr(job.accuracy, key) for key in job.accuracy.model_fields_set - {"outputs", "rollout"}}
-    shared |= {"accuracy": Limits(**limits), "encoder": job.policy_path}
-    own = load_job(job.decoder, {}, Job(model=job.decoder).model_copy(update=shared))
-    return own.model_copy(
-        update={"output": own.output or policy_beside(job.policy_path.with_name(Path(own.model).name))}
-    )
+    own = load_job(job.decoder, {}, Job(model=job.decoder).model_copy(update=shared | {"encoder": job.policy_path}))
+    if own.decoder:
+        raise InputError(f"{job.decoder} is the job of a decoder, so it cannot have a `decoder` itself. Remove that.")
+    output = own.output or policy_beside(job.policy_path.with_name(Path(own.model).name))
+    return own.model_copy(update={"output": output, "accuracy": _limits_over(own.accuracy, _shared(job.accuracy))})
 
 
-def over_task(job: Job, model: Model, recorded: Job | None = None) -> Job:
-    """With the limits of its task, wherever the job states none. A policy has `recorded` the other half of a pair."""
-    if recorded and not (job.decoder or job.encoder):
-        job = job.model_copy(update={"decoder": recorded.decoder, "encoder": recorded.encoder})
+def _shared(limits: Limits) -> Limits:
+    """Those that hold for both models of a pair."""
+    return Limits(**{key: getattr(limits, key) for key in limits.model_fields_set - {"outputs", "rollout"}})
+
+
+def over_task(job: Job, model: Model, earlier: tuple[Policy, Path] | None = None) -> Job:
+    """Over any `earlier` policy, then over its encoder's limits, and last over those of its task."""
+    if earlier and not (job.decoder or job.encoder):
+        job = job.model_copy(update=recorded_job(*earlier).model_dump(include={"decoder", "encoder"}))
     if job.decoder and job.encoder:
         raise InputError("A job has either a `decoder` or an `encoder`. Remove one.")
-    return job.model_copy(update={"accuracy": _limits_over(job.accuracy, task_limits(job, model))})
+    inherited = _shared(read_policy(job.encoder).gate) if job.encoder else Limits()
+    task = task_limits(job.model_copy(update={"accuracy": _limits_over(job.accuracy, inherited)}), model)
+    job = _over_policy(job, *earlier) if earlier else job
+    return job.model_copy(update={"accuracy": _limits_over(_limits_over(job.accuracy, inherited), task)})
 
 
-def over_policy(job: Job, policy: Policy, path: Path) -> Job:
+def _over_policy(job: Job, policy: Policy, path: Path) -> Job:
     """With the policy's limits, goals and other settings, wherever the job states none."""
     changes: dict[str, Any] = {"accuracy": _limits_over(job.accuracy, _inherited_limits(job.accuracy, policy, path))}
     evidence = policy.evidence or Evidence(status="synthetic")
@@ -149,6 +156,8 @@ def _limits_over(upper: Limits, lower: Limits) -> Limits:
         if below.ignore or own.ignore:
             return own if is_named or name not in lower.outputs else below
         boxes = _stated_over(own.boxes, below.boxes) if own.boxes and below.boxes else own.boxes or below.boxes
+        if boxes and boxes.classes is not None and (boxes.scores, boxes.labels) != (None, None):
+            boxes = own.boxes  # the two describe different forms
         is_tolerance = own.metrics and not below.metrics and {*own.metrics} <= {"atol", "rtol"}
         return _stated_over(own, below).model_copy(update={"boxes": boxes} | (tightened if is_tolerance else {}))
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from precision_tuner.commands.settings import decoder_job, over_policy, over_task, require_values, with_options
+from precision_tuner.commands.settings import decoder_job, over_task, require_values, with_options
 from precision_tuner.formats.job import Job, read_job
 from precision_tuner.lowering.types import with_inner_pins
 from precision_tuner.policies.stored import PluginPaths, StoredPolicy
@@ -18,10 +18,9 @@ def job_for(
     """What to check against: the policy's own record, unless a job file or an option says otherwise."""
     require_values(job=job_file)
     job = read_job(Path(job_file)) if job_file else Job(model=str(stored.source))
-    job = with_options(job, {"data": data} | tolerances)
     if stored.recorded_job.encoder and job.decoder:  # the job of the whole pair, whose outputs are the encoder's
         job = decoder_job(job).model_copy(update={"encoder": None})
-    job = over_policy(over_task(job, stored.model, stored.recorded_job), stored.document, stored.path)
+    job = over_task(with_options(job, {"data": data} | tolerances), stored.model, (stored.document, stored.path))
     _require_rules(stored, job)
     data, plugins = data_for(stored, job.data), stored.plugins_from(plugins or job.plugins)
     return job.model_copy(update={"model": stored.recorded_job.model, "data": data, "plugins": plugins})

@@ -15,7 +15,6 @@ from precision_tuner.commands.outputs import require_free
 from precision_tuner.commands.settings import (
     decoder_job,
     load_job,
-    over_policy,
     over_task,
     require_values,
     stated_profile,
@@ -37,7 +36,7 @@ from precision_tuner.graph.source import fetch
 from precision_tuner.policies.evidence import RunContext
 from precision_tuner.policies.paths import interrupted_path, policy_home
 from precision_tuner.policies.record import record
-from precision_tuner.policies.stored import recorded_job, recorded_profile
+from precision_tuner.policies.stored import recorded_profile
 from precision_tuner.policies.warm_start import user_constraints
 from precision_tuner.reports.html import write_report
 from precision_tuner.samples.shapes import Profile
@@ -213,7 +212,7 @@ def _settled(job: Job, model: Model) -> tuple[Job, Profile]:
     policy = read_policy(path := job.start_from)
     recorded = recorded_profile(policy, path, model)
     profile = stated_profile(job, model, recorded.where(lambda name, shape: model.inputs[name].accepts(shape)))
-    return over_policy(over_task(job, model, recorded_job(policy, path)), policy, path), profile
+    return over_task(job, model, (policy, path)), profile
 
 
 def _ignored_by_task(stated: Job, job: Job) -> list[str]:

@@ -68,7 +68,7 @@ def verify(
             outputs += [Destination("--promote", one.path, lambda _: None), engine_destination(one.path)]
         inputs = [file for file in inputs if engine or file not in map(located, own)] if promote else inputs + own
         require_free(outputs, inputs, force=force)
-        result, built = None, None
+        result, built, passes = None, None, []
         for one, settings, given in chain:
             usual = "onnxruntime" if one.evidence.backend == "onnxruntime" and not given else "tensorrt"
             without_a_gpu = "pass `--backend emulate` to check what can be checked without one"
@@ -76,10 +76,12 @@ def verify(
             _require_possible(chosen, given, promote)
             loaded = Path(given).resolve() if given else None
             checked = check(one, settings, chosen, loaded, progress, built)
-            may_promote = promote and (result is None or result.passed)
-            latest = _judged(one, settings, checked, given, latency_tolerance, promote=may_promote)
+            passes.append((one, checked.context, checked.trial, Goal.of(settings)))
+            latest = _judged(one, settings, checked, given, latency_tolerance, promote=promote)
             result, built = latest.after(result) if result else latest, loaded or checked.trial.engine
-    assert result is not None
+        assert result is not None
+        for arguments in passes if promote and result.passed else ():
+            result.written.extend(record_promotion(*arguments))
     if chain[-1][1].decoder:
         result.notes.append("the transcripts come from the decoder in fp32; verify its policy to check the pair")
     if junit:
@@ -114,7 +116,6 @@ def _judged(
         *(_other_types(stored, checked) if engine else [] if promote else _replaced_engine(stored)),
     ]
     large = [*goal.missed_memory(trial), *([] if promote else _growth(stored, checked))]
-    is_promoted = promote and not (failures or slow or large)
     return VerifyResult(
         stored.path,
         checked.context.backend,
@@ -127,7 +128,7 @@ def _judged(
         trial.checks,
         trial.latency,
         trial.latency is not None and not why_not_judged,
-        record_promotion(stored, checked.context, trial, goal) if is_promoted else [],
+        [],
         trial.memory,
         large,
     )

@@ -126,6 +126,12 @@ class TranscriptLimits(Section):
     max_tokens: Annotated[int, Field(ge=2, le=4096)] = 128
     prompt: Annotated[list[Whole], Field(min_length=1)] | None = None
 
+    @model_validator(mode="after")
+    def _leaves_a_choice(self) -> "TranscriptLimits":
+        if len(self.prompt or ()) >= self.max_tokens:
+            raise ValueError("the prompt leaves the decoder no token to choose. Raise max_tokens")
+        return self
+
 
 Waivers = Annotated[
     tuple[Annotated[Guard, AnyCase], ...],

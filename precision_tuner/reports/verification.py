@@ -52,8 +52,8 @@ class VerifyResult:
         checks = {
             case: [replace(one, output=f"encoder: {one.output}") for one in found] for case, found in checks.items()
         }
-        causes, written = [*encoder.causes, *self.causes], [*encoder.written, *self.written]
-        return replace(self, checks=self.checks and checks | self.checks, causes=causes, written=written, **joined)  # type: ignore[arg-type]
+        causes = [*encoder.causes, *self.causes]
+        return replace(self, checks=self.checks and checks | self.checks, causes=causes, **joined)  # type: ignore[arg-type]
 
 
 def verify_lines(result: VerifyResult) -> Iterator[str]:

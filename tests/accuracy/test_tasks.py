@@ -9,6 +9,7 @@ from graphs import Example, load, normal, parse
 from precision_tuner import InputError, tune, verify
 from precision_tuner.accuracy.checks import pooled, worst
 from precision_tuner.accuracy.gate import Gate
+from precision_tuner.accuracy.stability import check_runs
 from precision_tuner.commands.settings import load_job, over_task
 from precision_tuner.formats.limits import Limits
 from precision_tuner.samples.labels import labels_key
@@ -148,7 +149,10 @@ def test_rank_correlation_is_scipys_even_with_ties():
     from scipy.stats import spearmanr
 
     sides = [side.round(1) for side in noisy(4, 25, 1, noise=0.5)]
-    expected = spearmanr(*(side.ravel() for side in sides)).statistic
+    within = np.mean([spearmanr(*pair).statistic for pair in zip(*sides, strict=True)])
+    expected = min(within, spearmanr(*(side.ravel() for side in sides)).statistic)
+    offsets, order = np.arange(40)[:, None] * 10.0, np.arange(4.0)
+    assert judged({"rank_correlation": 0.99}, offsets + order, offsets - order).score == -1
     assert judged({"rank_correlation": 0.99}, *sides).score == pytest.approx(expected)
     assert not judged({"rank_correlation": 0.01}, sides[0], 0 * sides[0]).passes
 
@@ -273,3 +277,31 @@ def test_a_function_sees_all_samples_and_outputs_and_the_policy_records_each_sco
 def test_a_score_that_is_missing_or_no_number_is_refused(tmp_path, bounds, message):
     with pytest.raises(InputError, match=message):
         with_scores(tmp_path, **bounds)
+
+
+def test_a_metric_over_all_samples_hides_neither_an_unstable_engine_nor_garbage_in_a_small_pool():
+    right, own = normal(4, 16), {"recall_at_k": 0.9}
+    answers = iter([right, normal(4, 16, seed=1)])
+    checks = check_runs(Gate(["y"], Limits(outputs={"y": own})), {}, {"y": right}, lambda *_: {"y": next(answers)}, 2)
+    assert worst(checks).rule == "repeatable"
+    assert judged(own, [right], [right * 1.01]).passes
+    assert not judged(own, [right], [normal(4, 16, seed=1)]).passes
+    with pytest.raises(InputError, match="vectors of one width"):
+        judged(own, *[[right, right[:, :8]]] * 2)
+
+
+def test_a_policys_tighter_limit_holds_over_the_jobs_task(tmp_path):
+    projected([32]).save(tmp_path)
+    (job := tmp_path / "tune.yaml").write_text("model: model.onnx\ndata: samples\ntask: embedding\nprecisions: fp16")
+    policy = tune(job, backend="emulate").written[0]
+    policy.write_text(policy.read_text().replace("tensor_error: 0.05", "tensor_error: 1e-6"))
+    assert not verify(policy, backend="emulate", job=job).passed
+
+
+def test_detection_keeps_a_stated_error_limit_and_gives_way_to_stated_boxes(tmp_path):
+    limits = limits_for(DETR, tmp_path, task="detection", accuracy={"tensor_error": 1e-4})
+    assert [limits.of(name).tensor_error for name in ("logits", "pred_boxes")] == [1e-4, 1e-4]
+    for columns in (6, 7):
+        accuracy = {"outputs": {"y": {"boxes": {"matched": 0.9, "classes": 4}}}}
+        boxes = limits_for(projected([30, columns]), tmp_path, task="detection", accuracy=accuracy).of("y").boxes
+        assert (boxes.classes, boxes.scores) == (4, None)

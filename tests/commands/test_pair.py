@@ -83,6 +83,8 @@ def test_the_decoder_is_fed_by_the_engine_that_was_measured(folder):
     assert verify(result.decoder.written[0], backend=ScriptedTensorRT(), engine=engines[1]).passed
     promoted = verify(result.decoder.written[0], backend=ScriptedTensorRT(), promote=True)
     assert set(engines) < set(promoted.written)
+    failing = verify(result.decoder.written[0], backend=ScriptedTensorRT(), promote=True, atol=1e-9, rtol=1e-9)
+    assert (failing.passed, failing.written) == (False, [])
 
     other = onnx.load(engines[0])
     weights = next(tensor for tensor in other.graph.initializer if list(tensor.dims) == [64, 64])
@@ -93,7 +95,7 @@ def test_the_decoder_is_fed_by_the_engine_that_was_measured(folder):
 
 
 def test_the_decoder_may_have_a_job_of_its_own_or_be_tuned_alone(folder):
-    (folder / "own.yaml").write_text("model: decoder.onnx\nprecisions: fp32")
+    (folder / "own.yaml").write_text("model: decoder.onnx\nprecisions: fp32\naccuracy: {transcripts: {max_tokens: 5}}")
     (job := folder / "tune.yaml").write_text(
         "model: model.onnx\ndecoder: own.yaml\ndata: samples\ntask: speech\nprecisions: fp16\n"
         "accuracy: {transcripts: {max_tokens: 4, prompt: [0, 2]}}"
@@ -102,7 +104,13 @@ def test_the_decoder_may_have_a_job_of_its_own_or_be_tuned_alone(folder):
     assert outcome.message.endswith("; decoder: fp32")
     assert [path.name for path in outcome.written] == ["tune.policy.yaml", "own.policy.yaml"]
     assert verify(outcome.written[1], backend="emulate", job=job).changes == []
-    alone = tune(folder / "decoder.onnx", encoder=outcome.written[0], backend="emulate", **OPTIONS)
+    assert yaml.safe_load(outcome.written[1].read_text())["accuracy"]["transcripts"]["prompt"] == [0, 2]
+    alone = tune(
+        folder / "decoder.onnx", encoder=outcome.written[0], backend="emulate", precisions="fp16", task="speech"
+    )
+    assert (alone.policy.gate.transcripts.max_tokens, alone.policy.gate.transcripts.prompt) == (4, [0, 2])
+    with pytest.raises(InputError, match="no output 'typo'"):  # so a tolerance reaches the decoder
+        verify(alone.written[0], backend="emulate", job=job, atol="typo:1e-9")
     assert (alone.policy.evidence.data.path, alone.policy.evidence.data.encoder) == ("samples", "tune.policy.yaml")
 
 
@@ -128,6 +136,7 @@ def test_no_file_of_either_half_is_lost_and_that_is_known_before_any_work(folder
     [
         ("generation_config.json", {}, r"generation_config\.json.*accuracy\.transcripts\.prompt"),
         (None, {"decoder": None}, "--decoder for an encoder"),
+        (None, {"accuracy": {"transcripts": {"prompt": [0, 2], "max_tokens": 2}}}, "no token to choose"),
         (None, {"data": None}, "Give real ones with --data"),
         (None, {"encoder": "other.policy.yaml"}, "either a `decoder` or an `encoder`"),
     ],
