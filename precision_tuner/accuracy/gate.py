@@ -183,7 +183,7 @@ class Gate:
         left_out = ((~output.real | output.large) & (expected.dtype.kind == "f")).reshape(expected.shape)
         labels = reference.get(labels_key(own.true_labels)) if own.true_labels else None
         pair = Pair(name, expected, actual, inputs, used, left_out, ~output.real.reshape(expected.shape), labels)
-        return [*checks, *self._chosen_checks(output, pair, own)]
+        return [*checks, *self._chosen_checks(output, pair, own, limits)]
 
     def _check_choices_on_probe(self, name: str, reference: Tensors, actual: Array) -> list[Check]:
         """Degenerate inputs are full of ties, so a choice counts only where its scores are known."""
@@ -194,9 +194,8 @@ class Gate:
             checks.append(check_decision_on_probe(name, reference, actual, self.decisions[name]))
         return checks
 
-    def _chosen_checks(self, output: FloatOutput, pair: Pair, own: OutputLimits) -> list[Check]:
+    def _chosen_checks(self, output: FloatOutput, pair: Pair, own: OutputLimits, limits: Limits) -> list[Check]:
         checks, actual, stated = [], np.atleast_1d(pair.actual), _error_limits(own)
-        limits = self.limits.model_copy(update=stated)
         if stated:
             found = output.check_closely(actual, limits)
             checks += [check for check in found if LIMIT_OF_RULE[check.rule] in stated]
@@ -204,7 +203,8 @@ class Gate:
         if own.function and not own.names_scores:
             checks.append(check_with_function(pair.name, pair.reference, pair.actual, pair.inputs, own))
         together = [CORPUS_METRICS[key] for key in own.metrics if key in CORPUS_METRICS]
-        gross = tuple(output.check_loosely(actual, output.used, limits)) if together or own.names_scores else ()
+        may_stand_in = together or (own.names_scores and self.is_alone)
+        gross = tuple(output.check_loosely(actual, output.used, limits)) if may_stand_in else ()
         return [*checks, *(gross if self.is_alone else (replace(one(pair, own), fallback=gross) for one in together))]
 
 

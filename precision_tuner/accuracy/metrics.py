@@ -181,19 +181,14 @@ def _mean_iou(pair: Pair, own: OutputLimits) -> Check:
     elif pair.reference.dtype.kind == "f":
         pair.require(len(shape) > 2 and shape[1] > 1, "mean_iou", "classes along its second axis, or a mask_threshold")
         sides = [side.argmax(axis=1) for side in sides]
-    classes, (reference, actual) = _numbered(np.stack(sides).reshape(2, -1))
+    labels, numbers = np.unique(np.stack(sides), return_inverse=True)
+    classes, (reference, actual) = len(labels), numbers.reshape(2, -1)
     both = np.bincount(reference[reference == actual], minlength=classes)
     either = np.bincount(reference, minlength=classes) + np.bincount(actual, minlength=classes) - both
     counts = either >= min(_LEAST_AREA * reference.size, either.max())
     mean = float((both / either)[counts].mean())
     finding = f"mean IoU falls to {mean:.4g}, where {own.mean_iou:g} is needed"
     return Check(pair.name, "mean_iou_distance", round(1 - mean, 12), round(1 - (own.mean_iou or 1), 12), finding)
-
-
-def _numbered(labels: Array) -> tuple[int, Array]:
-    """How many there are, and each as its place among them."""
-    classes = np.unique(labels)
-    return len(classes), np.searchsorted(classes, labels)
 
 
 METRICS: dict[str, Callable[[Pair, OutputLimits], Check]] = {

@@ -5,7 +5,7 @@ from typing import Any
 
 from precision_tuner.formats.job import Job, TaskName
 from precision_tuner.formats.limits import Limits
-from precision_tuner.graph.decoder import Decoder
+from precision_tuner.graph.decoder import Decoder, is_logits
 from precision_tuner.graph.model import Model
 from precision_tuner.graph.outputs import output_traits
 from precision_tuner.graph.pair import is_attention_map
@@ -42,10 +42,9 @@ def task_limits(job: Job, model: Model) -> Limits:
             f"--task {job.task} needs {needs}, and the model gives {shapes}. Choose another task, or name metrics for"
             " its outputs under accuracy.outputs."
         )
-    stated = {key: getattr(job.accuracy, key) for key in {"tensor_error", "row_error"} & job.accuracy.model_fields_set}
     for name, metrics in chosen.items():
         if model.is_float(name) and list(metrics) != ["boxes"]:
-            chosen[name] = {"tensor_error": BACKSTOP} | metrics | stated
+            chosen[name] = {"tensor_error": BACKSTOP} | metrics | job.accuracy.stated_errors
     return Limits.model_validate(fields | {"outputs": chosen | {name: {"ignore": True} for name in maps}})
 
 
@@ -82,7 +81,7 @@ def _reranking(model: Model, outputs: dict[str, Dims]) -> Outputs:
 
 
 def _speech(model: Model, outputs: dict[str, Dims]) -> Outputs:
-    return {name: {} for name in _floats(model, outputs) if "logit" in name.lower()}
+    return {name: {} for name in _floats(model, outputs) if is_logits(name)}
 
 
 def _decoded(model: Model, outputs: dict[str, Dims]) -> Outputs:

@@ -63,8 +63,7 @@ def build(
         inputs = policy_inputs(stored, settings, job, stored.path, stored.measured_engine, *libraries)
         built_before = f"an engine that was built here from {stored.path.name}"
         require_free([Destination.recognised("-o", path, receipt.is_for, built_before)], inputs, force=force)
-        recorded = BuilderSettings(libraries, stored.evidence.lowering, stored.evidence.workspace_bytes)
-        builder = BuilderSettings.of(settings) if settings else recorded
+        builder = BuilderSettings.of(settings) if settings else stored.builder_settings(libraries)
         backend = backend_named(backend, "use `tune export` to write an ONNX model without one", builder)
         if not backend.builds_engines:
             raise InputError(f"The {backend.name} back end builds no engine. Use tensorrt, or `tune export`.")

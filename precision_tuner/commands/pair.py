@@ -7,7 +7,7 @@ from pathlib import Path
 
 from precision_tuner.accuracy.fp32 import Fp32Runner
 from precision_tuner.accuracy.transcripts import DecoderTranscriber, EncoderTranscriber, Greedy, Transcriber
-from precision_tuner.backends.protocol import Backend, BuilderSettings
+from precision_tuner.backends.protocol import Backend
 from precision_tuner.backends.select import backend_named
 from precision_tuner.backends.worker import Worker
 from precision_tuner.commands.settings import decoder_job, stated_profile
@@ -16,7 +16,7 @@ from precision_tuner.exports.measured import why_unverified
 from precision_tuner.formats.job import Job
 from precision_tuner.formats.limits import TranscriptLimits
 from precision_tuner.formats.plan import Plan
-from precision_tuner.graph.decoder import Decoder
+from precision_tuner.graph.decoder import Decoder, is_logits
 from precision_tuner.graph.load import load_model
 from precision_tuner.graph.model import Model, Tensors
 from precision_tuner.graph.pair import Handover
@@ -43,7 +43,7 @@ def transcriber_for(job: Job, model: Model, encoder: "Encoder | None") -> Transc
         handover = Handover.between(model, judge)
         greedy, identity = _greedy(handover.decoder, vocabulary, limits), (files.sha256, files.weights_sha256)
         return EncoderTranscriber(handover.source, limits, vocabulary, greedy, handover, judge, identity)
-    if not (logits := [name for name in model.outputs if "logit" in name.lower()]):
+    if not (logits := list(filter(is_logits, model.outputs))):
         raise InputError("Transcripts need an output called logits. For an encoder, name its decoder with --decoder.")
     return Transcriber(logits[0], limits, vocabulary)
 
@@ -90,11 +90,7 @@ class Encoder:
         """On the back end that it was tuned for, and by the engine that was measured if that is at hand."""
         stored, recorded, samples = self.stored, self.stored.evidence.backend, self._own_samples.by_name
         if backend.uses_gpu and recorded in {"tensorrt", "onnxruntime"} - {backend.name}:
-            backend = backend_named(
-                recorded,
-                "",
-                BuilderSettings(self.job.plugins, stored.evidence.lowering, stored.evidence.workspace_bytes),
-            )
+            backend = backend_named(recorded, "", stored.builder_settings(self.job.plugins))
         if backend.builds_engines and not engine and stored.has_its_engine and not why_unverified(stored):
             engine = stored.measured_engine
         profile = settle_profile(stored.model.inputs, self._stated, samples)

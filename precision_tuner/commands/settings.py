@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from precision_tuner.accuracy.tasks import task_limits
 from precision_tuner.formats.documents import Section, explain
 from precision_tuner.formats.job import Job, is_job_file, only_job_here, policy_beside, read_job
-from precision_tuner.formats.limits import EVERY_OUTPUT, Limits, OutputLimits
+from precision_tuner.formats.limits import EVERY_OUTPUT, GENERAL_LIMITS, Limits, OutputLimits
 from precision_tuner.formats.policy import Evidence, Policy, read_policy
 from precision_tuner.formats.tolerances import TOLERANCE
 from precision_tuner.graph.model import Model
@@ -19,7 +19,6 @@ from precision_tuner.system.errors import InputError
 
 Settings = TypeVar("Settings", bound=Section)
 _SHAPE_KEYS = ("min_shapes", "opt_shapes", "max_shapes")
-_GENERAL_LIMITS = ("tensor_error", "row_error")
 _SHARED_BY_A_PAIR = (
     "data", "task", "backend", "lowering", "precisions", "baselines", "workspace", "plugins", "half_io", "time_limit",
     "build_time_limit", "max_trials", "workers",
@@ -147,7 +146,7 @@ def _tolerances(atol: Any, rtol: Any) -> dict[str, dict[str, str]]:
 
 def _limits_over(upper: Limits, lower: Limits) -> Limits:
     """A tolerance takes the place of the default limits, and not of tighter ones that were stated below it."""
-    unstated = [key for key in _GENERAL_LIMITS if key not in upper.model_fields_set]
+    unstated = [key for key in GENERAL_LIMITS if key not in upper.model_fields_set]
     tightened = {key: getattr(lower, key) for key in unstated if getattr(lower, key) < getattr(Limits(), key)}
 
     def merged(name: str) -> OutputLimits:
@@ -177,11 +176,10 @@ def _inherited_limits(given: Limits, policy: Policy, path: Path) -> Limits:
                 f"{path} judges {name!r} by the function {own.function}, and a policy never runs code. Use a job file"
                 " that names that function for this output: --job for `verify` and `build`."
             )
-    stated = {key: getattr(given, key) for key in _GENERAL_LIMITS if key in given.model_fields_set}
     changes: dict[str, dict[str, Any]] = {}
     for name, own in recorded.outputs.items():
         if own.metrics:
-            tightest = {key: min(limit, getattr(own, key) or limit) for key, limit in stated.items()}
+            tightest = {key: min(limit, getattr(own, key) or limit) for key, limit in given.stated_errors.items()}
             changes[name] = dict.fromkeys(("function", "function_sha256")) | (
                 {} if given.of(name).metrics else tightest
             )

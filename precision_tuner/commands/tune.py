@@ -170,8 +170,8 @@ def _tune_model(job: Job, run_options: RunOptions, progress: Progress) -> TuneRe
             outputs = tune_destinations(job, policy, with_engine=backend.uses_gpu)
             require_free([*outputs, *later], [*inputs, *earlier_policies(job)], force=run_options.force)
 
-        notes[:0] = [*bench.samples.notes, *_ignored_by_task(stated, job)]
         require_room(job, *decoder_destinations(stated, folder, bench.status))
+        notes[:0] = [*bench.samples.notes, *_ignored_by_task(stated, job)]
         for note in notes:
             progress(note)
         constraints = replace(constraints, notes=[*constraints.notes, *notes])

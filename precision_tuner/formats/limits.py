@@ -9,6 +9,7 @@ from precision_tuner.formats.documents import AnyCase, Section
 from precision_tuner.formats.plan import Guard
 
 EVERY_OUTPUT = "*"
+GENERAL_LIMITS = ("tensor_error", "row_error")
 Share = Annotated[float, Field(gt=0, le=1)]
 Loss = Annotated[float, Field(ge=0, lt=1)]
 Scores = Annotated[dict[str, float], Field(min_length=1)]
@@ -148,6 +149,11 @@ class Limits(Section):
     rollout: RolloutLimits | None = None
     transcripts: TranscriptLimits | None = None
     outputs: dict[str, OutputLimits] = {}  # noqa: RUF012
+
+    @property
+    def stated_errors(self) -> dict[str, float]:
+        """The general limits that were stated, even if they equal the defaults."""
+        return {key: getattr(self, key) for key in GENERAL_LIMITS if key in self.model_fields_set}
 
     @property
     def with_functions(self) -> dict[str, OutputLimits]:

@@ -17,6 +17,10 @@ def is_cache(name: str) -> bool:
     return _CACHE_WORDS.search(name) is not None and "position" not in name.lower()
 
 
+def is_logits(name: str) -> bool:
+    return "logit" in name.lower()
+
+
 @dataclass(frozen=True)
 class Decoder:
     inputs: dict[str, InputSpec]
@@ -30,7 +34,7 @@ class Decoder:
         ids = [name for name in tables if re.search("ids|token", name.lower())]
         ids = [name for name in ids if not re.search("position|type|mask", name.lower())]
         scores = [name for name in model.outputs if not is_cache(name) and _holds_floats(model, name)]
-        logits = [name for name in scores if "logit" in name.lower()]
+        logits = [name for name in scores if is_logits(name)]
         logits = logits or (scores if any(map(is_cache, model.inputs)) else [])
         if not ids or len(logits) != 1:
             raise InputError(f"A rollout needs an input of token ids and one output called logits. {remedy}")

@@ -10,6 +10,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from precision_tuner.backends.protocol import BuilderSettings
 from precision_tuner.formats.job import Job, Shape
 from precision_tuner.formats.locations import resolve_source
 from precision_tuner.formats.plan import Plan
@@ -109,6 +110,9 @@ class StoredPolicy:
                 " them with --plugins."
             )
         return tuple(map(Path, [given] if isinstance(given, str | os.PathLike) else given or ()))
+
+    def builder_settings(self, plugins: tuple[Path, ...]) -> BuilderSettings:
+        return BuilderSettings(plugins, self.evidence.lowering, self.evidence.workspace_bytes)
 
     def beside(self, suffix: str) -> Path:
         return self.path.with_name(self.path.stem.removesuffix(".policy") + suffix)

@@ -48,10 +48,10 @@ class StudyKey:
 def _hash_of_inputs(reference: Reference) -> str:
     """Of the values as they are fed, however they were stored, and of the shapes that engines are built for."""
     digest = hashlib.sha256(digest_of(asdict(reference.profile), reference.timed_case.name).encode())
+    keys = set(map(labels_key, reference.gate.limits.true_labels))
     for case in reference.cases:
-        inputs, results = case.load()
-        labels = {key: results[key] for key in map(labels_key, reference.gate.limits.true_labels) if key in results}
+        labels = {key: array for key, array in case.load()[1].items() if key in keys} if keys else {}
         digest.update(repr(case.transcripts).encode() if case.transcripts else b"")
-        for name, array in sorted((inputs | labels).items()):
+        for name, array in sorted((case.inputs | labels).items()):
             digest.update(digest_of(case.name, case.role, name, array.dtype, array.shape).encode() + array.tobytes())
     return digest.hexdigest()
