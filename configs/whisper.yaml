@@ -1,5 +1,5 @@
 # yaml-language-server: $schema=../schemas/job.schema.json
-# Whisper tiny, whose encoder gives wrong words in plain fp16. Its two models (150 MB) are fetched on first use.
+# Whisper tiny, whose encoder overflows in plain fp16. Its two models (150 MB) are fetched on first use.
 format: 1
 model: hf://Xenova/whisper-tiny/onnx/encoder_model.onnx
 decoder: hf://Xenova/whisper-tiny/onnx/decoder_model_merged.onnx

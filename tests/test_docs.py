@@ -42,6 +42,21 @@ def test_the_readmes_job_shows_wrong_words_and_gives_labelled_drafts_that_export
     assert {tensor.data_type for tensor in weights if len(tensor.dims) > 1} == {TensorProto.FLOAT16}
 
 
+def test_the_minilm_job_gives_a_labelled_draft_that_exports(cli, tmp_path):
+    shutil.copytree(ROOT / "configs", tmp_path / "configs", ignore=shutil.ignore_patterns("*.policy.*"))
+    run = cli("configs/minilm.yaml")
+    assert run.returncode == 0, run.stderr
+    assert "DRAFT (emulated)" in run.stdout
+    assert "1x4 to 8x128, opt 4x32" in run.stdout
+    policy = read_policy(tmp_path / "configs" / "minilm.policy.yaml")
+    assert (policy.precision.default, policy.precision.layers) == ("fp16", [])
+
+    assert cli("export", "configs/minilm.policy.yaml").returncode == 0
+    types = {tensor.data_type for tensor in onnx.load(tmp_path / "configs" / "minilm.typed.onnx").graph.initializer}
+    assert TensorProto.FLOAT16 in types
+    assert TensorProto.FLOAT not in types
+
+
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
