@@ -185,7 +185,7 @@ def _mean_iou(pair: Pair, own: OutputLimits) -> Check:
     classes, (reference, actual) = len(labels), numbers.reshape(2, -1)
     both = np.bincount(reference[reference == actual], minlength=classes)
     either = np.bincount(reference, minlength=classes) + np.bincount(actual, minlength=classes) - both
-    counts = either >= min(_LEAST_AREA * reference.size, either.max())
+    counts = either >= min(_LEAST_AREA * int(reference.size), int(either.max()))
     mean = float((both / either)[counts].mean())
     finding = f"mean IoU falls to {mean:.4g}, where {own.mean_iou:g} is needed"
     return Check(pair.name, "mean_iou_distance", round(1 - mean, 12), round(1 - (own.mean_iou or 1), 12), finding)
