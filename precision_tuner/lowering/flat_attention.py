@@ -136,13 +136,13 @@ def _flatten(surgery: Surgery, core: _Core) -> None:
         return add("Concat", *parts, axis=0)
 
     def broadcast(axis: int) -> gs.Tensor:
-        """Fixed sizes stay out of the Max, where a 1 would hide an empty batch."""
         fixed = {name: (core.model.dims_of(name) or ())[axis] for name in operands}
         unknown = [name for name, size in fixed.items() if size is None]
         known = [size for size in fixed.values() if size is not None and size != 1]
         if known or not unknown:
             return integers(known[0] if known else 1)
-        return add("Max", *(sizes(operands[name], axis) for name in unknown))
+        each = [sizes(operands[name], axis) for name in unknown]
+        return add("Mul", add("Max", *each), add("Min", *each, integers(1)))  # 0 beside 1 broadcasts to 0
 
     operands = {tensor.name: tensor for node in steps for tensor in node.inputs if tensor.name in core.operands}
     batch, heads = broadcast(0), broadcast(1)

@@ -136,6 +136,20 @@ def test_centred_keys_need_no_pin_for_their_scores(backend, tmp_path):
     assert_matches(runner, example.model, example.samples(), 5e-3)
 
 
+def test_pinned_attention_keeps_scores_beyond_fp16_at_every_shape(backend, tmp_path):
+    proto = parse(
+        """(float[N,4,L,16] x, float[N,1,1,L] mask) => (float[N,L,4,16] y) {
+            q = Mul(x, gain)  moved = Transpose<perm=[0,1,3,2]>(x)  k = Mul(moved, gain)  v = Neg(x)  bias = Neg(mask)
+            raw = MatMul(q, k)  scores = Add(raw, bias)  weights = Softmax(scores)  mixed = MatMul(weights, v)
+            turned = Transpose<perm=[0,2,1,3]>(mixed)  y = Neg(turned) }""",
+        gain=128.0,
+    )
+    inputs = ({"x": normal(n, 4, length, 16), "mask": normal(n, 1, 1, length)} for n, length in [(1, 5), (3, 16)])
+    samples = [sample | {"x": np.sign(sample["x"])} for sample in inputs]  # so that their scores are exact
+    plan = Plan("fp16", frozenset({"raw", "scores", "weights", "mixed"}), True)
+    assert_matches(runner_for(backend, load(proto, tmp_path), plan, samples), proto, samples, 5e-3)
+
+
 def test_split_factors_keep_the_digits_that_tf32_loses(backend, tmp_path):
     proto = parse(
         """(float[2,4,64,16] x) => (float[2,64,64] y) <int64[3] rows = {2,64,64}> {

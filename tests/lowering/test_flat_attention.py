@@ -57,6 +57,7 @@ def lowered(folder, pinned=CORE, outputs="", rewrites=frozenset(), fixed=(), **c
         {"fixed": SHAPES},
         {"fixed": ["mask"]},
         {"fixed": ["mask"], "mask": (1, 1, 4, 5), "q": (0, 3, 4, 8), "k": (0, 3, 5, 8), "v": (0, 3, 5, 6)},
+        {"mask": (1, 1, 4, 5), "q": (0, 3, 4, 8), "k": (0, 3, 5, 8), "v": (0, 3, 5, 6)},
         {"weights": "Softmax<axis=3>(scores)"},
         {"pinned": CORE | {"queries"}},
         {"pinned": CORE - {"mixed"} | {"y"}},
