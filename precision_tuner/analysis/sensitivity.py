@@ -21,6 +21,7 @@ from precision_tuner.graph.regions import Region
 from precision_tuner.graph.sessions import side_by_side
 from precision_tuner.lowering.switched import SwitchedGraph, switched_graph
 from precision_tuner.rewrites.fp32_sums import FP32_SUMS
+from precision_tuner.rewrites.rescale import RESCALE
 from precision_tuner.rewrites.split_factors import SPLIT_FACTORS
 from precision_tuner.system.errors import InputError
 
@@ -136,8 +137,9 @@ class Sensitivity:
 
     @cached_property
     def worth_splitting(self) -> frozenset[str]:
-        """The products whose factors would each cause a notable error in TF32."""
+        """The products whose factors would each cause a notable error in TF32, and that need no guard."""
         products, found = frozenset(SPLIT_FACTORS.find(self.findings.model)), frozenset[str]()
+        products -= RESCALE.targets(self.plan)  # a pin replaces that guard, and a split would undo the pin's
         for culprit in self.ranking if self.drifts else ():
             if self.left_by_tf32([culprit]) * self.ranked_ratio**2 > NEGLIGIBLE * len(own := culprit.nodes & products):
                 found |= own

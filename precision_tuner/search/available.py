@@ -16,6 +16,7 @@ class AvailablePrecisions:
     habits: Habits
     precisions: list[Precision]
     gaps: dict[Precision, PinGroup]  # the nodes that the back end cannot run in each half precision
+    has_tf32: bool  # whether the GPU has it, and the user's pins let a pinned product use it
     mixes_bf16: bool
     byte_types: list[ByteType]
     can_resume_fp32: bool  # from the middle of the model, which plugins prevent
@@ -66,5 +67,5 @@ def available_precisions(scheduler: TrialScheduler, findings: Findings, *, forbi
             gaps[precision] = PinGroup(nodes, why)
             notes.append(f"{why}: those nodes stay in fp32")
     mixes_bf16, byte_types = best and "bf16" in precisions, [name for name in reasons if not reasons[name]]
-    can_resume = reference.plugin_free is None
-    return AvailablePrecisions(environment.habits, precisions, gaps, mixes_bf16, byte_types, can_resume, notes)
+    habits, can_resume = environment.habits, reference.plugin_free is None
+    return AvailablePrecisions(habits, precisions, gaps, "tf32" not in lacks, mixes_bf16, byte_types, can_resume, notes)

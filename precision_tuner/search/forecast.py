@@ -76,11 +76,12 @@ class Forecast:
             cured = self._space.culprits(config)
             whole = sensitivity.ranked_ratio if cured else sensitivity.ratio
             whole = min(sensitivity.ratio_with_fp32_sums if config.accumulate else whole, LARGEST_ERROR)
+            from_tf32 = self._left_by_tf32(config) if config.base == "bf16" else 0
         share, split = max(0, share - sum(culprit.share for culprit in cured)), SPLIT_FACTORS.targets(plan)
         from_tf32 += whole**2 * sensitivity.left_by_tf32((one for one in cured if one.kind != UNEXPLAINED), split)
         if (tf32 := self._results.get(Configuration("tf32"))) and not split:
             from_tf32 = bounded(tf32.ratio(self._cases)) ** 2
-        return bounded(math.sqrt(whole**2 * share + from_tf32 * config.allow_tf32))
+        return bounded(math.sqrt(whole**2 * share + from_tf32 * self._space.rounds_by_tf32(config)))
 
     def _tightens_pins(self, config: Configuration, base: Configuration) -> bool:
         """Whether it stops some rounding among the pins of `base`, in their products or in the moves between them."""
@@ -90,10 +91,11 @@ class Forecast:
         return self._space.candidate(tighter).plan != self._space.candidate(base).plan
 
     def _left_by_tf32(self, config: Configuration) -> float:
-        """The squared error that TF32 lets through its rounding pins."""
-        if not (config.allow_tf32 and (config.depth or config.pins)):
+        """The squared error that TF32 lets through its rounding pins. fp16 has its digits, and so shows it."""
+        space = self._space
+        if not (config.allow_tf32 and (config.depth or config.pins) and "fp16" in space.halves):
             return 0
-        sensitivity, plan = self._space.sensitivity(config), self._space.candidate(config).plan
+        sensitivity, plan = space.sensitivity(replace(config, base="fp16")), space.candidate(config).plan
         pinned = [culprit for culprit in sensitivity.ranking if culprit.nodes <= plan.pinned]
         return sensitivity.ranked_ratio**2 * sensitivity.left_by_tf32(pinned, SPLIT_FACTORS.targets(plan))
 
@@ -141,9 +143,13 @@ class Forecast:
             return candidate.work
         kind = _kind_of_engine(config)
         kin = [trial for other, trial in self._results.items() if not other.guarded or _kind_of_engine(other) == kind]
-        # Pins cost time, so it is no faster than any candidate with a subset of its pins.
-        floors = [self._goal.cost(trial) for trial in self._timed if is_within(trial.plan, candidate.plan)]
-        return max([*floors, self.interpolated(candidate.work, [one for one in kin if one.latency] or self._timed)])
+        anchors = [one for one in kin if one.latency] or self._timed
+        return max(self.least_cost(config), self.interpolated(candidate.work, anchors))
+
+    def least_cost(self, config: Configuration) -> float:
+        """Pins cost time, so it is no faster than any timed candidate with a subset of its pins."""
+        plan = self._space.candidate(config).plan
+        return max((self._goal.cost(trial) for trial in self._timed if is_within(trial.plan, plan)), default=0)
 
     def interpolated(self, work: float, anchors: list[Trial]) -> float:
         """Between the anchors' latencies by guessed work, and in proportion to it beyond them."""

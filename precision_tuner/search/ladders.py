@@ -46,7 +46,7 @@ def _roots(now: Situation, half: Precision) -> list[Configuration]:
         if not now.failures and sum(config.depth > 0 for config in now.asked) >= _FIRST_GUESSES:
             return []
     roots += [root for config in now.results if config.base == half for root in _other_switches(now, config)]
-    if now.might_win(roots[0]) and _is_tf32_in_doubt(now, roots[0]):
+    if now.space.has_tf32 and now.might_win(roots[0]) and _is_tf32_in_doubt(now, roots[0]):
         roots += [replace(root, allow_tf32=False) for root in roots if not root.byte_type]
     return [root for root in dict.fromkeys(roots) if root not in now.failures or not now.results[root].failure]
 
@@ -67,7 +67,7 @@ def _other_switches(now: Situation, config: Configuration) -> Iterator[Configura
         yield replace(root, pin_movement=False, bridges=False)
     if config in now.surprises or (config in now.failures and config.guarded and trial.failure):
         yield from (replace(root, rewrites=False), replace(root, bridges=True))
-    if config in now.wrong and trial.candidate.pinned_products:
+    if config in now.wrong and trial.candidate.pinned_products and now.space.has_tf32:
         yield replace(root, allow_tf32=False)
 
 

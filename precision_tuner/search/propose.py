@@ -118,7 +118,7 @@ def _safer(now: Situation) -> Proposals:
     if not (winner and own and (own.depth or own.pins)) or own.byte_type or own.halved:
         return
     if winner.ratio(now.cases) > THIN_MARGIN and now.fruitless_rounds < _MOST_FOR_A_MARGIN:
-        slowest = now.goal.cost(winner) * THIN_MARGIN_HANDICAP
+        slowest = min(now.goal.cost(winner) * THIN_MARGIN_HANDICAP, now.goal.target_ms or math.inf)
         rungs = [one for one in rungs_beside(now, own) if forecast.cost(one) < slowest]
         yield from sorted((one for one in rungs if forecast.ratio(one) < THIN_MARGIN), key=forecast.ratio)
 

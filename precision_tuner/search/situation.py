@@ -131,7 +131,9 @@ class Situation:
         if self.on_engines and not any(trial.latency for trial in self.trials.values()):
             return True  # guessed work cannot be compared with milliseconds
         cost, target = self.forecast.cost(config), self.goal.target_ms
-        in_time = target is None or cost <= target * LATENCY_TIE
+        # Guessed work alone must not rule out the target, so the first engine that needs pins is built regardless.
+        may_guess = self.winner or (self.best_passing and self.best_passing.plan.is_half)
+        in_time = target is None or (cost if may_guess else self.forecast.least_cost(config)) <= target * LATENCY_TIE
         if self.winner and "memory" in self.goal.objective.criteria:  # for which its guessed work stands in
             return in_time and self.space.candidate(config).work < self.winner.candidate.work
         return in_time and (self.winner is None or cost * LATENCY_TIE < self.goal.cost(self.winner))

@@ -38,6 +38,7 @@ class Space:
         self.precisions = available.precisions
         self.halves = available.halves
         self.habits = available.habits
+        self.has_tf32 = available.has_tf32
         self._rankings = rankings
         self._available = available
         self._constraints = constraints
@@ -60,6 +61,9 @@ class Space:
             quantized = [replace(fp16, int8=name == "int8", fp8=name == "fp8") for name in self._available.byte_types]
             roots += [root for root in quantized if self.sensitivity(root).regions]
         return roots
+
+    def rounds_by_tf32(self, config: Configuration) -> bool:
+        return config.allow_tf32 and self.has_tf32
 
     def fuses_without_need(self, root: Configuration) -> bool:
         """Whether the plain precision lacks guards, none of them in a norm. Fused norms can be the slower form."""
@@ -175,14 +179,17 @@ class Space:
         edits = frozenset(edit for edit in edits if self._still_applies(edit, pinned))
         may_use_tf32 = config.allow_tf32 and not self._constraints.forbids_tf32
         allow_tf32 = may_use_tf32 or not any(has_products(nodes[name]) for name in pinned & nodes.keys())
-        edits |= self._splitting(config, pinned - nodes_of(kept) - plan.pinned) if may_use_tf32 else frozenset()
+        edits |= self._splitting(config, pinned - nodes_of(kept) - plan.pinned)
         plan = Plan(config.base, pinned, allow_tf32, edits, in_bf16, also_half=plan.also_half - pinned)
         left = half_on_request(findings.model) - pinned - plan.also_half
         is_left = any(nodes[name].op_type not in QDQ_OPS or not self.habits.is_weakly_typed for name in left)
         return Candidate(_label(parts, plan) + ", If/Loop/Scan and Q/DQ left in fp32" * is_left, plan, tuple(groups))
 
     def _splitting(self, config: Configuration, rounding_pins: frozenset[str]) -> frozenset[Edit]:
-        is_wanted = rounding_pins and config.guarded and config.rewrites and (config.depth or not config.halved)
+        is_blind = config.halved and not config.depth and all(one.is_unexplained for one in config.pins)
+        is_wanted = (
+            rounding_pins and self.rounds_by_tf32(config) and config.guarded and config.rewrites and not is_blind
+        )
         return SPLIT_FACTORS.on(self.sensitivity(config).worth_splitting & rounding_pins if is_wanted else ())
 
     def _still_applies(self, edit: Edit, pinned: frozenset[str]) -> bool:

@@ -1,6 +1,7 @@
 """A pinned product whose factors TF32 would round too much gets them in two parts."""
 
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,21 +16,26 @@ from precision_tuner.lowering.emulated import emulated_graph
 from precision_tuner.rewrites.boundary import DROP_OUTPUTS
 from precision_tuner.rewrites.split_factors import SPLIT_FACTORS
 from precision_tuner.rewrites.table import rewritten
+from precision_tuner.search import loop
+from precision_tuner.search.configuration import Pins
+from precision_tuner.search.propose import propose
+from precision_tuner.search.remedies import halvings
 
 pytestmark = pytest.mark.usefixtures("inline_workers", "no_study")
 ENGINES = ScriptedTensorRT(sums_in_half=True, lacks={"bf16": "as in TensorRT 8.6"})
 CANCELLING = WEIGHT - WEIGHT.mean(axis=0)
 
 
-def cancelling(weights=CANCELLING, offset=200.0):
+def cancelling(weights=CANCELLING, offset=200.0, gain=1.0):
     """The product removes an offset that its input carries through a Transpose and a Reshape."""
     tail = " ".join(f"h{i} = MatMul(x{i}, v)  x{i + 1} = Tanh(h{i})" for i in range(6))
     proto = parse(
         f"""(float[4,64,16] x) => (float[64,64] x6) <int64[2] rows = {{64,64}}> {{
             shifted = Add(x, offset)  turned = Transpose<perm=[1,0,2]>(shifted)  joined = Reshape(turned, rows)
-            x0 = MatMul(joined, w)  {tail} }}""",
+            {"x0 = MatMul(joined, w)" if gain == 1 else "big = MatMul(joined, w)  x0 = Div(big, gain)"}  {tail} }}""",
         offset=offset,
-        w=weights,
+        gain=gain,
+        w=weights * np.float32(gain),
         v=WEIGHT,
     )
     return Example(proto, lambda seed: {"x": normal(4, 64, 16, seed=seed)})
@@ -78,6 +84,46 @@ def test_tf32_is_off_from_the_start_where_the_product_cannot_be_split(tmp_path):
     outcome = tune(model, data=data, backend=ENGINES, workers=1).outcome
     assert not outcome.trials[0].plan.uses_tf32
     assert outcome.winner.plan.is_half
+
+
+@pytest.mark.parametrize(
+    ("example", "lacks", "options"),
+    [
+        (cancelling(gain=2e4), {}, {}),
+        (cancelling(), {}, {"always_fp32": "h5"}),
+        (cancelling(), {"tf32": "as on a T4", "bf16": "as on a T4"}, {}),
+    ],
+    ids=["its result overflows", "the job's pins turn TF32 off", "the GPU has no TF32"],
+)
+def test_plain_pins_win_where_a_split_cannot_help(tmp_path, example, lacks, options):
+    model, data = example.save(tmp_path)
+    outcome = tune(model, data=data, backend=replace(ENGINES, lacks=lacks), workers=1, **options).outcome
+    assert outcome.winner.plan.default == "fp16"
+    assert not any(SPLIT_FACTORS.targets(trial.plan) for trial in outcome.trials)
+
+
+def test_bf16_is_not_built_with_a_product_that_tf32_would_spoil(tmp_path):
+    model, data = cancelling().save(tmp_path)
+    outcome = tune(model, data=data, backend=replace(ENGINES, lacks={}), workers=1).outcome
+    assert "bf16" not in {trial.plan.default for trial in outcome.trials}
+
+
+def test_guessed_work_does_not_rule_out_a_target_that_the_pinned_engine_meets(tmp_path):
+    model, data = cancelling().save(tmp_path)
+    outcome = tune(model, data=data, backend=ENGINES, workers=1, always_fp32="h5", target_latency="1.15ms").outcome
+    assert outcome.winner.plan.default == "fp16"
+
+
+def test_halving_keeps_the_splits_that_a_measurement_called_for(tmp_path):
+    model, data = cancelling().save(tmp_path)
+    moments = []
+    with mock.patch.object(loop, "propose", lambda now: moments.append(now) or propose(now)):
+        tune(model, data=data, backend=ENGINES, workers=1)
+    space = moments[0].space
+    pins = Pins(("shifted", "x0"), "measured", False), Pins(("h1", "h4"), "unexplained", True)
+    passing = replace(space.root("fp16"), pins=pins)
+    halves = list(halvings(space, passing, space.candidate(passing).plan))
+    assert {SPLIT_FACTORS.targets(space.candidate(one).plan) for one in halves} == {frozenset({"x0"})}
 
 
 def test_a_split_does_not_count_as_a_guard_against_overflow(tmp_path):

@@ -51,6 +51,7 @@ class ScriptedBackend(EmulateBackend):
         return Environment(self.lowering, {}, "a scripted GPU", self.lacks)
 
     def build(self, model, plan, profile):
+        plan = replace(plan, allow_tf32=False) if "tf32" in self.lacks else plan
         falls_back = self.cliff in plan.pinned
         match self.faults.get(plan.default) or self.faults.get("pinned" if plan.pinned else "plain"):
             case "crash":
@@ -88,7 +89,7 @@ class ScriptedTensorRT(ScriptedBackend):
     builds_engines = True
 
     def start(self):
-        return Environment(self.lowering, {"tensorrt": self.version}, self.gpu)
+        return Environment(self.lowering, {"tensorrt": self.version}, self.gpu, self.lacks)
 
     def build(self, model, plan, profile):
         graph, engine = onnx.load(super().build(model, plan, profile)), model.files.new_file(".engine")
