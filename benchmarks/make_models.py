@@ -51,7 +51,7 @@ def export(path, model, samples, *, opset=17, outputs=("last_hidden_state",), dy
         tuple(map(torch.from_numpy, samples[0].values())),
         path,
         input_names=names,
-        output_names=outputs,
+        output_names=list(outputs),
         dynamic_axes=dynamic_axes,
         opset_version=opset,
         dynamo=False,
