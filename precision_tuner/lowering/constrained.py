@@ -15,6 +15,7 @@ from precision_tuner.graph.regions import Regions
 from precision_tuner.graph.surgery import Surgery, become
 from precision_tuner.lowering.flat_attention import with_flat_attention
 from precision_tuner.lowering.free_layers import HALF_LAYERS
+from precision_tuner.lowering.lengths import with_hidden_lengths
 from precision_tuner.lowering.offsets import with_signed_operands
 from precision_tuner.lowering.typed import Retyper
 from precision_tuner.rewrites.split_factors import SPLIT_FACTORS
@@ -32,7 +33,7 @@ def constrained_graph(model: Model, plan: Plan) -> tuple[Model, Plan]:
     lowered, plan = _with_exact_constants(*_with_pinned_norms_decomposed(*_rewritten_and_flat(model, plan)))
     plan = _with_activations_pinned(lowered, plan)
     lowered, operands = with_signed_operands(model, plan, lowered)
-    return Retyper(lowered, Plan("fp32"), operands).run() if operands else lowered, plan
+    return with_hidden_lengths(Retyper(lowered, Plan("fp32"), operands).run() if operands else lowered, plan)
 
 
 def _rewritten_and_flat(model: Model, plan: Plan) -> tuple[Model, Plan]:

@@ -15,6 +15,7 @@ from precision_tuner.rewrites.early_sines import EARLY_SINES
 from precision_tuner.rewrites.equalise import EQUALISE
 from precision_tuner.rewrites.fp32_sums import FP32_SUMS
 from precision_tuner.rewrites.fused_norms import FUSE_NORMS
+from precision_tuner.rewrites.hidden_lengths import HIDE_LENGTHS
 from precision_tuner.rewrites.masks import SAFE_MASKS
 from precision_tuner.rewrites.rescale import RESCALE
 from precision_tuner.rewrites.rewrite import Rewrite
@@ -31,6 +32,7 @@ REWRITES: tuple[Rewrite, ...] = (
     FUSE_NORMS,
     EARLY_SINES,
     CENTRE_KEYS,
+    HIDE_LENGTHS,
     SPLIT_FACTORS,
     FP32_SUMS,
     *AT_BOUNDARY,

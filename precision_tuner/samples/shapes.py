@@ -35,6 +35,11 @@ class Profile:
         return {"min": self.min, "opt": self.opt, "max": self.max}
 
     @property
+    def varies_beyond_batch(self) -> bool:
+        """The only size of a vector is no batch."""
+        return any(low[len(low) > 1 :] != self.max[name][len(low) > 1 :] for name, low in self.min.items())
+
+    @property
     def fingerprint(self) -> str:
         return digest_of(self.parts(), self.values)[:16]
 

@@ -17,6 +17,7 @@ class AvailablePrecisions:
     precisions: list[Precision]
     gaps: dict[Precision, PinGroup]  # the nodes that the back end cannot run in each half precision
     has_tf32: bool  # whether the GPU has it, and the user's pins let a pinned product use it
+    hides_lengths: bool  # a builder takes a length that the profile fixes for a constant, and so needs no help with it
     mixes_bf16: bool
     byte_types: list[ByteType]
     can_resume_fp32: bool  # from the middle of the model, which plugins prevent
@@ -66,6 +67,14 @@ def available_precisions(scheduler: TrialScheduler, findings: Findings, *, forbi
             why = f"{evaluator.backend.name} has no {precision} kernel for {operators}"
             gaps[precision] = PinGroup(nodes, why)
             notes.append(f"{why}: those nodes stay in fp32")
-    mixes_bf16, byte_types = best and "bf16" in precisions, [name for name in reasons if not reasons[name]]
-    habits, can_resume = environment.habits, reference.plugin_free is None
-    return AvailablePrecisions(habits, precisions, gaps, "tf32" not in lacks, mixes_bf16, byte_types, can_resume, notes)
+    return AvailablePrecisions(
+        environment.habits,
+        precisions,
+        gaps,
+        has_tf32="tf32" not in lacks,
+        hides_lengths=environment.habits.is_weakly_typed and reference.profile.varies_beyond_batch,
+        mixes_bf16=best and "bf16" in precisions,
+        byte_types=[name for name in reasons if not reasons[name]],
+        can_resume_fp32=reference.plugin_free is None,
+        notes=notes,
+    )

@@ -20,6 +20,7 @@ from precision_tuner.rewrites.boundary import HALF_IO
 from precision_tuner.rewrites.early_sines import EARLY_SINES
 from precision_tuner.rewrites.fp32_sums import FP32_SUMS
 from precision_tuner.rewrites.fused_norms import FUSE_NORMS
+from precision_tuner.rewrites.hidden_lengths import HIDE_LENGTHS
 from precision_tuner.rewrites.masks import SAFE_MASKS
 from precision_tuner.rewrites.rescale import RESCALE
 from precision_tuner.rewrites.split_factors import SPLIT_FACTORS
@@ -160,7 +161,8 @@ class Space:
         plan = Plan(config.base)
         if config.guarded:
             guards = findings.guards(config.base, rewrites=config.rewrites)
-            plan = guards.plan
+            lengths = HIDE_LENGTHS.find(findings.model) if config.rewrites and self._available.hides_lengths else []
+            plan = replace(guards.plan, rewrites=guards.plan.rewrites | HIDE_LENGTHS.on(lengths))
             named += [("bf16 products", group) for group in self._in_bf16(guards.groups) if config.bf16_for_range]
             named += [("range pins", group) for group in guards.groups]
             named += [("rounding pins", group) for group in self._rounding_pins(config, guards.plan.pinned)]

@@ -26,6 +26,7 @@ from graphs import (
 )
 from kinds import KINDS, PLUGIN, SHAPE_INPUT
 from rectified import SAMPLE, projection, residual, unsigned_plan
+from strided import strided
 
 from precision_tuner import MachineError, tune
 from precision_tuner.accuracy.checks import worst
@@ -38,6 +39,7 @@ from precision_tuner.graph.regions import Regions
 from precision_tuner.rewrites.centred_keys import CENTRE_KEYS
 from precision_tuner.rewrites.fp32_sums import FP32_SUMS
 from precision_tuner.rewrites.fused_norms import FUSE_NORMS
+from precision_tuner.rewrites.hidden_lengths import HIDE_LENGTHS
 from precision_tuner.rewrites.masks import SAFE_MASKS
 from precision_tuner.rewrites.rescale import RESCALE
 from precision_tuner.rewrites.split_factors import SPLIT_FACTORS
@@ -148,6 +150,12 @@ def test_pinned_attention_keeps_scores_beyond_fp16_at_every_shape(backend, tmp_p
     samples = [sample | {"x": np.sign(sample["x"])} for sample in inputs]  # so that their scores are exact
     plan = Plan("fp16", frozenset({"raw", "scores", "weights", "mixed"}), True)
     assert_matches(runner_for(backend, load(proto, tmp_path), plan, samples), proto, samples, 5e-3)
+
+
+def test_attention_after_a_stride_runs_with_its_length_hidden(backend, tmp_path):
+    example, plan = strided(), Plan("fp16", allow_tf32=True, rewrites=HIDE_LENGTHS.on(["shorter"]))
+    samples = [*example.samples(), {"x": normal(1, 8, 8203)}]  # fp16 cannot count to the last one's length
+    assert_matches(runner_for(backend, load(example.model, tmp_path), plan, samples), example.model, samples, 5e-3)
 
 
 def test_split_factors_keep_the_digits_that_tf32_loses(backend, tmp_path):
