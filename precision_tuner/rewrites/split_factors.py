@@ -15,6 +15,7 @@ from precision_tuner.graph.surgery import Surgery
 from precision_tuner.rewrites.rewrite import Rewrite
 
 _MOVES = RESHAPING_OPS | {"Transpose"}
+_EXTRA_BITS = 13  # that fp32 has beyond fp16
 
 
 class SplitFactors(Rewrite):
@@ -54,7 +55,10 @@ def _parts(surgery: Surgery, tensor: gs.Tensor, pinned: set[str]) -> list[gs.Ten
     if (move := next(iter(tensor.inputs), None)) is not None and move.op in _MOVES:
         parts = _parts(surgery, move.inputs[0], pinned)
         return [surgery.add(move.op, part, *move.inputs[1:], **move.attrs) for part in parts]
-    negated = surgery.add("Neg", tensor)  # which has no pin, and so rounds
-    rest = surgery.add("Add", tensor, negated)
-    pinned.add(rest.inputs[0].name)
-    return [negated, surgery.add("Neg", rest)]
+    # A sum rounds the extra digits away. A builder may skip a conversion to fp16, and the remainder would then be zero.
+    scaled = surgery.add("Mul", tensor, surgery.constant(f"{tensor.name}/shift", 2.0**_EXTRA_BITS))
+    shifted = surgery.add("Add", scaled, tensor)
+    leading = surgery.add("Sub", shifted, scaled)
+    rest = surgery.add("Sub", tensor, leading)
+    pinned.update(step.inputs[0].name for step in (scaled, shifted, leading, rest))
+    return [surgery.add("Neg", part) for part in (leading, rest)]  # without a pin, so that the moves get half precision

@@ -93,7 +93,7 @@ class Forecast:
     def _left_by_tf32(self, config: Configuration) -> float:
         """The squared error that TF32 lets through its rounding pins. fp16 has its digits, and so shows it."""
         space = self._space
-        if not (config.allow_tf32 and (config.depth or config.pins) and "fp16" in space.halves):
+        if not (space.rounds_by_tf32(config) and (config.depth or config.pins) and "fp16" in space.halves):
             return 0
         sensitivity, plan = space.sensitivity(replace(config, base="fp16")), space.candidate(config).plan
         pinned = [culprit for culprit in sensitivity.ranking if culprit.nodes <= plan.pinned]

@@ -97,7 +97,7 @@ def test_any_other_gets_a_pin_on_the_move_before_it(tmp_path, changes):
 def test_a_split_product_after_it_gets_the_remainder_of_its_fp32_result(tmp_path):
     y = "Transpose<perm=[0,2,1,3]>(mixed)  z = MatMul(y, w)"
     rank, pinned = lowered(tmp_path, y=y, outputs=", float[?,?,?,?] z", rewrites=SPLIT_FACTORS.on("z"))
-    assert (rank, pinned - CORE) == (3, {"z", "mixed/before_Reshape/Add"})
+    assert (rank, {name.rpartition("_Reshape")[0] for name in pinned - CORE - {"z"}}) == (3, {"mixed/before"})
 
 
 def test_one_without_pins_is_left_alone(tmp_path):

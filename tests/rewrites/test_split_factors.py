@@ -137,3 +137,11 @@ def test_a_split_does_not_count_as_a_guard_against_overflow(tmp_path):
     policy["precision"]["split_factors"] = ["y"]
     path.write_text(yaml.safe_dump(policy))
     assert not verify(path, backend=ENGINES).passed
+
+
+def test_the_digits_are_kept_where_a_builder_runs_every_node_in_fp32_or_tf32(tmp_path):
+    example = cancelling()
+    model, sample = load(example.model, tmp_path), example.make_inputs(0)
+    graph = rewritten(model, Plan("fp16", frozenset({"shifted", "x0"}), True, SPLIT_FACTORS.on(["x0"])))[0]
+    actual = evaluate(emulated_graph(graph, Plan("tf32")).path, sample)["x6"]
+    assert relative_error(actual, evaluate(example.model, sample)["x6"]) < 2e-3
