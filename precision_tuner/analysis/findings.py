@@ -39,8 +39,7 @@ from precision_tuner.rewrites.fused_norms import FUSE_NORMS, decomposed_norms
 from precision_tuner.rewrites.masks import SAFE_MASKS
 from precision_tuner.rewrites.rescale import RESCALE
 from precision_tuner.rewrites.rewrite import Rewrite
-from precision_tuner.rewrites.split_factors import SPLIT_FACTORS
-from precision_tuner.rewrites.table import REWRITES, rewritten
+from precision_tuner.rewrites.table import REWRITES, rewritten, weakening_pins
 from precision_tuner.samples.probes import louder, loudness
 from precision_tuner.system.errors import InputError
 
@@ -268,8 +267,9 @@ class Findings:
             return missing
         missing += filter(None, map(self.exposed_by_equalising, plan.edits(EQUALISE.key).values()))
         plan = with_inner_pins(self.model, plan)
+        in_fp32 = plan.pinned - {edit.target for edit in plan.rewrites & weakening_pins(plan.pinned)}
         for group in self.required_pins(plan):
-            exposed = group.nodes - (plan.pinned - SPLIT_FACTORS.targets(plan))  # whose parts are in half precision
+            exposed = group.nodes - in_fp32
             exposed -= self._in_range(plan) if group.guard in RANGE_GUARDS else self._seen_by_the_gate
             if group.guard and exposed and (exposed := exposed - nodes_without_half(self.model, plan.default)):
                 missing.append(replace(group, nodes=exposed))

@@ -63,6 +63,7 @@ class PrecisionRules(Section):
     split_factors: Patterns | None = None
     early_sines: Patterns | None = None
     centre_keys: Patterns | None = None
+    chunk_kernels: Patterns | None = None
     hide_lengths: Patterns | None = None
     equalise: DigitsByTensor | None = None
     int8_unsigned: Patterns | None = None

@@ -1,5 +1,6 @@
 """The table of rewrites, in the order in which they are applied."""
 
+from collections.abc import Set
 from dataclasses import replace
 
 from precision_tuner.formats.plan import Edit, Plan
@@ -10,6 +11,7 @@ from precision_tuner.graph.surgery import Surgery, collector_paused
 from precision_tuner.rewrites.balanced import BALANCED
 from precision_tuner.rewrites.boundary import DROP_OUTPUTS, HALF_IO
 from precision_tuner.rewrites.centred_keys import CENTRE_KEYS
+from precision_tuner.rewrites.chunked_kernels import CHUNK_KERNELS
 from precision_tuner.rewrites.constant_indices import constant_indices
 from precision_tuner.rewrites.early_sines import EARLY_SINES
 from precision_tuner.rewrites.equalise import EQUALISE
@@ -32,11 +34,17 @@ REWRITES: tuple[Rewrite, ...] = (
     FUSE_NORMS,
     EARLY_SINES,
     CENTRE_KEYS,
+    CHUNK_KERNELS,
     HIDE_LENGTHS,
     SPLIT_FACTORS,
     FP32_SUMS,
     *AT_BOUNDARY,
 )
+
+
+def weakening_pins(nodes: Set[str]) -> frozenset[Edit]:
+    """The edits that would send parts of these nodes' work through half precision, even under a pin."""
+    return CHUNK_KERNELS.on(nodes) | SPLIT_FACTORS.on(nodes)
 
 
 def rewrites_in(plan: Plan) -> dict[Rewrite, dict[str, Edit]]:

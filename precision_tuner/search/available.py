@@ -3,10 +3,14 @@
 from dataclasses import dataclass
 
 from precision_tuner.analysis.findings import Findings
-from precision_tuner.formats.plan import PinGroup
+from precision_tuner.formats.plan import Edit, PinGroup
 from precision_tuner.formats.precisions import HALF_PRECISIONS, ByteType, Precision
 from precision_tuner.graph.foreign import foreign_nodes
+from precision_tuner.graph.model import Model
 from precision_tuner.lowering.habits import Habits
+from precision_tuner.rewrites.chunked_kernels import CHUNK_KERNELS
+from precision_tuner.rewrites.hidden_lengths import HIDE_LENGTHS
+from precision_tuner.samples.shapes import Profile
 from precision_tuner.search.scheduler import TrialScheduler
 from precision_tuner.system.errors import InputError
 
@@ -17,7 +21,7 @@ class AvailablePrecisions:
     precisions: list[Precision]
     gaps: dict[Precision, PinGroup]  # the nodes that the back end cannot run in each half precision
     has_tf32: bool  # whether the GPU has it, and the user's pins let a pinned product use it
-    hides_lengths: bool  # a builder takes a length that the profile fixes for a constant, and so needs no help with it
+    workarounds: frozenset[Edit]  # for what the builder would do slowly
     mixes_bf16: bool
     byte_types: list[ByteType]
     can_resume_fp32: bool  # from the middle of the model, which plugins prevent
@@ -42,6 +46,12 @@ def _why_not(byte_type: ByteType, scheduler: TrialScheduler, findings: Findings)
         if 2 * findings.costs.of_nodes(convolutions) < findings.costs.of_nodes(findings.costs.terms):
             return f"it makes transformers slower with this TensorRT; add {byte_type} to --precisions to try it"
     return None
+
+
+def _workarounds(model: Model, profile: Profile) -> frozenset[Edit]:
+    """A builder takes a length that the profile fixes for a constant, and so needs no help with it."""
+    lengths = HIDE_LENGTHS.find(model) if profile.varies_beyond_batch else []
+    return HIDE_LENGTHS.on(lengths) | CHUNK_KERNELS.on(CHUNK_KERNELS.find(model))
 
 
 def available_precisions(scheduler: TrialScheduler, findings: Findings, *, forbids_tf32: bool) -> AvailablePrecisions:
@@ -72,7 +82,9 @@ def available_precisions(scheduler: TrialScheduler, findings: Findings, *, forbi
         precisions,
         gaps,
         has_tf32="tf32" not in lacks,
-        hides_lengths=environment.habits.is_weakly_typed and reference.profile.varies_beyond_batch,
+        workarounds=_workarounds(findings.model, reference.profile)
+        if environment.habits.is_weakly_typed
+        else frozenset(),
         mixes_bf16=best and "bf16" in precisions,
         byte_types=[name for name in reasons if not reasons[name]],
         can_resume_fp32=reference.plugin_free is None,

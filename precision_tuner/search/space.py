@@ -17,14 +17,14 @@ from precision_tuner.lowering.operators import QDQ_OPS, half_on_request
 from precision_tuner.lowering.quantization import FOR_INT8, quantized_only_in
 from precision_tuner.lowering.types import nodes_without_half
 from precision_tuner.rewrites.boundary import HALF_IO
+from precision_tuner.rewrites.chunked_kernels import CHUNK_KERNELS
 from precision_tuner.rewrites.early_sines import EARLY_SINES
 from precision_tuner.rewrites.fp32_sums import FP32_SUMS
 from precision_tuner.rewrites.fused_norms import FUSE_NORMS
-from precision_tuner.rewrites.hidden_lengths import HIDE_LENGTHS
 from precision_tuner.rewrites.masks import SAFE_MASKS
 from precision_tuner.rewrites.rescale import RESCALE
 from precision_tuner.rewrites.split_factors import SPLIT_FACTORS
-from precision_tuner.rewrites.table import AT_BOUNDARY, rewrites_in
+from precision_tuner.rewrites.table import AT_BOUNDARY, rewrites_in, weakening_pins
 from precision_tuner.search.available import AvailablePrecisions
 from precision_tuner.search.configuration import Configuration, Pins
 from precision_tuner.search.user_constraints import UserConstraints
@@ -145,7 +145,7 @@ class Space:
         groups = [replace(group, nodes=kept) for group in earlier.groups if (kept := group.nodes - added)]
         quantized = plan.quantized - added
         plan = quantized_only_in(plan, quantized, self.findings.model)
-        plan = replace(plan, rewrites=plan.rewrites - SPLIT_FACTORS.on(added))
+        plan = replace(plan, rewrites=plan.rewrites - weakening_pins(added))
         plan = replace(plan, pinned=plan.pinned | added, in_bf16=plan.in_bf16 - added, also_half=plan.also_half - added)
         return self.assessed(replace(earlier, plan=plan, groups=(*groups, *missing)))
 
@@ -161,8 +161,8 @@ class Space:
         plan = Plan(config.base)
         if config.guarded:
             guards = findings.guards(config.base, rewrites=config.rewrites)
-            lengths = HIDE_LENGTHS.find(findings.model) if config.rewrites and self._available.hides_lengths else []
-            plan = replace(guards.plan, rewrites=guards.plan.rewrites | HIDE_LENGTHS.on(lengths))
+            workarounds = self._available.workarounds if config.rewrites else frozenset()
+            plan = replace(guards.plan, rewrites=guards.plan.rewrites | workarounds)
             named += [("bf16 products", group) for group in self._in_bf16(guards.groups) if config.bf16_for_range]
             named += [("range pins", group) for group in guards.groups]
             named += [("rounding pins", group) for group in self._rounding_pins(config, guards.plan.pinned)]
@@ -181,7 +181,8 @@ class Space:
         edits = frozenset(edit for edit in edits if self._still_applies(edit, pinned))
         may_use_tf32 = config.allow_tf32 and not self._constraints.forbids_tf32
         allow_tf32 = may_use_tf32 or not any(has_products(nodes[name]) for name in pinned & nodes.keys())
-        edits |= self._splitting(config, pinned - nodes_of(kept) - plan.pinned)
+        strict = nodes_of(kept) | plan.pinned
+        edits = (edits - weakening_pins(strict)) | self._splitting(config, pinned - strict)
         plan = Plan(config.base, pinned, allow_tf32, edits, in_bf16, also_half=plan.also_half - pinned)
         left = half_on_request(findings.model) - pinned - plan.also_half
         is_left = any(nodes[name].op_type not in QDQ_OPS or not self.habits.is_weakly_typed for name in left)
@@ -226,7 +227,8 @@ class Space:
             share = sum(culprit.share for culprit in sensitive)
             why += f"; the layers left in float would cause {share:.1%} of the squared error in emulation"
         plan = replace(floats.plan, quantized_ranges=whole.quantized_ranges, byte_type=whole.byte_type)
-        plan = replace(plan, rewrites=plan.rewrites | {one for one in whole.rewrites if one.key in FOR_INT8})
+        for_int8 = {one for one in whole.rewrites if one.key in FOR_INT8}
+        plan = replace(plan, rewrites=(plan.rewrites - CHUNK_KERNELS.on(nodes)) | for_int8)
         plan = quantized_only_in(plan, nodes, self.findings.model)
         layers = len(nodes & self.findings.costs.terms.keys())
         label = f"best: {layers} layers in {whole.byte_type} + {floats.label}"

@@ -26,7 +26,7 @@ from graphs import (
 )
 from kinds import KINDS, PLUGIN, SHAPE_INPUT
 from rectified import SAMPLE, projection, residual, unsigned_plan
-from strided import strided
+from strided import long_kernel, strided
 
 from precision_tuner import MachineError, tune
 from precision_tuner.accuracy.checks import worst
@@ -37,6 +37,7 @@ from precision_tuner.formats.limits import Limits
 from precision_tuner.formats.plan import Plan
 from precision_tuner.graph.regions import Regions
 from precision_tuner.rewrites.centred_keys import CENTRE_KEYS
+from precision_tuner.rewrites.chunked_kernels import CHUNK_KERNELS
 from precision_tuner.rewrites.fp32_sums import FP32_SUMS
 from precision_tuner.rewrites.fused_norms import FUSE_NORMS
 from precision_tuner.rewrites.hidden_lengths import HIDE_LENGTHS
@@ -156,6 +157,12 @@ def test_attention_after_a_stride_runs_with_its_length_hidden(backend, tmp_path)
     example, plan = strided(), Plan("fp16", allow_tf32=True, rewrites=HIDE_LENGTHS.on(["shorter"]))
     samples = [*example.samples(), {"x": normal(1, 8, 8203)}]  # fp16 cannot count to the last one's length
     assert_matches(runner_for(backend, load(example.model, tmp_path), plan, samples), example.model, samples, 5e-3)
+
+
+def test_a_pinned_convolution_runs_with_its_kernel_in_chunks(backend, tmp_path):
+    example, plan = long_kernel(), Plan("fp16", frozenset({"mixed"}), True, CHUNK_KERNELS.on(["mixed"]))
+    runner = runner_for(backend, load(example.model, tmp_path), plan, example.samples())
+    assert_matches(runner, example.model, example.samples(), 5e-3)
 
 
 def test_split_factors_keep_the_digits_that_tf32_loses(backend, tmp_path):

@@ -1,4 +1,4 @@
-"""Attention over a sequence that strided layers have shortened, as in a speech model."""
+"""Parts of a speech model: attention after strided layers, and a convolution that embeds positions."""
 
 from graphs import Example, normal, parse
 
@@ -16,3 +16,14 @@ def strided(length="L", stride=2, attention=True):
         w=normal(64, 64, scale=0.03),
     )
     return Example(proto, lambda seed: {"x": normal(1 + seed % 2, 8, 60 + 13 * seed, seed=seed)})
+
+
+def long_kernel(length=64, group=2, options="pads=[32,32]", bias=", bias", opset=17):
+    proto = parse(
+        f"""(float[N,32,L] x) => (float[N,64,?] y) {{
+            mixed = Conv<group={group}, {options}>(x, kernel{bias})  y = Tanh(mixed) }}""",
+        opset,
+        kernel=normal(64, 32 // group, length, scale=0.02),
+        **{"bias": normal(64, scale=0.1)} if bias else {},
+    )
+    return Example(proto, lambda seed: {"x": normal(1 + seed % 2, 32, 160 + 13 * seed, seed=seed)})
