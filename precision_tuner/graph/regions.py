@@ -16,7 +16,7 @@ from precision_tuner.graph.model import (
     Model,
 )
 
-_FUSED_NORMS = frozenset({
+FUSED_NORMS = frozenset({
     "GroupNormalization", "InstanceNormalization", "LayerNormalization", "LpNormalization", "RMSNormalization",
 })  # fmt: skip
 _SUMS = frozenset({"ReduceMean", "ReduceSum"})
@@ -47,7 +47,7 @@ class Regions:
         """Each normalization, fused or spelled out, from its centring to its scale and bias."""
         norms = []
         for node in self._model.float_nodes.values():
-            if node.op_type in _FUSED_NORMS:
+            if node.op_type in FUSED_NORMS:
                 norms.append(frozenset({node.name}))
             elif (head := self._norm_head(node)) and (tail := self._norm_tail(node)):
                 norms.append(self._names([*head, *tail]))

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -10,13 +9,14 @@ from onnx import TensorProto
 
 from precision_tuner.formats.plan import Plan
 from precision_tuner.graph.flat import flat
-from precision_tuner.graph.model import Array, Model, attribute
+from precision_tuner.graph.model import Array, Model
 from precision_tuner.graph.regions import Regions
-from precision_tuner.graph.surgery import Surgery, become
+from precision_tuner.graph.surgery import Surgery
 from precision_tuner.lowering.flat_attention import with_flat_attention
 from precision_tuner.lowering.free_layers import HALF_LAYERS
 from precision_tuner.lowering.lengths import with_hidden_lengths
 from precision_tuner.lowering.offsets import with_signed_operands
+from precision_tuner.lowering.pinned_norms import with_pinned_norms_decomposed
 from precision_tuner.lowering.typed import Retyper
 from precision_tuner.rewrites.split_factors import SPLIT_FACTORS
 from precision_tuner.rewrites.table import rewritten
@@ -30,7 +30,7 @@ _LARGEST_STEP = 14  # fp16 holds 2**-14 to 2**15 exactly
 def constrained_graph(model: Model, plan: Plan) -> tuple[Model, Plan]:
     if plan.uses_fp8:
         raise InputError("FP8 needs a typed graph, on TensorRT 10 or later. Use that, or tune again without FP8.")
-    lowered, plan = _with_exact_constants(*_with_pinned_norms_decomposed(*_rewritten_and_flat(model, plan)))
+    lowered, plan = _with_exact_constants(*with_pinned_norms_decomposed(*_rewritten_and_flat(model, plan)))
     plan = _with_activations_pinned(lowered, plan)
     lowered, operands = with_signed_operands(model, plan, lowered)
     return with_hidden_lengths(Retyper(lowered, Plan("fp32"), operands).run() if operands else lowered, plan)
@@ -97,31 +97,3 @@ def _as_integer_and_scales(surgery: Surgery, constant: gs.Tensor, other: gs.Tens
         tensor = add("Mul", tensor, surgery.constant(f"{constant.name}/scale", 2.0**step))
         exponents = exponents - step
     return tensor
-
-
-def _with_pinned_norms_decomposed(model: Model, plan: Plan) -> tuple[Model, Plan]:
-    """A weakly typed builder keeps a Normalization layer in fp32 only by doing so for its whole fused region."""
-    model, first_axes = flat(model), {}
-    for node in map(model.nodes.__getitem__, sorted(plan.pinned & model.nodes.keys())):
-        if node.op_type == "LayerNormalization" and len(node.output) == 1:
-            axis = attribute(node, "axis", -1)
-            if (from_end := axis if axis < 0 else axis - len(model.dims.get(node.input[0], ()))) < 0:
-                first_axes[node.name] = from_end
-    if not first_axes:
-        return model, plan
-    surgery = Surgery(model)
-    for name, first_axis in first_axes.items():
-        _decompose(surgery, surgery.nodes[name], list(range(first_axis, 0)))
-    return surgery.finish_with_pins(plan)
-
-
-def _decompose(surgery: Surgery, norm: gs.Node, axes: list[int]) -> None:
-    add, mean = surgery.add, partial(surgery.add_reduction, "ReduceMean", axes=axes)
-    source, scale, *bias = (tensor for tensor in norm.inputs if tensor.name)
-    epsilon = surgery.constant(f"{norm.name}/epsilon", norm.attrs.get("epsilon", 1e-5))
-    centred = add("Sub", source, mean(source))
-    unit = add("Div", centred, add("Sqrt", add("Add", mean(add("Mul", centred, centred)), epsilon)))
-    if bias:
-        become(norm, "Add", add("Mul", unit, scale), *bias)
-    else:
-        become(norm, "Mul", unit, scale)

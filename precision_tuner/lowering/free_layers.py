@@ -16,6 +16,7 @@ from precision_tuner.formats.plan import Plan
 from precision_tuner.formats.precisions import Precision
 from precision_tuner.graph.flat import flat
 from precision_tuner.graph.model import MOVEMENT_OPS, Model, all_nodes, with_inner_nodes
+from precision_tuner.graph.regions import FUSED_NORMS
 from precision_tuner.lowering.operators import QDQ_OPS, half_on_request
 from precision_tuner.lowering.types import assign_types
 from precision_tuner.rewrites.fp32_sums import FP32_SUMS
@@ -39,6 +40,8 @@ HALF_LAYERS = {
 LAYER_KINDS = {op: kind for kind, ops in HALF_LAYERS.items() for op in ops}
 _SEVERAL_LAYER_OPS = {"Gemm", "LayerNormalization", "Trilu"}
 _ONE_LAYER_OPS = {*LAYER_KINDS, *MOVEMENT_OPS, "Cast"} - _SEVERAL_LAYER_OPS
+# A pin on one of these leaves only the fp32 version of its fused region. An Identity is the same layer as a Cast.
+_PINNED_WITH_THEIR_REGION = (MOVEMENT_OPS - {"Identity"}) | FUSED_NORMS
 
 
 def is_one_layer(node: NodeProto) -> bool:
@@ -70,4 +73,4 @@ def can_insist_on_half(model: Model, plan: Plan) -> bool:
     """Whether the unpinned layers can be held to half precision too, which spares the builder the fp32 version."""
     held = [one for name in own_precisions(model, plan) for one in with_inner_nodes(flat(model).nodes[name])]
     is_mixed = plan.quantized or plan.in_bf16 or FP32_SUMS.targets(plan)
-    return bool(plan.pinned) and not is_mixed and not any(node.op_type in MOVEMENT_OPS for node in held)
+    return bool(plan.pinned) and not is_mixed and not any(node.op_type in _PINNED_WITH_THEIR_REGION for node in held)
