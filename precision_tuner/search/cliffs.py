@@ -9,6 +9,7 @@ from precision_tuner.trials.trial import Trial
 
 _CLIFF = 1.2
 _SAME_ENGINE = 1.1
+_TOO_EXACT = 0.75  # of the error that is emulated with fp16 sums. A transformer in TF32 has about a third.
 _TOO_SLOW = "it is much slower than its pins explain"
 
 
@@ -23,8 +24,10 @@ def needs_a_wide_rival(space: Space, config: Configuration | None, trial: Trial)
         return bool(trial.candidate.pinned_products or trial.plan.pinned & space.findings.regions.attention_nodes)
     if may_lose_fusions(space, trial.plan):
         return True
-    is_suspect = trial.plan.is_half and trial.shows_no_half and space.habits.is_weakly_typed
-    return bool(is_suspect and config and trial.ratio() < space.sensitivity(config).ratio)
+    if not (config and trial.plan.is_half and trial.shows_no_half and space.habits.is_weakly_typed):
+        return False
+    emulated = space.sensitivity(config)
+    return trial.ratio() < emulated.ratio * (_TOO_EXACT if emulated.drifts else 1)
 
 
 def fell_back(trial: Trial, results: Results, goal: Goal) -> bool:

@@ -2,15 +2,17 @@
 
 import re
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import onnx
 import pytest
-from graphs import FAULTS, WEIGHT, Example, chain, load, normal, parse
+from graphs import FAULTS, HEALTHY, WEIGHT, Example, chain, load, normal, parse
 from scripted import HiddenFaults, ScriptedBackend, ScriptedTensorRT
 
 from precision_tuner import InputError, diagnose, tune
 from precision_tuner.analysis.segments import find_segments
+from precision_tuner.analysis.sensitivity import Sensitivity
 from precision_tuner.backends.protocol import EngineLayers
 from precision_tuner.graph.regions import Regions
 from precision_tuner.rewrites.fused_norms import FUSE_NORMS
@@ -226,6 +228,14 @@ def test_an_engine_that_was_held_to_half_precision_needs_a_rival_only_for_costly
     result, builds = search(HeldToHalf(lacks=WITHOUT_BF16), example, workers=None)
     assert result.outcome.winner.plan.pinned
     assert builds[1:] == rivals
+
+
+@pytest.mark.parametrize(("share", "rivals"), [(0.95, []), (0.35, ["tf32"])])
+def test_an_engine_that_shows_no_half_precision_needs_a_rival_only_if_it_is_too_exact(search, share, rivals):
+    backend, example = HeldToHalf(lacks=WITHOUT_BF16, sums_in_half=True), HEALTHY
+    ratio = search(backend, example, workers=None)[0].outcome.winner.ratio()
+    with mock.patch.object(Sensitivity, "ratio", ratio / share):
+        assert search(backend, example, workers=None)[1][1:] == rivals
 
 
 def with_second_offset(culprit, size):

@@ -50,6 +50,7 @@ class EngineRunner(Runner):
 
     def layers(self) -> EngineLayers | None:
         inspector = self._engine.create_engine_inspector()
+        inspector.execution_context = self._context  # without its shapes, a dynamic engine shows no types
         try:
             layers = count_layers(inspector.get_engine_information(self._library.trt.LayerInformationFormat.JSON))
         except ValueError:
