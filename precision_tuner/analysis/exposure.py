@@ -52,6 +52,17 @@ def equalising_pins(model: Model, ranges: Ranges, edit: Edit) -> PinGroup | None
     return PinGroup(nodes, f"headroom: `equalise` may take {edit.target} beyond fp16", guard="headroom")
 
 
+def chunking_pins(model: Model, ranges: Ranges, name: str) -> PinGroup | None:
+    """If the chunks of a Conv could leave fp16's range. They may cancel, so its result says nothing about them."""
+    source, weights, *bias = filter(None, model.nodes[name].input)
+    gain, offset = np.abs(model.values(weights)).sum(axis=(1, 2)), sum(np.abs(model.values(one)) for one in bias)
+    if np.max(reach_of(ranges, source) * gain + offset) <= FP16_MAX:
+        return None
+    return PinGroup(
+        frozenset({name}), "headroom: `chunk_kernels` may take its partial sums beyond fp16", guard="headroom"
+    )
+
+
 def _growth(model: Model, tensor: str, seen: Set[str] = frozenset()) -> int:
     if (node := model.producers.get(tensor)) is None:
         return 1

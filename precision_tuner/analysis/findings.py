@@ -14,7 +14,13 @@ from precision_tuner.accuracy.gate import Gate
 from precision_tuner.analysis.boundary import unfit_for_fp16
 from precision_tuner.analysis.costs import Costs
 from precision_tuner.analysis.coverage import Coverage
-from precision_tuner.analysis.exposure import absorbed_epsilon_pins, epsilon_pins, equalising_pins, headroom_pins
+from precision_tuner.analysis.exposure import (
+    absorbed_epsilon_pins,
+    chunking_pins,
+    epsilon_pins,
+    equalising_pins,
+    headroom_pins,
+)
 from precision_tuner.analysis.hazards import overflow_pins, reach_of, rescaling, underflow_pins
 from precision_tuner.analysis.ids import id_pins
 from precision_tuner.analysis.key_offsets import helped_by_centring, with_centred, with_large_scores
@@ -33,13 +39,15 @@ from precision_tuner.lowering.quantization import quantized_products
 from precision_tuner.lowering.types import nodes_without_half, with_inner_pins
 from precision_tuner.rewrites.boundary import HALF_IO
 from precision_tuner.rewrites.centred_keys import CENTRE_KEYS
+from precision_tuner.rewrites.chunked_kernels import CHUNK_KERNELS
 from precision_tuner.rewrites.early_sines import EARLY_SINES
 from precision_tuner.rewrites.equalise import EQUALISE
 from precision_tuner.rewrites.fused_norms import FUSE_NORMS, decomposed_norms
 from precision_tuner.rewrites.masks import SAFE_MASKS
 from precision_tuner.rewrites.rescale import RESCALE
 from precision_tuner.rewrites.rewrite import Rewrite
-from precision_tuner.rewrites.table import REWRITES, rewritten, weakening_pins
+from precision_tuner.rewrites.split_factors import SPLIT_FACTORS
+from precision_tuner.rewrites.table import REWRITES, rewritten
 from precision_tuner.samples.probes import louder, loudness
 from precision_tuner.system.errors import InputError
 
@@ -266,10 +274,11 @@ class Findings:
         if not plan.is_half:
             return missing
         missing += filter(None, map(self.exposed_by_equalising, plan.edits(EQUALISE.key).values()))
+        in_fp16 = CHUNK_KERNELS.targets(plan) - plan.pinned if plan.default == "fp16" else ()
+        missing += filter(None, map(self.exposed_by_chunking, sorted(in_fp16)))
         plan = with_inner_pins(self.model, plan)
-        in_fp32 = plan.pinned - {edit.target for edit in plan.rewrites & weakening_pins(plan.pinned)}
         for group in self.required_pins(plan):
-            exposed = group.nodes - in_fp32
+            exposed = group.nodes - (plan.pinned - SPLIT_FACTORS.targets(plan))  # whose parts are in half precision
             exposed -= self._in_range(plan) if group.guard in RANGE_GUARDS else self._seen_by_the_gate
             if group.guard and exposed and (exposed := exposed - nodes_without_half(self.model, plan.default)):
                 missing.append(replace(group, nodes=exposed))
@@ -285,6 +294,9 @@ class Findings:
 
     def exposed_by_equalising(self, edit: Edit) -> PinGroup | None:
         return equalising_pins(self.model, self._ranges, edit)
+
+    def exposed_by_chunking(self, conv: str) -> PinGroup | None:
+        return chunking_pins(self.model, self._ranges, conv)
 
     def _in_range(self, plan: Plan) -> frozenset[str]:
         """The nodes that bf16 or enough rescaling spares a pin."""

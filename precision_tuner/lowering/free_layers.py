@@ -40,8 +40,8 @@ HALF_LAYERS = {
 LAYER_KINDS = {op: kind for kind, ops in HALF_LAYERS.items() for op in ops}
 _SEVERAL_LAYER_OPS = {"Gemm", "LayerNormalization", "Trilu"}
 _ONE_LAYER_OPS = {*LAYER_KINDS, *MOVEMENT_OPS, "Cast"} - _SEVERAL_LAYER_OPS
-# A pin on one of these leaves only the fp32 version of its fused region. An Identity is the same layer as a Cast.
-_PINNED_WITH_THEIR_REGION = (MOVEMENT_OPS - {"Identity"}) | FUSED_NORMS
+# A pin on one of these leaves only the fp32 version of its fused region. Two moves take a type of their own.
+_PINNED_WITH_THEIR_REGION = (MOVEMENT_OPS - {"Identity", "Slice"}) | FUSED_NORMS
 
 
 def is_one_layer(node: NodeProto) -> bool:

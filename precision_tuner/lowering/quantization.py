@@ -18,6 +18,7 @@ from precision_tuner.graph.model import PRODUCT_OPS, Array, Model, attribute, pe
 from precision_tuner.graph.surgery import Surgery
 from precision_tuner.lowering.operators import numpy_type
 from precision_tuner.rewrites.balanced import BALANCED, balanced
+from precision_tuner.rewrites.chunked_kernels import CHUNK_KERNELS
 from precision_tuner.rewrites.equalise import EQUALISE, scaled_along
 from precision_tuner.rewrites.rescale import RESCALE
 from precision_tuner.rewrites.unsigned import UNSIGNED, rectified
@@ -152,12 +153,13 @@ def _unsigned(model: Model, plan: Plan, rewritten: Model) -> set[str]:
     listed = UNSIGNED.targets(plan) if plan.byte_type == "int8" and not plan.uses_bf16 else frozenset()
     ranges = dict(plan.quantized_ranges)
     inputs, quantized = quantizable_inputs(model, ranges), plan.quantized & rewritten.nodes.keys()
+    changed = RESCALE.targets(plan) | CHUNK_KERNELS.targets(plan)
     return {
         tensor
         for tensor, around in (rectified(model.main) if listed else {}).items()
         if tensor in listed and all(name in quantized and inputs.get(name) == tensor for name in around.readers)
         if around.source_beside(ranges)
-        if RESCALE.targets(plan).isdisjoint([*around.sources.values(), *around.readers.values()])
+        if changed.isdisjoint([*around.sources.values(), *around.readers.values()])
     }
 
 

@@ -17,7 +17,7 @@ from precision_tuner.graph.modules import module_paths
 from precision_tuner.lowering.quantization import quantized_only_in
 from precision_tuner.policies.rules import is_edited, pin_groups, resolve_rules
 from precision_tuner.rewrites.boundary import DROP_OUTPUTS, HALF_IO
-from precision_tuner.rewrites.table import weakening_pins
+from precision_tuner.rewrites.split_factors import SPLIT_FACTORS
 from precision_tuner.search.user_constraints import UserConstraints
 from precision_tuner.system.errors import InputError
 from precision_tuner.trials.trial import WARM_START, Candidate
@@ -74,7 +74,7 @@ def _has_product(model: Model, groups: Iterable[PinGroup]) -> bool:
 def _candidate(rules: PrecisionRules, model: Model, job: Job, constraints: UserConstraints) -> Candidate:
     plan, own = resolve_rules(rules, model), constraints.always_fp32
     parts = {part: getattr(plan, part) - own.nodes for part in ("in_bf16", "quantized", "also_half")}
-    plan = replace(plan, pinned=plan.pinned | own.nodes, rewrites=plan.rewrites - weakening_pins(own.nodes), **parts)
+    plan = replace(plan, pinned=plan.pinned | own.nodes, rewrites=plan.rewrites - SPLIT_FACTORS.on(own.nodes), **parts)
     groups = [own, *(replace(group, nodes=group.nodes - own.nodes) for group in pin_groups(rules, model))]
     is_left_out = plan.default not in job.float_precisions or (plan.quantized and plan.byte_type not in job.byte_types)
     if is_left_out or (plan.in_bf16 and "best" not in job.precisions):

@@ -4,8 +4,7 @@ Such a convolution has few results and very long sums, so TensorRT 8.6 leaves mo
 becomes an output channel of its own, whose result is then shifted by the chunk's place in the kernel.
 """
 
-from functools import partial
-from itertools import accumulate
+from functools import partial, reduce
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -33,13 +32,10 @@ class ChunkedKernels(Rewrite):
         return [node.name for node in model.main.float_nodes_of({"Conv"}) if _has_long_kernel(model, node)]
 
     def apply(self, surgery: Surgery, edits: dict[str, Edit], pinned: set[str]) -> None:
-        model = surgery.model
         for name in sorted(edits):
-            node = model.nodes[name]
-            is_read_in_fp32 = model.is_result(node.output[0]) or any(one.name in pinned for one in model.readers(node))
-            added = _chunk(surgery, surgery.nodes[name])
-            # A pinned move is costly, and gains nothing where the result is rounded anyway.
-            pinned.update(one.name for one in added if name in pinned and (is_read_in_fp32 or one.op != "Slice"))
+            earlier = set(surgery.added)
+            _chunk(surgery, surgery.nodes[name])
+            pinned.update(surgery.added - earlier if name in pinned else ())
 
 
 CHUNK_KERNELS = ChunkedKernels()
@@ -61,8 +57,7 @@ def _has_long_kernel(model: Model, conv: NodeProto) -> bool:
     )
 
 
-def _chunk(surgery: Surgery, conv: gs.Node) -> list[gs.Node]:
-    """Returns the new nodes."""
+def _chunk(surgery: Surgery, conv: gs.Node) -> None:
     source, weights, *bias = (tensor for tensor in conv.inputs if tensor.name)
     chunks = np.stack(np.split(surgery.values(weights), _CHUNKS, axis=-1), axis=1)
     length, result = chunks.shape[-1], conv.outputs[0]
@@ -80,6 +75,4 @@ def _chunk(surgery: Surgery, conv: gs.Node) -> list[gs.Node]:
         return surgery.add("Slice", conv.outputs[0], *operands)
 
     *parts, last = map(shifted, range(_CHUNKS))
-    sums = list(accumulate(parts, partial(surgery.add, "Add")))
-    surgery.add("Add", last, sums[-1], output=result)
-    return [tensor.inputs[0] for tensor in (*parts, last, *sums[1:], result)]
+    surgery.add("Add", last, reduce(partial(surgery.add, "Add"), parts), output=result)

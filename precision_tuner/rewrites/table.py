@@ -1,6 +1,5 @@
 """The table of rewrites, in the order in which they are applied."""
 
-from collections.abc import Set
 from dataclasses import replace
 
 from precision_tuner.formats.plan import Edit, Plan
@@ -40,11 +39,6 @@ REWRITES: tuple[Rewrite, ...] = (
     FP32_SUMS,
     *AT_BOUNDARY,
 )
-
-
-def weakening_pins(nodes: Set[str]) -> frozenset[Edit]:
-    """The edits that would send parts of these nodes' work through half precision, even under a pin."""
-    return CHUNK_KERNELS.on(nodes) | SPLIT_FACTORS.on(nodes)
 
 
 def rewrites_in(plan: Plan) -> dict[Rewrite, dict[str, Edit]]:

@@ -24,7 +24,7 @@ from precision_tuner.rewrites.fused_norms import FUSE_NORMS
 from precision_tuner.rewrites.masks import SAFE_MASKS
 from precision_tuner.rewrites.rescale import RESCALE
 from precision_tuner.rewrites.split_factors import SPLIT_FACTORS
-from precision_tuner.rewrites.table import AT_BOUNDARY, rewrites_in, weakening_pins
+from precision_tuner.rewrites.table import AT_BOUNDARY, rewrites_in
 from precision_tuner.search.available import AvailablePrecisions
 from precision_tuner.search.configuration import Configuration, Pins
 from precision_tuner.search.user_constraints import UserConstraints
@@ -145,7 +145,7 @@ class Space:
         groups = [replace(group, nodes=kept) for group in earlier.groups if (kept := group.nodes - added)]
         quantized = plan.quantized - added
         plan = quantized_only_in(plan, quantized, self.findings.model)
-        plan = replace(plan, rewrites=plan.rewrites - weakening_pins(added))
+        plan = replace(plan, rewrites=plan.rewrites - SPLIT_FACTORS.on(added))
         plan = replace(plan, pinned=plan.pinned | added, in_bf16=plan.in_bf16 - added, also_half=plan.also_half - added)
         return self.assessed(replace(earlier, plan=plan, groups=(*groups, *missing)))
 
@@ -181,8 +181,7 @@ class Space:
         edits = frozenset(edit for edit in edits if self._still_applies(edit, pinned))
         may_use_tf32 = config.allow_tf32 and not self._constraints.forbids_tf32
         allow_tf32 = may_use_tf32 or not any(has_products(nodes[name]) for name in pinned & nodes.keys())
-        strict = nodes_of(kept) | plan.pinned
-        edits = (edits - weakening_pins(strict)) | self._splitting(config, pinned - strict)
+        edits |= self._splitting(config, pinned - nodes_of(kept) - plan.pinned)
         plan = Plan(config.base, pinned, allow_tf32, edits, in_bf16, also_half=plan.also_half - pinned)
         left = half_on_request(findings.model) - pinned - plan.also_half
         is_left = any(nodes[name].op_type not in QDQ_OPS or not self.habits.is_weakly_typed for name in left)
@@ -196,7 +195,9 @@ class Space:
         return SPLIT_FACTORS.on(self.sensitivity(config).worth_splitting & rounding_pins if is_wanted else ())
 
     def _still_applies(self, edit: Edit, pinned: frozenset[str]) -> bool:
-        """A pin replaces a product's rewrite, and the user's pins keep a sine's result from being rounded."""
+        """Chunks may need a pin, which replaces a product's other rewrites. The user's pins keep a sine unrounded."""
+        if edit.key == CHUNK_KERNELS.key:
+            return edit.target in pinned or not self.findings.exposed_by_chunking(edit.target)
         if edit.key == EARLY_SINES.key:
             readers = self.findings.model.consumers(self.findings.model.nodes[edit.target].output[0])
             return self._constraints.always_fp32.nodes.isdisjoint([edit.target, *(one.name for one in readers)])

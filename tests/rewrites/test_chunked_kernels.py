@@ -1,18 +1,22 @@
 """The long kernel of a grouped convolution runs as several short ones."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import yaml
-from graphs import evaluate, load, normal
+from graphs import Example, evaluate, load, normal, parse, relative_error
 from scripted import ScriptedTensorRT
 from strided import long_kernel
 
 from precision_tuner import tune, verify
 from precision_tuner.formats.plan import Plan
 from precision_tuner.lowering.constrained import constrained_graph
+from precision_tuner.lowering.emulated import emulated_graph
 from precision_tuner.lowering.free_layers import can_insist_on_half
 from precision_tuner.rewrites.chunked_kernels import CHUNK_KERNELS
 from precision_tuner.rewrites.table import rewritten
+from precision_tuner.rewrites.unsigned import UNSIGNED
 
 pytestmark = pytest.mark.usefixtures("inline_workers", "no_study")
 CHUNKED = CHUNK_KERNELS.on(["mixed"])
@@ -47,18 +51,25 @@ def test_the_results_stay_as_they_are(tmp_path, changes, shape):
     np.testing.assert_allclose(evaluate(graph.path, sample)["y"], evaluate(proto, sample)["y"], atol=1e-5, strict=True)
 
 
-@pytest.mark.parametrize(
-    ("pins", "pinned_ops", "is_held"),
-    [
-        (["y"], {"Tanh"}, True),
-        (["mixed"], {"Conv", "Add"}, True),
-        (["mixed", "y"], {"Conv", "Slice", "Add", "Tanh"}, False),
-    ],
-)
-def test_the_chunks_move_in_fp32_only_if_the_result_is_read_in_it(tmp_path, pins, pinned_ops, is_held):
-    graph, plan = constrained_graph(load(long_kernel().model, tmp_path), Plan("fp16", frozenset(pins), True, CHUNKED))
-    assert {graph.nodes[name].op_type for name in plan.pinned} == pinned_ops
-    assert can_insist_on_half(graph, plan) == is_held
+@pytest.mark.parametrize(("pin", "pinned_ops"), [("y", {"Tanh"}), ("mixed", {"Conv", "Slice", "Add"})])
+def test_the_chunks_follow_the_pin_of_their_convolution(tmp_path, pin, pinned_ops):
+    graph, plan = constrained_graph(load(long_kernel().model, tmp_path), Plan("fp16", frozenset({pin}), True, CHUNKED))
+    assert plan.pinned == {name for name, node in graph.nodes.items() if node.op_type in pinned_ops}
+    assert can_insist_on_half(graph, plan)
+
+
+def test_an_unsigned_activation_after_the_chunks_keeps_its_values(tmp_path):
+    proto = parse(
+        """(float[1,32,96] x) => (float[1,64,33] y) {
+            mixed = Conv<group=2>(x, kernel)  rectified = Relu(mixed)  y = Conv(rectified, w) }""",
+        19,
+        kernel=normal(64, 16, 64, scale=0.03),
+        w=normal(64, 64, 1, scale=0.12),
+    )
+    plan = Plan("fp16", rewrites=CHUNKED | UNSIGNED.on(["rectified"]), quantized=frozenset("y"))
+    graph = emulated_graph(load(proto, tmp_path), replace(plan, quantized_ranges=frozenset({("rectified", 4.0)})))
+    sample = {"x": normal(1, 32, 96, seed=5)}
+    assert relative_error(evaluate(graph.path, sample)["y"], evaluate(proto, sample)["y"]) < 0.03
 
 
 class SlowWithLongKernels(ScriptedTensorRT):
@@ -76,8 +87,14 @@ def test_the_first_candidate_has_chunks_where_the_builder_needs_them(tmp_path, l
     assert verify(result.written[0], backend=backend).passed
 
 
-def test_a_pin_of_the_job_keeps_the_kernel_whole_even_in_an_earlier_policy(tmp_path):
-    model, data = long_kernel().save(tmp_path)
-    options = {"data": data, "backend": SlowWithLongKernels(), "workers": 1}
-    outcome = tune(model, start_from=tune(model, **options).written[0], always_fp32="mixed", **options).outcome
-    assert not any(CHUNK_KERNELS.targets(trial.plan) for trial in outcome.trials)
+def test_chunks_that_could_overflow_need_a_pin_although_they_cancel(tmp_path):
+    kernel = normal(64, 16, 64, scale=0.02) + np.repeat(np.float32([1, -0.85]), 32)
+    proto = parse("(float[1,32,96] x) => (float[1,64,33] mixed) { mixed = Conv<group=2>(x, kernel) }", kernel=kernel)
+    model, data = Example(proto, lambda seed: {"x": 110 + normal(1, 32, 96, seed=seed, scale=40)}).save(tmp_path)
+    backend, loose = SlowWithLongKernels(), {"tensor_error": 0.1, "row_error": 0.5}
+    result = tune(model, data=data, backend=backend, workers=1, precisions="fp16", accuracy=loose)
+    assert result.outcome.winner.plan == Plan("fp16", allow_tf32=True)
+    policy = yaml.safe_load((path := result.written[0]).read_text())
+    policy["precision"]["chunk_kernels"] = ["mixed"]
+    path.write_text(yaml.safe_dump(policy))
+    assert not verify(path, backend=backend).passed
