@@ -97,7 +97,8 @@ def test_any_other_gets_a_pin_on_the_move_before_it(tmp_path, changes):
 def test_a_split_product_after_it_gets_the_remainder_of_its_fp32_result(tmp_path):
     y = "Transpose<perm=[0,2,1,3]>(mixed)  z = MatMul(y, w)"
     rank, pinned = lowered(tmp_path, y=y, outputs=", float[?,?,?,?] z", rewrites=SPLIT_FACTORS.on("z"))
-    assert (rank, {name.rpartition("_Reshape")[0] for name in pinned - CORE - {"z"}}) == (3, {"mixed/before"})
+    steps = "Mul", "Mul_output/Add", "Mul_output/Add_output/Sub", "Sub"
+    assert (rank, pinned - CORE) == (3, {"z", *(f"mixed/before_Reshape/{step}" for step in steps)})
 
 
 def test_one_without_pins_is_left_alone(tmp_path):
