@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import yaml
 from graphs import Example, evaluate, load, normal, parse, relative_error
-from scripted import ScriptedTensorRT
+from scripted import SlowWithout
 from strided import long_kernel
 
 from precision_tuner import tune, verify
@@ -72,16 +72,12 @@ def test_an_unsigned_activation_after_the_chunks_keeps_its_values(tmp_path):
     assert relative_error(evaluate(graph.path, sample)["y"], evaluate(proto, sample)["y"]) < 0.03
 
 
-class SlowWithLongKernels(ScriptedTensorRT):
-    def load(self, built, plan):
-        self.slowdown = 1 if CHUNK_KERNELS.targets(plan) else 2
-        return super().load(built, plan)
-
-
 @pytest.mark.parametrize(("lowering", "chunked"), [("builder-constraints", ["mixed"]), ("typed-graph", None)])
 def test_the_first_candidate_has_chunks_where_the_builder_needs_them(tmp_path, lowering, chunked):
     model, data = long_kernel().save(tmp_path)
-    result = tune(model, data=data, backend=(backend := SlowWithLongKernels(lowering=lowering)), workers=1)
+    result = tune(
+        model, data=data, backend=(backend := SlowWithout(rewrite=CHUNK_KERNELS.key, lowering=lowering)), workers=1
+    )
     assert result.outcome.trials[0].plan.rewrites == CHUNK_KERNELS.on(chunked or ())
     assert yaml.safe_load(result.written[0].read_text())["precision"].get("chunk_kernels") == chunked
     assert verify(result.written[0], backend=backend).passed
@@ -91,7 +87,7 @@ def test_chunks_that_could_overflow_need_a_pin_although_they_cancel(tmp_path):
     kernel = normal(64, 16, 64, scale=0.02) + np.repeat(np.float32([1, -0.85]), 32)
     proto = parse("(float[1,32,96] x) => (float[1,64,33] mixed) { mixed = Conv<group=2>(x, kernel) }", kernel=kernel)
     model, data = Example(proto, lambda seed: {"x": 110 + normal(1, 32, 96, seed=seed, scale=40)}).save(tmp_path)
-    backend, loose = SlowWithLongKernels(), {"tensor_error": 0.1, "row_error": 0.5}
+    backend, loose = SlowWithout(rewrite=CHUNK_KERNELS.key), {"tensor_error": 0.1, "row_error": 0.5}
     result = tune(model, data=data, backend=backend, workers=1, precisions="fp16", accuracy=loose)
     assert result.outcome.winner.plan == Plan("fp16", allow_tf32=True)
     policy = yaml.safe_load((path := result.written[0]).read_text())

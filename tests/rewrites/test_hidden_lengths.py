@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from graphs import Example, evaluate, load, normal
-from scripted import ScriptedTensorRT
+from scripted import ScriptedTensorRT, SlowWithout
 from strided import strided
 
 from precision_tuner import tune, verify
@@ -15,12 +15,6 @@ from precision_tuner.rewrites.hidden_lengths import HIDE_LENGTHS
 from precision_tuner.samples.shapes import Profile
 
 HIDDEN = Plan("fp16", rewrites=HIDE_LENGTHS.on(["shorter"]))
-
-
-class SlowWithFormulas(ScriptedTensorRT):
-    def load(self, built, plan):
-        self.slowdown = 1 if HIDE_LENGTHS.targets(plan) else 2
-        return super().load(built, plan)
 
 
 @pytest.mark.parametrize(
@@ -50,7 +44,9 @@ def test_the_length_stays_in_fp32_and_the_rest_can_be_held_to_half_precision(tmp
 @pytest.mark.parametrize(("lowering", "hidden"), [("builder-constraints", ["shorter"]), ("typed-graph", None)])
 def test_the_first_candidate_hides_it_where_the_builder_needs_that(tmp_path, lowering, hidden):
     model, data = strided().save(tmp_path)
-    result = tune(model, data=data, backend=(backend := SlowWithFormulas(lowering=lowering)), workers=1)
+    result = tune(
+        model, data=data, backend=(backend := SlowWithout(rewrite=HIDE_LENGTHS.key, lowering=lowering)), workers=1
+    )
     assert result.outcome.winner is result.outcome.trials[0]
     assert result.policy.precision.hide_lengths == hidden
     assert verify(result.written[0], backend=backend).passed

@@ -105,6 +105,17 @@ class ScriptedTensorRT(ScriptedBackend):
 
 
 @dataclass
+class SlowWithout(ScriptedTensorRT):
+    """An engine takes twice as long unless its plan has the rewrite with this policy key."""
+
+    rewrite: str = ""
+
+    def load(self, built, plan):
+        self.slowdown = 1 if plan.edits(self.rewrite) else 2
+        return super().load(built, plan)
+
+
+@dataclass
 class HiddenFaults(ScriptedBackend):
     """In half precision, some nodes give results that are off by a factor unless they are pinned."""
 
