@@ -39,9 +39,15 @@ class Costs:
         """Their work in half precision, which is also what a pin adds."""
         return sum(self._in_half.get(name, 0) for name in nodes)
 
+    def of_splits(self, products: Iterable[str]) -> float:
+        """Further products in TF32. However small those are, their kernels cost about an average product."""
+        least = self.of_nodes(self.terms) / max(1, len(self.terms))
+        further = {name: 1 if self._model.nodes[name].op_type == "Conv" else 2 for name in products}
+        return sum(max(least, 2 * count * self.of_nodes([name])) for name, count in further.items())
+
     def of_plan(self, plan: Plan) -> float:
         work, types = 1 + _FUSED_SHARE * self.of_nodes(RESCALE.targets(plan)), assign_types(self._model, plan)
-        work += 2 * self.of_nodes(SPLIT_FACTORS.targets(plan))  # a second product in TF32
+        work += self.of_splits(SPLIT_FACTORS.targets(plan))
         for name, in_half in self._in_half.items():
             if types[name].factors in BYTE_TYPES:
                 work += in_half / 2

@@ -75,6 +75,7 @@ class Findings:
     waived: Collection[Guard]
     _required: dict[Hashable, list[PinGroup]] = field(default_factory=dict)
     _exact: dict[Rewrite, frozenset[Edit]] = field(default_factory=dict)
+    _chunking: dict[str, PinGroup | None] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.model = flat(self.model)
@@ -296,7 +297,9 @@ class Findings:
         return equalising_pins(self.model, self._ranges, edit)
 
     def exposed_by_chunking(self, conv: str) -> PinGroup | None:
-        return chunking_pins(self.model, self._ranges, conv)
+        if conv not in self._chunking:
+            self._chunking[conv] = chunking_pins(self.model, self._ranges, conv)
+        return self._chunking[conv]
 
     def _in_range(self, plan: Plan) -> frozenset[str]:
         """The nodes that bf16 or enough rescaling spares a pin."""

@@ -11,7 +11,7 @@ from precision_tuner.analysis.findings import Findings
 from precision_tuner.analysis.sensitivity import Sensitivity
 from precision_tuner.formats.plan import Edit, Plan, nodes_of
 from precision_tuner.formats.precisions import ByteType, Precision
-from precision_tuner.graph.model import Model
+from precision_tuner.graph.model import PRODUCT_OPS, Model
 from precision_tuner.graph.regions import Region
 from precision_tuner.lowering.quantization import (
     quantizable_inputs,
@@ -23,7 +23,10 @@ from precision_tuner.rewrites.balanced import BALANCED
 from precision_tuner.rewrites.centred_keys import CENTRE_KEYS
 from precision_tuner.rewrites.equalise import EQUALISE, nodes_around
 from precision_tuner.rewrites.rescale import beyond_fp16
+from precision_tuner.rewrites.split_factors import SPLIT_FACTORS
 from precision_tuner.rewrites.table import rewritten
+
+SPLITTABLE = "products with constant weights"
 
 
 @dataclass
@@ -42,6 +45,8 @@ class Rankings:
             match name:
                 case "int8" | "fp8":
                     plan, regions = self._quantized(findings, name)
+                case "tf32":
+                    plan, regions = Plan("tf32"), self._products()
                 case _:
                     plan, regions = self._in_half(findings, name)
             announce = partial(self.progress, f"ranking {len(regions)} regions by their error in {name}")
@@ -51,6 +56,11 @@ class Rankings:
     def _in_half(self, findings: Findings, precision: Precision) -> tuple[Plan, list[Region]]:
         plan = replace(findings.guards(precision).plan, allow_tf32=False)  # an engine shows what TF32 adds
         return plan, findings.regions.within(self.model.nodes.keys() - plan.pinned)
+
+    def _products(self) -> list[Region]:
+        """TF32 rounds nothing else."""
+        splittable, products = set(SPLIT_FACTORS.find(self.model)), self.model.float_nodes_of(PRODUCT_OPS)
+        return [Region(SPLITTABLE if one.name in splittable else "products", frozenset({one.name})) for one in products]
 
     def _quantized(self, findings: Findings, byte_type: ByteType) -> tuple[Plan, list[Region]]:
         """The layers that need no pin or rewrite, and whose inputs could be calibrated."""

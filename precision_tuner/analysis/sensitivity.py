@@ -22,6 +22,7 @@ from precision_tuner.graph.sessions import side_by_side
 from precision_tuner.lowering.switched import SwitchedGraph, switched_graph
 from precision_tuner.rewrites.fp32_sums import FP32_SUMS
 from precision_tuner.rewrites.rescale import RESCALE
+from precision_tuner.rewrites.scale_folding import with_scales_folded
 from precision_tuner.rewrites.split_factors import SPLIT_FACTORS
 from precision_tuner.system.errors import InputError
 
@@ -137,8 +138,12 @@ class Sensitivity:
 
     @cached_property
     def worth_splitting(self) -> frozenset[str]:
-        """The products whose factors would each cause a notable error in TF32, and that need no guard."""
-        products, found = frozenset(SPLIT_FACTORS.find(self.findings.model)), frozenset[str]()
+        """The products whose factors would each cause a notable error in TF32, and that need no guard.
+
+        A split convolution is hardly faster than one in true fp32, so beside half precision, TF32 goes off for those.
+        """
+        model, found = self.findings.model, frozenset[str]()
+        products = frozenset(name for name in SPLIT_FACTORS.find(model) if model.nodes[name].op_type != "Conv")
         products -= RESCALE.targets(self.plan)  # a pin replaces that guard, and a split would undo the pin's
         for culprit in self.ranking if self.drifts else ():
             if self.left_by_tf32([culprit]) * self.ranked_ratio**2 > NEGLIGIBLE * len(own := culprit.nodes & products):
@@ -152,7 +157,8 @@ class Sensitivity:
 
     def by_merit(self, culprits: list[Culprit]) -> list[Culprit]:
         """Most error per cost first."""
-        return sorted(culprits, key=lambda culprit: -culprit.share / (1 + self.findings.costs.of_nodes(culprit.nodes)))
+        cost = self.findings.costs.of_splits if self.plan == Plan("tf32") else self.findings.costs.of_nodes
+        return sorted(culprits, key=lambda culprit: -culprit.share / (1 + cost(culprit.nodes)))
 
     @cached_property
     def _all_rounded(self) -> tuple[float, list[Case]]:
@@ -194,6 +200,8 @@ class Sensitivity:
         try:
             model, scores = self.findings.model, self._grader.scores
             model = with_outputs(model, scores) if scores else model
+            if plan == Plan("tf32"):  # so that the same weights are rounded as in an engine
+                model = with_scales_folded(model)
             graph = switched_graph(model, plan, self.regions, drifts)
             return graph, Fp32Runner(graph.model, fold=False)
         except InputError:

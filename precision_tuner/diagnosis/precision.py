@@ -176,7 +176,9 @@ def _rounding(
     else:
         cause = "tf32"
         evidence = f"TensorRT's default fp32 rounds the factors of products to 10 bits, which gives {seen}; {share}"
-        fix = "Turn TF32 off (trtexec --noTF32), as `tune` does where it must."
+        fix = (
+            "Turn TF32 off (trtexec --noTF32), or run `tune`, which can keep more digits in just the products at fault."
+        )
     numbers = figures(error_to_limit=seen.ratio, share=guilty.share if guilty else 0)
     return Cause(cause, guilty.node if guilty else None, case.name, evidence, fix, case.role == "probe", numbers)
 

@@ -65,6 +65,7 @@ class PrecisionRules(Section):
     centre_keys: Patterns | None = None
     chunk_kernels: Patterns | None = None
     hide_lengths: Patterns | None = None
+    fold_constants: Patterns | None = None
     equalise: DigitsByTensor | None = None
     int8_unsigned: Patterns | None = None
     int8_balanced: DigitsByTensor | None = None

@@ -5,33 +5,19 @@ TensorRT 8.6 does not keep all of it in fp32 inside a fused region, pinned or no
 """
 
 from collections.abc import Collection
-from copy import deepcopy
 
-from onnx import GraphProto
-
-from precision_tuner.graph import sessions
-from precision_tuner.graph.extract import with_outputs
+from precision_tuner.graph.constant_steps import computed, constant_steps
 from precision_tuner.graph.flat import flat
-from precision_tuner.graph.model import Model, Tensors, subgraphs, tensors_read
-
-_NOT_CONSTANT = ("Random", "Bernoulli", "Multinomial", "QuantizeLinear")
+from precision_tuner.graph.model import Model, Tensors
 
 
 def constant_indices(model: Model, nodes: Collection[str]) -> Tensors:
     """The values of those results. This goes with a pin, so it has no key and no entry in the table."""
-    model = flat(model)
-    constant, steps, foldable = set(model.constants), [], []
-    for node in model.nodes.values():
-        if constant.issuperset(tensors_read(node)) and not (node.op_type.startswith(_NOT_CONSTANT) or subgraphs(node)):
-            constant.update(node.output)
-            steps.append(node)
-            result = node.output[0]
-            is_wanted = node.op_type in ("Cos", "Sin") or not model.is_float(result)
-            if is_wanted and node.name in nodes and len(node.output) == 1 and result not in model.outputs:
-                foldable.append(result)
-    if not foldable:
-        return {}
-
-    bare = deepcopy(model.proto)
-    bare.graph.CopyFrom(GraphProto(name="constants", node=steps, initializer=model.constants.values()))
-    return sessions.run_session(sessions.open_session(with_outputs(Model(bare, model.files), foldable).path), {})
+    steps = constant_steps(model := flat(model))
+    results = (
+        node.output[0]
+        for node in steps
+        if node.name in nodes and len(node.output) == 1 and node.output[0] not in model.outputs
+        if node.op_type in ("Cos", "Sin") or not model.is_float(node.output[0])
+    )
+    return computed(model, steps, results)

@@ -6,9 +6,18 @@ from onnx import NodeProto
 
 from precision_tuner.graph.model import Array, Model, attribute
 from precision_tuner.graph.surgery import Surgery
-from precision_tuner.rewrites.equalise import scaled_along
+from precision_tuner.rewrites.equalise import convolutions_of_activations, scaled_along
 
 _BATCH_NORM_EPSILON = 1e-5
+
+
+def with_scales_folded(model: Model) -> Model:
+    if not (convolutions := convolutions_of_activations(model.main)):
+        return model
+    surgery = Surgery(model)
+    for name in convolutions:
+        fold_scales(surgery, surgery.nodes[name])
+    return surgery.finish()
 
 
 def fold_scales(surgery: Surgery, conv: gs.Node) -> None:

@@ -14,6 +14,7 @@ from precision_tuner.rewrites.chunked_kernels import CHUNK_KERNELS
 from precision_tuner.rewrites.constant_indices import constant_indices
 from precision_tuner.rewrites.early_sines import EARLY_SINES
 from precision_tuner.rewrites.equalise import EQUALISE
+from precision_tuner.rewrites.folded_constants import FOLD_CONSTANTS
 from precision_tuner.rewrites.fp32_sums import FP32_SUMS
 from precision_tuner.rewrites.fused_norms import FUSE_NORMS
 from precision_tuner.rewrites.hidden_lengths import HIDE_LENGTHS
@@ -37,6 +38,7 @@ REWRITES: tuple[Rewrite, ...] = (
     HIDE_LENGTHS,
     SPLIT_FACTORS,
     FP32_SUMS,
+    FOLD_CONSTANTS,
     *AT_BOUNDARY,
 )
 

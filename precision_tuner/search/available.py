@@ -9,6 +9,7 @@ from precision_tuner.graph.foreign import foreign_nodes
 from precision_tuner.graph.model import Model
 from precision_tuner.lowering.habits import Habits
 from precision_tuner.rewrites.chunked_kernels import CHUNK_KERNELS
+from precision_tuner.rewrites.folded_constants import FOLD_CONSTANTS
 from precision_tuner.rewrites.hidden_lengths import HIDE_LENGTHS
 from precision_tuner.samples.shapes import Profile
 from precision_tuner.search.scheduler import TrialScheduler
@@ -51,7 +52,8 @@ def _why_not(byte_type: ByteType, scheduler: TrialScheduler, findings: Findings)
 def _workarounds(model: Model, profile: Profile) -> frozenset[Edit]:
     """A builder takes a length that the profile fixes for a constant, and so needs no help with it."""
     lengths = HIDE_LENGTHS.find(model) if profile.varies_beyond_batch else []
-    return HIDE_LENGTHS.on(lengths) | CHUNK_KERNELS.on(CHUNK_KERNELS.find(model))
+    folded = FOLD_CONSTANTS.on(FOLD_CONSTANTS.find(model))
+    return HIDE_LENGTHS.on(lengths) | CHUNK_KERNELS.on(CHUNK_KERNELS.find(model)) | folded
 
 
 def available_precisions(scheduler: TrialScheduler, findings: Findings, *, forbids_tf32: bool) -> AvailablePrecisions:

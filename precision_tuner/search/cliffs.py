@@ -33,7 +33,7 @@ def needs_a_wide_rival(space: Space, config: Configuration | None, trial: Trial)
 def fell_back(trial: Trial, results: Results, goal: Goal) -> bool:
     """Whether a weakly typed builder left a half-precision engine in fp32."""
     full = results.get(Configuration("tf32" if trial.plan.uses_tf32 else "fp32"))
-    if not trial.plan.is_half or trial.latency is None:
+    if not trial.plan.is_half or trial.latency is None or (trial.layers and trial.layers.is_held_to_half):
         return False
     if full is None or full.failure:
         plain = results.get(Configuration(trial.plan.default))

@@ -22,7 +22,7 @@ class Configuration:
     base: Precision
     guarded: bool = False  # with safe masks and the pins that the ranges require
     rewrites: bool = True  # norms are fused, and overflowing products rescaled
-    depth: int = 0  # how many entries of the emulated ranking are pinned or, with a byte type, left in float
+    depth: int = 0  # how many entries of the emulated ranking are pinned, left in float or, in TF32, split
     int8: bool = False
     fp8: bool = False
     accumulate: bool = False  # fp16 products sum in fp32
@@ -38,6 +38,15 @@ class Configuration:
     @property
     def byte_type(self) -> ByteType | None:
         return "fp8" if self.fp8 else "int8" if self.int8 else None
+
+    @property
+    def is_split_tf32(self) -> bool:
+        return self.base == "tf32" and self.depth > 0
+
+    @property
+    def is_tuned(self) -> bool:
+        """Whether it is more than a plain precision."""
+        return self.guarded or self.is_split_tf32
 
     @property
     def parameters(self) -> dict[str, Any]:

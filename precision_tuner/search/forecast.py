@@ -79,7 +79,7 @@ class Forecast:
             from_tf32 = self._left_by_tf32(config) if config.base == "bf16" else 0
         share, split = max(0, share - sum(culprit.share for culprit in cured)), SPLIT_FACTORS.targets(plan)
         from_tf32 += whole**2 * sensitivity.left_by_tf32((one for one in cured if one.kind != UNEXPLAINED), split)
-        if (tf32 := self._results.get(Configuration("tf32"))) and not split:
+        if (tf32 := self._results.get(Configuration("tf32"))) and plan.is_half and not split:
             from_tf32 = bounded(tf32.ratio(self._cases)) ** 2
         return bounded(math.sqrt(whole**2 * share + from_tf32 * self._space.rounds_by_tf32(config)))
 

@@ -28,6 +28,19 @@ def open_rungs(now: Situation, half: Precision) -> list[Configuration]:
     return [config for config in rungs if now.is_open(config) and now.might_win(config)]
 
 
+def split_tf32_rungs(now: Situation, rivals: list[Configuration]) -> list[Configuration]:
+    """Those for a model that even TF32 rounds too much, unless one of the `rivals` should pass in less time."""
+    tf32, space = Configuration("tf32"), now.space
+    if tf32 not in now.wide or now.under_way or not now.might_win(tf32):
+        return []
+    faster = (one for one in rivals if now.forecast.cost(one) <= now.forecast.cost(tf32))
+    if any(now.chance(one) and now.forecast.ratio(one) <= 1 for one in faster):
+        return []
+    is_in_doubt = _is_tf32_in_doubt(now, space.root(space.halves[0]) if space.halves else tf32)
+    rungs = _rungs(now, tf32) if is_in_doubt else []
+    return [config for config in rungs if config.depth and now.is_open(config) and now.might_win(config)]
+
+
 def rungs_beside(now: Situation, config: Configuration) -> list[Configuration]:
     """The untried ones with its switches."""
     return list(filter(now.is_open, _rungs(now, _foot(config))))

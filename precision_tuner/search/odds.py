@@ -7,7 +7,7 @@ from precision_tuner.search.situation import Situation
 from precision_tuner.trials.trial import Trial
 
 LONG_SHOT = 0.3  # a candidate with less chance is not worth the first build
-A_FAIR_CHANCE = 0.7  # one with less would replace a winner only by luck, and fail on other inputs
+A_FAIR_CHANCE = 0.5  # one with less would replace a winner only by luck, and fail on other inputs
 WORTH_A_BUILD = 0.04  # the expected share of latency saved; it doubles after each round that saves nothing
 _WORTH_A_WORKER = 0.005  # that would be idle, or that only emulates
 _COST_OF_NO_WINNER = 1.5  # beside the slowest option. A failure only costs another build.

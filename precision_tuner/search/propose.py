@@ -8,7 +8,7 @@ from precision_tuner.rewrites.table import is_within
 from precision_tuner.search.choice import THIN_MARGIN, THIN_MARGIN_HANDICAP
 from precision_tuner.search.cliffs import may_lose_fusions, needs_a_wide_rival
 from precision_tuner.search.configuration import Configuration
-from precision_tuner.search.ladders import halves_worth_pins, open_rungs, rungs_beside
+from precision_tuner.search.ladders import halves_worth_pins, open_rungs, rungs_beside, split_tf32_rungs
 from precision_tuner.search.objectives import ACCURACY_TIE, LATENCY_TIE
 from precision_tuner.search.odds import A_FAIR_CHANCE, LONG_SHOT, best_bet
 from precision_tuner.search.remedies import halvings, unfused
@@ -69,7 +69,8 @@ def _first(now: Situation) -> Proposals:
 
 def _fallback(now: Situation) -> Proposals:
     """So that there is an engine to write at any time limit. What cannot be built is tried in a simpler form."""
-    if (now.failures or (now.has_time_limit and now.under_way)) and not now.has_passed:
+    has_failed = now.failures or any(config.is_split_tf32 for config in now.results)
+    if (has_failed or (now.has_time_limit and now.under_way)) and not now.has_passed:
         yield from now.wide[:1]
     for config in now.failures:
         if config == now.space.root(config.base) and now.results[config].failure:
@@ -99,11 +100,18 @@ def _faster(now: Situation) -> Proposals:
     """The best bet by the forecasts. bf16 has fewer digits, so it comes after all that fp16 has to offer."""
 
     def is_likely_enough(config: Configuration) -> bool:
-        least = A_FAIR_CHANCE if now.on_engines and not config.byte_type else LONG_SHOT
-        return not (now.winner and now.winner.plan.is_half) or now.chance(config) >= least
+        if not (now.winner and now.is_tuned(now.winner)):
+            return True
+        if not now.winner.plan.is_half:  # so much is left to gain that a hunch is enough
+            return now.forecast.ratio(config) <= 1
+        return now.chance(config) >= (A_FAIR_CHANCE if now.on_engines and not config.byte_type else LONG_SHOT)
 
-    for half in halves_worth_pins(now) if now.goal.objective.seeks_speed or now.winner is None else ():
-        yield from best_bet(now, list(filter(is_likely_enough, open_rungs(now, half))), now.winner)
+    if now.winner and not now.goal.objective.seeks_speed:
+        return
+    halves = halves_worth_pins(now)
+    for ladders in (open_rungs(now, half) for half in halves) if halves else [[]]:
+        rungs = list(filter(is_likely_enough, ladders))
+        yield from best_bet(now, [*rungs, *filter(is_likely_enough, split_tf32_rungs(now, rungs))], now.winner)
 
 
 def _fastest_engine(now: Situation) -> Configuration | None:
@@ -136,15 +144,18 @@ def _more_accurate(now: Situation) -> Proposals:
 
 def _rivals(now: Situation) -> Proposals:
     """The plain precisions that can still win, or that show whether an engine is as fast as it should be."""
-    winner, cost = now.winner, now.goal.cost
+    winner, cost, tf32 = now.winner, now.goal.cost, Configuration("tf32")
+    is_refuted = any(config.is_split_tf32 for config in now.results) and now.forecast.chance(tf32) < LONG_SHOT
+    wide = [config for config in now.wide if not (config == tf32 and is_refuted)]
     fastest = min((cost(trial) for trial in now.results.values() if trial.latency), default=0)
     if now.failures and not (winner and winner.plan.is_half and cost(winner) <= fastest * _NEAR_HALF_SPEED):
-        yield from (config for config in now.wide if config.base == "tf32")
+        yield from (config for config in wide if config == tf32)
     if winner is None or now.under_way:
         return
     for config in reversed(now.plain):
         # Where pins gave no winner, a builder may still keep in fp32 what emulation rounds.
-        may_qualify = config in now.wide or not (winner.plan.is_half or now.space.candidate(config).missing_guards)
+        may_be_kept = not (config in now.wide or now.is_tuned(winner) or now.space.candidate(config).missing_guards)
+        may_qualify = config in wide or may_be_kept
         if may_qualify and (cost(winner) < _LAUNCH_BOUND_MS or now.forecast.cost(config) <= cost(winner) * LATENCY_TIE):
             yield config
     if needs_a_wide_rival(now.space, now.config_of(winner), winner):
@@ -164,8 +175,9 @@ def _halved(now: Situation) -> Proposals:
     )
     if config is None or config.byte_type or not (is_stuck or now.surprises):
         return
+    allow_tf32 = best.plan.uses_tf32 and (best.plan.is_half or not now.is_tuned(best))
     failing = [trial.plan for trial in now.results.values() if not (trial.failure or trial.passes(now.cases))]
-    for one in halvings(now.space, replace(config, allow_tf32=best.plan.uses_tf32), best.plan):
+    for one in halvings(now.space, replace(config, allow_tf32=allow_tf32), best.plan):
         if now.is_open(one) and not any(is_within(now.plan_of(one), plan) for plan in failing):
             yield from best_bet(now, [one], best)
 

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from precision_tuner.formats.plan import Plan
 from precision_tuner.formats.precisions import HALF_PRECISIONS
+from precision_tuner.rewrites.split_factors import SPLIT_FACTORS
 from precision_tuner.rewrites.table import is_within
 from precision_tuner.search.choice import Goal
 from precision_tuner.search.cliffs import cliff
@@ -102,14 +103,16 @@ class Situation:
 
     @cached_property
     def fruitless_rounds(self) -> int:
-        """Since the best that passes. As long as that is in a wide precision, only blind tries count."""
+        """Since the best that passes. As long as that is a plain wide precision, only blind tries count."""
         best = self.best_passing
         own = self.config_of(best) if best else None
         later = self.asked[self.asked.index(own) + 1 :] if own in self.asked else []
-        counts_all = best and best.plan.is_half
-        return (
-            sum(one in self.results and one.guarded and bool(counts_all or one.halved) for one in later) // self.workers
-        )
+        counts_all = best is not None and self.is_tuned(best)
+        return sum(one in self.results and one.is_tuned and (counts_all or one.halved) for one in later) // self.workers
+
+    def is_tuned(self, trial: Trial) -> bool:
+        """Whether it is more than a plain wide precision to fall back on."""
+        return trial.plan.is_half or bool(SPLIT_FACTORS.targets(trial.plan))
 
     def plan_of(self, config: Configuration) -> Plan:
         return self.space.candidate(config).plan
@@ -121,7 +124,7 @@ class Situation:
     def chance(self, config: Configuration) -> float:
         if config in self.results:
             return self.results[config].qualifies(self.cases)
-        return self.forecast.chance(config) if config.guarded else config in self.wide
+        return self.forecast.chance(config) if config.is_tuned else config in self.wide
 
     def might_win(self, config: Configuration) -> bool:
         """By its speed or size."""

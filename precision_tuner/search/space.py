@@ -6,7 +6,7 @@ from functools import cached_property
 
 from precision_tuner.analysis.blame import Blame, assign_blame
 from precision_tuner.analysis.findings import Findings
-from precision_tuner.analysis.rankings import Rankings
+from precision_tuner.analysis.rankings import SPLITTABLE, Rankings
 from precision_tuner.analysis.segments import Segment, find_segments
 from precision_tuner.analysis.sensitivity import Culprit, Sensitivity, by_kind
 from precision_tuner.formats.plan import RANGE_GUARDS, Edit, PinGroup, Plan, nodes_of
@@ -21,6 +21,7 @@ from precision_tuner.rewrites.chunked_kernels import CHUNK_KERNELS
 from precision_tuner.rewrites.early_sines import EARLY_SINES
 from precision_tuner.rewrites.fp32_sums import FP32_SUMS
 from precision_tuner.rewrites.fused_norms import FUSE_NORMS
+from precision_tuner.rewrites.hidden_lengths import HIDE_LENGTHS
 from precision_tuner.rewrites.masks import SAFE_MASKS
 from precision_tuner.rewrites.rescale import RESCALE
 from precision_tuner.rewrites.split_factors import SPLIT_FACTORS
@@ -74,6 +75,8 @@ class Space:
     def ladder(self, root: Configuration) -> list[Configuration]:
         depths = range(len(self.sensitivity(root).ranking) + (not root.byte_type))
         rungs = [replace(root, depth=depth) for depth in depths]
+        if root.base == "tf32":
+            return [rung for rung in rungs if self.culprits(rung)]
         return rungs if root.byte_type else rungs + [replace(rung, pin_attention=False) for rung in rungs]
 
     def all_pinned(self, half: Precision) -> Configuration:
@@ -106,6 +109,8 @@ class Space:
     def culprits(self, config: Configuration) -> list[Culprit]:
         """Those that the configuration takes out of its lowest precision."""
         ranked = self.sensitivity(config).ranking[: config.depth] if config.depth else []
+        if config.base == "tf32":
+            return [culprit for culprit in ranked if culprit.kind == SPLITTABLE]
         return [culprit for culprit in ranked if config.pin_attention or culprit.kind != ATTENTION]
 
     def candidate(self, config: Configuration) -> Candidate:
@@ -114,6 +119,7 @@ class Space:
             found = Candidate(config.base, Plan(config.base, nodes_of(kept)), kept)
             if config.base in self.halves:
                 found = self._quantized(config) if config.byte_type else self._in_half(config)
+            found = self._with_splits(found, config) if config.is_split_tf32 else found
             found = found.with_taps(self._segments, self.findings.cases) if config.taps else found
             self._candidates[config] = replace(self.assessed(found), parameters=config.parameters)
         return self._candidates[config]
@@ -150,8 +156,15 @@ class Space:
         return self.assessed(replace(earlier, plan=plan, groups=(*groups, *missing)))
 
     def work(self, plan: Plan) -> float:
-        """Without a half precision there is nothing to weigh, and no need to measure shapes."""
-        return self.findings.costs.of_plan(plan) if self.halves else 1 + (not plan.uses_tf32)
+        """With fp32 alone there is nothing to weigh, and no need to measure shapes."""
+        return self.findings.costs.of_plan(plan) if self.precisions != ["fp32"] else 1
+
+    def _with_splits(self, tf32: Candidate, config: Configuration) -> Candidate:
+        products = nodes_of(self.culprits(config))
+        workarounds = {edit for edit in self._available.workarounds if edit.key != HIDE_LENGTHS.key}
+        plan = replace(tf32.plan, rewrites=SPLIT_FACTORS.on(products) | workarounds)
+        others = [rewrite.label for rewrite in rewrites_in(plan) if rewrite is not SPLIT_FACTORS]
+        return replace(tf32, label=", ".join([f"tf32 + {len(products)} split product(s)", *others]), plan=plan)
 
     def _in_half(self, config: Configuration) -> Candidate:
         findings, nodes = self.findings, self.findings.model.nodes

@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import pytest
 from attention import attention
+from backbones import sensitive_stem
 from field_faults import ROTARY, decoder
 from graphs import (
     AWKWARD,
@@ -176,6 +177,12 @@ def test_split_factors_keep_the_digits_that_tf32_loses(backend, tmp_path):
     sample = {"x": normal(2, 4, 64, 16, seed=1)}
     plan = Plan("fp16", frozenset({"shifted", "y"}), True, SPLIT_FACTORS.on("y"))
     assert_matches(runner_for(backend, load(proto, tmp_path), plan, [sample]), proto, [sample], 1e-3)
+
+
+def test_a_split_convolution_keeps_its_digits_with_a_batch_norm_after_it(backend, tmp_path):
+    example, plan = sensitive_stem(), Plan("tf32", rewrites=SPLIT_FACTORS.on(["stem"]))
+    runner = runner_for(backend, load(example.model, tmp_path), plan, example.samples(1))
+    assert_matches(runner, example.model, example.samples(1), 5e-3)
 
 
 def test_a_product_can_be_pinned_without_its_activation(backend, tmp_path):

@@ -63,7 +63,7 @@ def test_a_folder_with_a_corrupt_model_and_a_missed_goal_and_then_again(project,
     first = cli(*command)
     assert first.returncode == 1, first.stderr
     assert "cut [red]\\x1b.onnx is not a usable ONNX model" in first.stdout
-    assert "strict.yaml: Closest: tf32, which fails the accuracy check" in first.stdout
+    assert "strict.yaml: Closest: tf32 + 1 split product(s), which fails the accuracy check" in first.stdout
     assert "1 failed, 1 DRAFT (emulated), 1 goals missed" in first.stdout
     assert "model.onnx: fp16 + range pins: passes" in first.stderr
     assert not {"\x1b", "\r"} & set(first.stdout + first.stderr)

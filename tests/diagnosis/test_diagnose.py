@@ -61,7 +61,8 @@ def test_each_fault_is_named_with_its_first_node_and_then_cured(tmp_path, exampl
     assert [entry[:2] for entry in found(emulated(example, tmp_path, precision=precision))] == [(cause, node)]
     precisions = "tf32,fp32" if precision == "tf32" else precision
     policy = tune(tmp_path / "model.onnx", data=tmp_path / "samples", backend="emulate", precisions=precisions).policy
-    assert policy.precision.default == precisions[-4:]
+    assert policy.precision.default == precision
+    assert policy.precision.split_factors == ([node] if precision == "tf32" else None)
     typed = export(tmp_path / "model.policy.yaml").path
     for sample in example.samples(2) if precision != "tf32" else []:  # in true half precision, by ONNX's own evaluator
         actual = evaluate(typed, sample)

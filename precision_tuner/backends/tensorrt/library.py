@@ -110,7 +110,7 @@ def _collecting_logger(trt: Any, errors: list[str]) -> Any:
             trt.ILogger.__init__(self)
 
         def log(self, severity: Any, message: str) -> None:
-            if severity in (trt.ILogger.Severity.INTERNAL_ERROR, trt.ILogger.Severity.ERROR):
+            if severity.name in ("INTERNAL_ERROR", "ERROR"):  # `trt` may be gone, if Python is exiting
                 errors.append(message)
 
     return Logger()
