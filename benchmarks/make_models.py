@@ -207,7 +207,18 @@ def mpnet(path):
     export(path, pretrained(name), token_samples(name))
 
 
-TEXT_MODELS = t5, smollm2, smollm2_12, decoder, minilm, distilgpt2, mpnet
+def albert(path):
+    name = "albert/albert-base-v2"
+    export(path, pretrained(name), token_samples(name))
+
+
+def bart(path):
+    """The first 4 of its encoder's 12 layers."""
+    name = "facebook/bart-large-mnli"
+    export(path, pretrained(name, encoder_layers=4, decoder_layers=1).encoder, token_samples(name))
+
+
+TEXT_MODELS = t5, smollm2, smollm2_12, decoder, minilm, distilgpt2, mpnet, albert, bart
 MAKERS = {maker.__name__: maker for maker in (*TEXT_MODELS, whisper, wav2vec2, resnet50, dinov2, detr, swin)}
 
 if __name__ == "__main__":

@@ -13,6 +13,8 @@ from functools import partial
 from pathlib import Path
 from threading import Lock
 
+from tables import REBUILD, TUNER
+
 from precision_tuner.accuracy.checks import worst
 from precision_tuner.accuracy.reference import make_reference
 from precision_tuner.backends.tensorrt import TensorRTBackend
@@ -21,7 +23,9 @@ from precision_tuner.backends.tensorrt.runner import EngineRunner
 from precision_tuner.backends.worker import Worker
 from precision_tuner.commands.settings import load_job, stated_profile
 from precision_tuner.formats.plan import Plan
+from precision_tuner.formats.policy import read_policy
 from precision_tuner.graph.load import load_model
+from precision_tuner.policies.rules import resolve_rules
 from precision_tuner.rewrites.fused_norms import FUSE_NORMS, decomposed_norms
 from precision_tuner.samples.load import load_samples
 
@@ -95,6 +99,12 @@ def autocast(benchmark, folder):
     build(plan, benchmark, folder)
 
 
+def rebuild(benchmark, folder):
+    """The tuner's winner, built cold like the others. Run the tuner first."""
+    rules = read_policy(benchmark.folder / TUNER / "tuned.policy.yaml").precision
+    build(resolve_rules(rules, benchmark.model_and_profile()[0]), benchmark, folder)
+
+
 def build(plan, benchmark, folder):
     model, profile = benchmark.model_and_profile()
     with closing(Worker(TensorRTBackend())) as worker:
@@ -106,7 +116,7 @@ PEERS = {
     for direction in ("forward", "reverse")
     for wide, flags in (("tf32", ["--tf32"]), ("fp32", []))
 }
-PEERS["autocast"] = autocast
+PEERS |= {"autocast": autocast, REBUILD: rebuild}
 PEERS |= {name: partial(build, Plan(name, allow_tf32=name == "fp16")) for name in ("fp32", "tf32", "fp16")}
 
 if __name__ == "__main__":

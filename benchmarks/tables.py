@@ -5,6 +5,7 @@ from itertools import chain
 from statistics import geometric_mean
 
 TUNER = "precision-tuner"
+REBUILD = "rebuild"  # of the tuner's winner, and so no rival
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ def ratio_table(results):
     for tuned in (one for one in results if one.tool == TUNER):
         others = [one for one in results if one.model == tuned.model and one is not tuned]
         plain = next((one for one in others if one.tool == "fp16"), None)
-        rival = min((one for one in others if one.passes), key=lambda one: one.ms, default=None)
+        rival = min((one for one in others if one.passes and one.tool != REBUILD), key=lambda one: one.ms, default=None)
         ms = tuned.ms if tuned.passes and (tuned.fresh or 0) <= 1 else None
         gains.append(quotient(rival and rival.ms, ms))
         beside_plain = quotient(ms, plain and plain.ms), quotient(tuned.seconds, plain and plain.seconds)

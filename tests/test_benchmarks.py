@@ -33,6 +33,7 @@ def test_only_engines_that_pass_count_toward_a_speed_up(fresh, last_rows):
             ("fp16", 40, 1, {"search": 3}),
             ("fp32", 20, fp32_ms, {"search": 0}),
             ("autocast", 9),
+            (tables["REBUILD"], 50, 2, {"search": 0.5}),
             (tables["TUNER"], 60, 2, {"search": 0.5}, on_fresh),
         ]
     ]
