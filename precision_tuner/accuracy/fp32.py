@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Protocol
 
 from precision_tuner.graph import sessions
+from precision_tuner.graph.doubted_shapes import doubted_shapes
 from precision_tuner.graph.extract import with_outputs
 from precision_tuner.graph.foreign import blamed_node
 from precision_tuner.graph.model import Model, Tensors
@@ -44,12 +45,12 @@ class Fp32Runner:
     """On the CUDA provider with TF32 off for as long as that works, and on the CPU otherwise."""
 
     def __init__(self, model: Model, *, fold: bool = True) -> None:
-        self._model, self._fold = model, fold
+        self._model, self._fold = model, fold and not doubted_shapes(model)
         self._session: sessions.Session = None
         with suppress(Exception):
             if cuda.has_gpu() and sessions.has_cuda_provider():
                 with gpu_lock.between_timings():
-                    self._session = sessions.open_session(model.path, cuda={}, fold=fold)
+                    self._session = sessions.open_session(model.path, cuda={}, fold=self._fold)
         if self._session is None:
             self._use_cpu()
 

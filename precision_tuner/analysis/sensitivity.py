@@ -23,7 +23,7 @@ from precision_tuner.lowering.switched import SwitchedGraph, switched_graph
 from precision_tuner.rewrites.fp32_sums import FP32_SUMS
 from precision_tuner.rewrites.rescale import RESCALE
 from precision_tuner.rewrites.scale_folding import with_scales_folded
-from precision_tuner.rewrites.split_factors import SPLIT_FACTORS
+from precision_tuner.rewrites.split_factors import CONV_SHARE, SPLIT_FACTORS
 from precision_tuner.system.errors import InputError
 
 _MOST_SPLITS = 16
@@ -129,8 +129,12 @@ class Sensitivity:
         """The share of the squared error that pins on these leave, since TF32 still rounds the factors of products.
 
         An fp16 product rounds two factors, its result and, with drift, its partial sums. bf16's errors dwarf TF32's.
+        In TF32 itself, it is what splitting them leaves.
         """
-        terms, left = self.findings.costs.terms, 0.0
+        terms, nodes, left = self.findings.costs.terms, self.findings.model.nodes, 0.0
+        if self.plan.default == "tf32":
+            split_convs = (one for one in culprits if any(nodes[name].op_type == "Conv" for name in one.nodes & split))
+            return sum(one.share for one in split_convs) * CONV_SHARE**2
         for culprit in culprits if self.plan.default == "fp16" else ():
             if lengths := [terms[name] for name in culprit.nodes - split if name in terms]:
                 left += culprit.share * 2 / (3 + self.drifts * max(lengths) / _TERMS_PER_ROUNDING)

@@ -14,7 +14,7 @@ from precision_tuner.samples.shapes import Profile
 
 class EmulatedRunner(Runner):
     def __init__(self, built: Path) -> None:
-        self._session = sessions.open_session(built)
+        self._session = sessions.open_session(built, fold=False)
 
     def run(self, inputs: Tensors, fill: int = 0) -> Tensors:
         try:

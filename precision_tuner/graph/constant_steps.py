@@ -7,6 +7,7 @@ import numpy as np
 from onnx import GraphProto, NodeProto, helper, numpy_helper
 
 from precision_tuner.graph import sessions
+from precision_tuner.graph.doubted_shapes import doubted_shapes
 from precision_tuner.graph.extract import with_outputs
 from precision_tuner.graph.model import ONNX_DOMAINS, Model, Tensors, attribute, subgraphs, tensors_read
 
@@ -36,6 +37,8 @@ def computed(model: Model, steps: Sequence[NodeProto], tensors: Iterable[str]) -
 
 def _fixed_shape(model: Model, node: NodeProto) -> NodeProto | None:
     if node.op_type != "Shape" or (dims := model.dims.get(node.input[0])) is None or None in dims:
+        return None
+    if node.name in doubted_shapes(model):
         return None
     shape = np.array(dims[attribute(node, "start") : attribute(node, "end")], np.int64)
     return helper.make_node("Constant", [], node.output, node.name, value=numpy_helper.from_array(shape))

@@ -18,6 +18,6 @@ def constant_indices(model: Model, nodes: Collection[str]) -> Tensors:
         node.output[0]
         for node in steps
         if node.name in nodes and len(node.output) == 1 and node.output[0] not in model.outputs
-        if node.op_type in ("Cos", "Sin") or not model.is_float(node.output[0])
+        if node.op_type in ("Cos", "Sin") or (node.output[0] in model.types and not model.is_float(node.output[0]))
     )
     return computed(model, steps, results)

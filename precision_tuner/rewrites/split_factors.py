@@ -22,7 +22,7 @@ from precision_tuner.rewrites.scale_folding import fold_scales
 _MOVES = RESHAPING_OPS | {"Transpose"}
 _BITS = 11  # of fp16 and TF32
 _EXTRA_BITS = 13  # that fp32 has beyond them
-_SHARE = 2.0**-5  # a smaller one is rounded less, but magnifies the error of its weights
+CONV_SHARE = 2.0**-5  # a smaller one is rounded less, but magnifies the error of its weights
 
 
 class SplitFactors(Rewrite):
@@ -41,7 +41,7 @@ class SplitFactors(Rewrite):
         joined: dict[tuple[str, str, int], gs.Tensor] = {}
         for product in products:
             factor, weights = product.inputs[:2]
-            share, factor_axis, weights_axis = (_SHARE, 1, 1) if product.op == "Conv" else (0, -1, 0)
+            share, factor_axis, weights_axis = (CONV_SHARE, 1, 1) if product.op == "Conv" else (0, -1, 0)
             blocks = _blocks(surgery.values(weights), share)
             if (key := (factor.name, product.op, len(blocks))) not in joined:
                 leading, rest = _parts(surgery, factor, share, pinned)

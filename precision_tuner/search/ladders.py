@@ -33,8 +33,10 @@ def split_tf32_rungs(now: Situation, rivals: list[Configuration]) -> list[Config
     tf32, space = Configuration("tf32"), now.space
     if tf32 not in now.wide or now.under_way or not now.might_win(tf32):
         return []
-    faster = (one for one in rivals if now.forecast.cost(one) <= now.forecast.cost(tf32))
-    if any(now.chance(one) and now.forecast.ratio(one) <= 1 for one in faster):
+    if any(one.failure or not now.goal.fits(one) for config, one in now.results.items() if config.is_split_tf32):
+        return []
+    slowest = math.inf if now.goal.minds_memory else now.forecast.cost(tf32)  # splits make an engine larger
+    if any(now.forecast.cost(one) <= slowest and now.chance(one) and now.forecast.ratio(one) <= 1 for one in rivals):
         return []
     is_in_doubt = _is_tf32_in_doubt(now, space.root(space.halves[0]) if space.halves else tf32)
     rungs = _rungs(now, tf32) if is_in_doubt else []

@@ -7,6 +7,8 @@ from graphs import evaluate, load, normal, parse
 from scripted import SlowWithout
 
 from precision_tuner import tune, verify
+from precision_tuner.accuracy.fp32 import Fp32Runner
+from precision_tuner.backends.emulate import EmulatedRunner
 from precision_tuner.formats.plan import MASK_FILL, Plan
 from precision_tuner.rewrites.folded_constants import FOLD_CONSTANTS
 from precision_tuner.rewrites.masks import SAFE_MASKS
@@ -42,6 +44,29 @@ def test_a_mask_after_it_keeps_its_safe_fill_and_is_not_copied_out(tmp_path):
     graph = folded(load(proto, tmp_path), SAFE_MASKS.on(["fill"]))
     assert sorted(graph.nodes) == ["mask", "repeated", "scores", "y"]
     assert evaluate(graph.path, {"x": normal(4, 8)})["y"].min() == MASK_FILL
+
+
+def test_a_shape_that_inference_gets_wrong_is_folded_neither_here_nor_in_the_reference(tmp_path):
+    proto = parse(
+        """(float[2,4,5,5] x) => (float[?,?,?,?] y) <int64 axis = {3}> {
+            pooled = MaxPool<kernel_shape=[2,2], strides=[2,2], pads=[1,1,1,1], ceil_mode=1>(x)  shape = Shape(pooled)
+            ones = ConstantOfShape<value=float[1] {1}>(shape)  counts = CumSum(ones, axis)  width = ReduceMax(counts)
+            y = Div(pooled, width) }"""
+    )
+    model, sample = load(proto, tmp_path), {"x": normal(2, 4, 5, 5)}
+    assert FOLD_CONSTANTS.find(model) == []
+    for runner in (Fp32Runner(model), EmulatedRunner(model.path)):
+        np.testing.assert_allclose(runner.run(sample)["y"], evaluate(proto, sample)["y"], rtol=1e-6)
+
+
+def test_a_pinned_sequence_of_constants_is_left_alone(tmp_path):
+    proto = parse(
+        """(float[1,4] x) => (float[1,4] y) <int64 first = {0}> {
+            rows = SplitToSequence(table)  row = SequenceAt(rows, first)  y = Add(x, row) }""",
+        table=normal(2, 4),
+    )
+    graph = rewritten(load(proto, tmp_path), Plan("fp16", frozenset({"rows", "row", "y"})))[0]
+    assert list(graph.nodes) == ["rows", "row", "y"]
 
 
 def test_the_policy_records_it_and_verifies(tmp_path):

@@ -1,5 +1,7 @@
 """Where half precision and TF32 both round too much, the search splits the few products at fault."""
 
+from dataclasses import replace
+
 import pytest
 import yaml
 from backbones import sensitive_stem
@@ -55,6 +57,21 @@ def test_fp32_is_the_fallback_where_the_engine_fails(tmp_path):
     assert [label[:6] for label in labels(result)[:2]] == ["tf32 +", "fp32"]
     assert sum(label.startswith("tf32") for label in labels(result)) <= 3
     assert result.passed
+
+
+def test_one_build_that_fails_ends_the_ladder(tmp_path):
+    model, data = EXAMPLE.save(tmp_path)
+    backend = ScriptedTensorRT({"tf32": "refuse"}, ENGINES.lacks, sums_in_half=True)
+    result = tune(model, data=data, backend=backend, workers=1, **STRICT)
+    assert (sum(label.startswith("tf32 +") for label in labels(result)), result.passed) == (1, True)
+
+
+@pytest.mark.parametrize("options", [{"objective": "smallest", **STRICT}, {"accuracy": {"tensor_error": 2e-5}}])
+def test_half_precision_comes_first_where_splits_are_too_large_or_not_enough(tmp_path, options):
+    model, data = EXAMPLE.save(tmp_path)
+    backend = replace(ENGINES, megabytes={"fp16": 5, "tf32": 20})
+    outcome = tune(model, data=data, backend=backend, workers=1, **options).outcome
+    assert (outcome.trials[0].plan.default, outcome.winner.plan.default) == ("fp16", "fp16")
 
 
 def test_verify_names_a_product_whose_split_is_missing(tmp_path):
