@@ -35,8 +35,12 @@ def split_tf32_rungs(now: Situation, rivals: list[Configuration]) -> list[Config
         return []
     if any(one.failure or not now.goal.fits(one) for config, one in now.results.items() if config.is_split_tf32):
         return []
-    slowest = math.inf if now.goal.minds_memory else now.forecast.cost(tf32)  # splits make an engine larger
-    if any(now.forecast.cost(one) <= slowest and now.chance(one) and now.forecast.ratio(one) <= 1 for one in rivals):
+    # Splits make an engine larger, and guessed work alone is too rough to give up half precision for.
+    prefers_half = now.goal.minds_memory or not now.on_engines
+    if prefers_half and now.winner and now.winner.plan.is_half:
+        return []
+    in_time = (one for one in rivals if prefers_half or now.forecast.cost(one) <= now.forecast.cost(tf32))
+    if any(now.chance(one) and now.forecast.ratio(one) <= LIKELY_TO_PASS for one in in_time):
         return []
     is_in_doubt = _is_tf32_in_doubt(now, space.root(space.halves[0]) if space.halves else tf32)
     rungs = _rungs(now, tf32) if is_in_doubt else []

@@ -74,6 +74,11 @@ def test_half_precision_comes_first_where_splits_are_too_large_or_not_enough(tmp
     assert (outcome.trials[0].plan.default, outcome.winner.plan.default) == ("fp16", "fp16")
 
 
+def test_a_draft_stays_in_half_precision_where_pins_can_cure_it(tmp_path):
+    model, data = EXAMPLE.save(tmp_path)
+    assert tune(model, data=data, backend="emulate", **STRICT).policy.precision.default == "fp16"
+
+
 def test_verify_names_a_product_whose_split_is_missing(tmp_path):
     model, data = EXAMPLE.save(tmp_path)
     path = tune(model, data=data, backend=ENGINES, workers=1, **STRICT).written[0]
