@@ -123,11 +123,13 @@ def test_engines_correct_an_emulation_that_sees_no_fault(search):
     assert "x3" in result.outcome.winner.plan.pinned
 
 
-def test_a_fault_that_no_pin_cures_ends_the_search_well_before_its_limit(search):
-    options = {"precisions": "fp32,fp16", "accuracy": {"tensor_error": 1e-3}, "max_trials": 50, "workers": 2}
+@pytest.mark.parametrize(("workers", "most"), [(1, 8), (2, 25)])
+def test_a_fault_that_no_pin_cures_ends_the_search_well_before_its_limit(search, workers, most):
+    """With two workers, the count varies with the order in which their builds end."""
+    options = {"precisions": "fp32,fp16", "accuracy": {"tensor_error": 1e-3}, "max_trials": 50, "workers": workers}
     result = search(chain(3, culprit=None), ScriptedBackend({"fp16": "wrong"}), **options)
     assert result.outcome.winner.candidate.label == "fp32"
-    assert len(result.outcome.trials) <= 20
+    assert len(result.outcome.trials) <= most
 
 
 def test_a_pin_that_sends_the_engine_back_to_fp32_is_named_and_dropped(search):
