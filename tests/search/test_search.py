@@ -123,13 +123,15 @@ def test_engines_correct_an_emulation_that_sees_no_fault(search):
     assert "x3" in result.outcome.winner.plan.pinned
 
 
-@pytest.mark.parametrize(("workers", "most"), [(1, 8), (2, 25)])
-def test_a_fault_that_no_pin_cures_ends_the_search_well_before_its_limit(search, workers, most):
+@pytest.mark.parametrize(("workers", "usual", "most"), [(1, 8, 8), (2, 20, 25)])
+def test_a_fault_that_no_pin_cures_ends_the_search_well_before_its_limit(search, workers, usual, most):
     """With two workers, the count varies with the order in which their builds end."""
     options = {"precisions": "fp32,fp16", "accuracy": {"tensor_error": 1e-3}, "max_trials": 50, "workers": workers}
-    result = search(chain(3, culprit=None), ScriptedBackend({"fp16": "wrong"}), **options)
-    assert result.outcome.winner.candidate.label == "fp32"
-    assert len(result.outcome.trials) <= most
+    outcomes = [search(chain(3, culprit=None), ScriptedBackend({"fp16": "wrong"}), **options).outcome for _ in range(3)]
+    assert {outcome.winner.candidate.label for outcome in outcomes} == {"fp32"}
+    _, median, largest = sorted(len(outcome.trials) for outcome in outcomes)
+    assert median <= usual
+    assert largest <= most
 
 
 def test_a_pin_that_sends_the_engine_back_to_fp32_is_named_and_dropped(search):
